@@ -1,0 +1,264 @@
+//! What the host and the guest agent say to each other.
+//!
+//! Each operation has a connection of its own, which starts with one [`Request`]. Saved snapshots hold
+//! running agents, so these types only grow: add variants at the end of an enum, and change nothing else.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+/// Bytes that need not be UTF-8: arguments, paths and output.
+pub use serde_bytes::ByteBuf as Bytes;
+
+/// The version of this protocol.
+pub const VERSION: u16 = 1;
+/// The vsock port on which the agent listens.
+pub const PORT: u32 = 1024;
+/// The vsock port to which a freshly booted agent connects once, to say that it is listening.
+pub const READY_PORT: u32 = 1025;
+
+/// The first message on a connection.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// The sender's [`VERSION`]. It comes first, so that it can be checked before the rest is decoded.
+    pub version: u16,
+    /// Applied before `op`, unless the wake with this id was applied already. The host sends it with every
+    /// request until one is answered, which saves a round trip at start-up.
+    pub wake: Option<Wake>,
+    /// What to do.
+    pub op: Op,
+}
+
+/// What makes a restored guest a machine of its own. Applying it also thaws frozen commands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wake {
+    /// Random, and different for each start.
+    pub id: u64,
+    /// The time since the Unix epoch.
+    pub time: Duration,
+    /// Reseeds the kernel's random number generator.
+    pub entropy: [u8; 32],
+    /// The guest's hostname.
+    pub hostname: String,
+    /// Whether commands may gain privileges through setuid programs such as sudo.
+    pub sudo: bool,
+}
+
+/// An operation. Any of them may be answered with [`Reply::Failed`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Op {
+    /// Answered with [`Reply::Done`].
+    Ping,
+    /// Starts a command and answers [`Reply::Started`]. Unless it is detached, the connection is then
+    /// attached to it from its first byte, as for [`Op::Attach`].
+    Exec(Exec),
+    /// Answers [`Reply::Started`], streams output, and ends with [`Reply::Exited`]. The host may send [`Input`].
+    Attach {
+        /// The command.
+        pid: u32,
+        /// The offset in stdout from which to read.
+        stdout: u64,
+        /// The offset in stderr from which to read.
+        stderr: u64,
+    },
+    /// Answered with [`Reply::Processes`].
+    List,
+    /// Sends a signal, and answers [`Reply::Done`].
+    Signal {
+        /// The command.
+        pid: u32,
+        /// A Linux signal number.
+        signal: u8,
+        /// Which of the command's processes get it. SIGKILL always reaches the whole tree.
+        scope: Scope,
+    },
+    /// Resizes a command's terminal, and answers [`Reply::Done`].
+    Resize {
+        /// The command.
+        pid: u32,
+        /// The new size.
+        size: TerminalSize,
+    },
+    /// Answers [`Reply::Done`] once the user is known, receives a file tree in the format of the `transfer`
+    /// crate, and answers [`Reply::Done`] again when it is in place.
+    Upload(Location),
+    /// Answers [`Reply::Done`] once the user is known, then sends a file tree in that format.
+    Download(Location),
+    /// Stops all commands until [`Op::Thaw`] or a [`Wake`], so that none runs in a clone before it is woken.
+    /// Answered with [`Reply::Done`].
+    Freeze,
+    /// Undoes [`Op::Freeze`], and answers [`Reply::Done`].
+    Thaw,
+    /// Prepares to become a template: forgets finished commands, writes dirty data to the disk, and readies
+    /// whatever the next command needs. Answered with [`Reply::Done`].
+    Settle,
+    /// Emulated host only: starts a program whose stdin and stdout are the rest of this connection, after
+    /// answering [`Reply::Done`].
+    Splice {
+        /// The program's absolute path.
+        program: Bytes,
+    },
+}
+
+/// A command to start.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Exec {
+    /// The program, looked up in the command's `PATH`, and its arguments.
+    pub argv: Vec<Bytes>,
+    /// Variables set over the defaults (`PATH`, `HOME`, `USER` and so on). Later entries win.
+    pub env: Vec<(Bytes, Bytes)>,
+    /// The working folder. The default is the user's home, which is also what a relative one starts from.
+    pub dir: Option<Bytes>,
+    /// `NAME`, `UID`, or either followed by `:GROUP` or `:GID`. The default is `user` where the image has that
+    /// account, and otherwise root.
+    pub user: Option<String>,
+    /// Whether stdin is fed by [`Input`]. If not, it is `/dev/null`, or a terminal on which nobody types.
+    pub stdin: bool,
+    /// Runs the command on a terminal of this size. All of its output then counts as stdout.
+    pub terminal: Option<TerminalSize>,
+    /// Kills the command's whole tree if the command is still running after this long.
+    pub timeout: Option<Duration>,
+    /// How the command relates to the connection that starts it.
+    pub tie: Tie,
+}
+
+/// How a command relates to the connection that starts it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tie {
+    /// The connection reads its output. If the connection ends first, the command carries on.
+    #[default]
+    Attached,
+    /// The connection ends after [`Reply::Started`].
+    Detached,
+    /// As `Attached`, but if the connection ends first, the command's whole tree is killed.
+    Owned,
+}
+
+/// A terminal's size in characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    /// Its height.
+    pub rows: u16,
+    /// Its width.
+    pub columns: u16,
+}
+
+/// The processes that a signal reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    /// The command's process group, as with Ctrl-C at a terminal.
+    Group,
+    /// Every process that descends from the command, in whatever session.
+    Tree,
+}
+
+/// A path in the guest, and the user whose permissions apply to it and who owns what is created.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Location {
+    /// A relative path starts from the user's home.
+    pub path: Bytes,
+    /// As [`Exec::user`].
+    pub user: Option<String>,
+}
+
+/// What the host sends on an attached connection. Signals use their own, so that unread input cannot delay them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Input {
+    /// Bytes for the command's stdin. They are discarded if it is closed.
+    Stdin(Bytes),
+    /// The end of stdin. On a terminal, its end-of-file character.
+    CloseStdin,
+}
+
+/// What the agent sends.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    /// The operation failed, and the connection ends.
+    Failed(Failure),
+    /// The operation succeeded.
+    Done,
+    /// The command exists.
+    Started {
+        /// The id of its first process in the guest, which also names the command.
+        pid: u32,
+        /// Whether it runs on a terminal.
+        terminal: bool,
+    },
+    /// The next bytes of one of the command's streams.
+    Output(Stream, Bytes),
+    /// This many bytes of the stream were dropped at this point, because nobody was attached.
+    Dropped(Stream, u64),
+    /// The command has ended, and everything that it wrote has been sent.
+    Exited(Exit),
+    /// Running and recently finished commands, oldest first.
+    Processes(Vec<ProcessInfo>),
+}
+
+/// One of a command's output streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    /// Standard output, or everything written to the terminal.
+    Stdout,
+    /// Standard error.
+    Stderr,
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// The status of its first process.
+    pub status: Status,
+    /// Whether it was killed because its timeout passed.
+    pub timed_out: bool,
+    /// How many of its processes the guest's kernel killed for lack of memory.
+    pub oom_kills: u32,
+}
+
+/// A process's wait status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    /// It exited with this code.
+    Code(u8),
+    /// This signal killed it.
+    Signal(u8),
+}
+
+/// A command that the agent knows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessInfo {
+    /// Its id.
+    pub pid: u32,
+    /// Its arguments, cut short if they are long.
+    pub argv: Vec<Bytes>,
+    /// The name of the user who runs it, or the uid if it has none.
+    pub user: String,
+    /// How long ago it started.
+    pub age: Duration,
+    /// How it ended and how long ago, unless it is still running.
+    pub ended: Option<(Exit, Duration)>,
+}
+
+/// Why an operation failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    /// The class of failure.
+    pub kind: FailureKind,
+    /// The action, its object and the cause, for a person.
+    pub message: String,
+}
+
+/// The classes of failure that callers tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// None of the below.
+    Other,
+    /// The program to run does not exist.
+    ProgramNotFound,
+    /// The program exists but cannot be run.
+    NotExecutable,
+    /// No command has that id.
+    NoSuchProcess,
+    /// The disk is full.
+    DiskFull,
+    /// The agent does not know this protocol version or operation.
+    Unsupported,
+}

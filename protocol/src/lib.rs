@@ -1,0 +1,7 @@
+//! Wire types and framing between the supervisor, the monitor and the guest agent.
+//!
+//! A [`link`] carries many channels over one byte stream. A channel carries [`message`]s.
+
+pub mod agent;
+pub mod link;
+pub mod message;

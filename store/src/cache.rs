@@ -1,0 +1,149 @@
+//! Things that are slow to build, found again by a digest of their inputs.
+//!
+//! `KIND/KEY` is a symbolic link to the product, in `blobs/`.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use crate::{Blob, Blobs, Digest, Error, IoContext, Progress, create_private};
+
+/// A folder of files that can be rebuilt. Any part of it may be deleted at any time.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    folder: PathBuf,
+}
+
+/// The sole right to build one entry, until it is dropped or its process dies.
+pub struct BuildLock {
+    _file: File,
+    work: PathBuf,
+}
+
+impl Cache {
+    /// The cache in `folder`, which need not exist yet.
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder }
+    }
+
+    /// The folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Where products are stored.
+    pub fn blobs(&self) -> Blobs {
+        Blobs::new(self.folder.join("blobs"))
+    }
+
+    /// The product for `key`, unless it is missing or damaged.
+    pub fn get(&self, kind: &str, key: &Digest) -> Option<Blob> {
+        let target = fs::read_link(self.entry(kind, key)).ok()?;
+        self.blobs().open(&Digest::parse(target.file_name()?.to_str()?)?).ok()
+    }
+
+    /// Records `product`, which is in [`Self::blobs`], as the one for `key`.
+    pub fn set(&self, kind: &str, key: &Digest, product: &Digest) -> Result<(), Error> {
+        create_private(&self.folder.join(kind))?;
+        let entry = self.entry(kind, key);
+        let link = tempfile::Builder::new()
+            .make_in(self.folder.join(kind), |path| symlink(format!("../blobs/{product}"), path))
+            .doing("create", &entry)?;
+        link.persist(&entry).doing("create", &entry)
+    }
+
+    /// Forgets the product for `key`, so that it is built again.
+    pub fn forget(&self, kind: &str, key: &Digest) {
+        let _ = fs::remove_file(self.entry(kind, key));
+    }
+
+    /// The product for `key`, built first if need be. Of several processes that ask at once, one builds it.
+    ///
+    /// `build` gets an empty folder to work in, and returns a file that it has added to [`Self::blobs`].
+    pub fn get_or_build<E: From<Error>>(
+        &self,
+        kind: &str,
+        key: &Digest,
+        progress: Progress,
+        build: impl FnOnce(&Path) -> Result<Blob, E>,
+    ) -> Result<Blob, E> {
+        if let Some(product) = self.get(kind, key) {
+            return Ok(product);
+        }
+        let lock = self.lock(kind, key, progress)?;
+        if let Some(product) = self.get(kind, key) {
+            return Ok(product);
+        }
+        let product = build(lock.work_folder()?)?;
+        self.set(kind, key, &product.digest)?;
+        Ok(product)
+    }
+
+    /// Waits for the right to build the entry for `key`.
+    pub fn lock(&self, kind: &str, key: &Digest, progress: Progress) -> Result<BuildLock, Error> {
+        create_private(&self.folder)?;
+        create_private(&self.folder.join(kind))?;
+        let path = self.entry(kind, key).with_extension("lock");
+        let file = File::create(&path).doing("create", &path)?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                progress(&format!("waiting for another process to build the {kind}"));
+                file.lock().doing("lock", &path)?;
+            }
+            Err(TryLockError::Error(cause)) => return Err(cause).doing("lock", &path),
+        }
+        Ok(BuildLock { _file: file, work: path.with_extension("work") })
+    }
+
+    fn entry(&self, kind: &str, key: &Digest) -> PathBuf {
+        self.folder.join(kind).join(key.to_string())
+    }
+}
+
+impl BuildLock {
+    /// An empty folder, which is removed with the lock.
+    pub fn work_folder(&self) -> Result<&Path, Error> {
+        // A builder that was killed leaves its folder behind.
+        let _ = fs::remove_dir_all(&self.work);
+        fs::create_dir(&self.work).doing("create", &self.work)?;
+        Ok(&self.work)
+    }
+}
+
+impl Drop for BuildLock {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.work);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::sync::atomic::{AtomicU32, Ordering};
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn racing_callers_build_once_and_a_lost_product_is_built_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::new(folder.path().to_owned());
+        let builds = AtomicU32::new(0);
+        let get = || {
+            let build = |_: &Path| {
+                builds.fetch_add(1, Ordering::Relaxed);
+                let mut draft = cache.blobs().draft()?;
+                draft.write_all(b"product").unwrap();
+                cache.blobs().add(draft)
+            };
+            cache.get_or_build("thing", &Digest::of(b"inputs"), &|_| {}, build).unwrap()
+        };
+        thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(get))));
+        assert_eq!(builds.load(Ordering::Relaxed), 1);
+
+        fs::remove_file(get().path).unwrap();
+        assert_eq!(get().digest, Digest::of(b"product"));
+        assert_eq!(builds.load(Ordering::Relaxed), 2);
+    }
+}
