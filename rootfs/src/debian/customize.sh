@@ -1,0 +1,32 @@
+#!/bin/sh
+# Runs inside the new system once its packages are installed.
+set -eu
+
+useradd --uid 1000 --user-group --create-home --shell /bin/bash user
+# Without !fqdn, sudo looks up the sandbox's hostname on every call.
+printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
+chmod 0440 /etc/sudoers.d/user
+visudo --check --quiet
+
+# /etc/profile resets PATH, and ~/.profile adds this folder only if it already exists.
+cat >/etc/profile.d/local-bin.sh <<'END'
+PATH="$HOME/.local/bin:$PATH"
+END
+
+# mmdebstrap copied two of these from the host, with their modes.
+rm -f /etc/hostname /etc/hosts /etc/resolv.conf
+echo thawbox >/etc/hostname
+printf '%s\n' '127.0.0.1 localhost' '::1 localhost ip6-localhost ip6-loopback' >/etc/hosts
+: >/etc/resolv.conf
+
+echo 'APT::Install-Recommends "false";' >/etc/apt/apt.conf.d/50thawbox
+echo 'Acquire::Languages "none";' >>/etc/apt/apt.conf.d/50thawbox
+
+rm -f /etc/*- /var/cache/debconf/*-old /var/lib/dpkg/*-old
+find /var/log -type f -delete
+
+# A .pyc file is valid only while its source has the recorded time. mmdebstrap clamps later times to
+# SOURCE_DATE_EPOCH, so earlier ones are raised to it first. One time for all also halves the inodes' size.
+find / -xdev \( -path /dev -o -path /proc -o -path /sys \) -prune \
+    -o -exec touch --no-dereference --date="@$SOURCE_DATE_EPOCH" {} +
+python3 -m compileall -q -f --invalidation-mode timestamp /usr/lib/python3*

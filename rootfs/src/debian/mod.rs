@@ -1,0 +1,149 @@
+//! The default image: a small Debian system, made by mmdebstrap.
+
+mod isolation;
+
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::{env, thread};
+
+use thawbox_store::{Blob, Cache, Digest, Draft, IoContext, Progress};
+
+use crate::erofs::{WRITER_VERSION, Writer};
+use crate::{Error, archive, programs};
+
+const CACHE_KIND: &str = "image";
+const LOG_TAIL_LINES: usize = 20;
+/// These reach the download. Nothing records them in the image.
+const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
+
+const VARIABLES: [(&str, &str); 2] = [
+    // Every file gets this time: the day of the release.
+    ("SOURCE_DATE_EPOCH", "1754697600"),
+    ("CUSTOMIZE", include_str!("customize.sh")),
+];
+
+const ARGUMENTS: &[&str] = &[
+    "--mode=root",
+    "--format=tar",
+    "--variant=apt",
+    "--architectures=amd64",
+    "--include=ca-certificates,curl,git,netbase,passwd,procps,sudo",
+    "--include=python-is-python3,python3,python3-pip,python3-venv",
+    // apt still checks signatures. This only keeps the path of a host's keyring out of the sources list.
+    "--skip=check/signed-by",
+    "--dpkgopt=path-exclude=/usr/share/doc/*",
+    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    "--dpkgopt=path-exclude=/usr/share/info/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*",
+    // The sections' folders stay, because some packages fail to install without them.
+    "--dpkgopt=path-exclude=/usr/share/man/*/*",
+    "--dpkgopt=path-exclude=/usr/lib/python3*/EXTERNALLY-MANAGED",
+    // Download as the host's apt does. mmdebstrap deletes this file at the end.
+    "--setup-hook=apt-config dump Acquire::http Acquire::https Acquire::Check-Date \
+     Acquire::Check-Valid-Until >>\"$MMDEBSTRAP_APT_CONFIG\"",
+    "--customize-hook=chroot \"$1\" sh -c \"$CUSTOMIZE\"",
+    "trixie",
+    "-",
+];
+
+/// The default image, which is downloaded and built if the cache lacks it.
+pub fn default_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
+    cache.get_or_build(CACHE_KIND, &recipe(), progress, |work| build(cache, work, progress))
+}
+
+/// The default image, if it has been built.
+pub fn cached_default_image(cache: &Cache) -> Option<Blob> {
+    cache.get(CACHE_KIND, &recipe())
+}
+
+fn recipe() -> Digest {
+    let mut parts = vec![&[WRITER_VERSION][..]];
+    parts.extend(VARIABLES.map(|(_, value)| value.as_bytes()));
+    parts.extend(ARGUMENTS.iter().map(|argument| argument.as_bytes()));
+    Digest::of_parts(&parts)
+}
+
+fn build(cache: &Cache, work: &Path, progress: Progress) -> Result<Blob, Error> {
+    programs::require(programs::missing_for_image())?;
+    let mut command = isolation::mmdebstrap(work)?;
+    command.args(ARGUMENTS).envs(VARIABLES);
+    command.envs(PROXY_VARIABLES.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
+    progress("building the default image from Debian 13's packages");
+    let draft = cache.blobs().draft()?;
+    convert_output(command, &draft, progress)?;
+    Ok(cache.blobs().add(draft)?)
+}
+
+/// Makes an image of the tar stream that `command` prints.
+fn convert_output(mut command: Command, draft: &Draft, progress: Progress) -> Result<(), Error> {
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = child.doing("run", command.get_program())?;
+    let (stream, log) = child.stdout.take().zip(child.stderr.take()).expect("both are pipes");
+    let (converted, log_tail) = thread::scope(|scope| {
+        let follower = scope.spawn(|| follow(log, progress));
+        (archive::convert(stream, Writer::new(draft)), follower.join().unwrap_or_default())
+    });
+    let status = child.wait().doing("wait for", "mmdebstrap")?;
+    match converted {
+        // Then mmdebstrap failed only because its output was closed.
+        Err(error @ Error::Store(_)) => Err(error),
+        _ if !status.success() => Err(Error::Program {
+            action: "build the default image",
+            program: "mmdebstrap",
+            output: format!("{log_tail}({status})"),
+        }),
+        converted => converted,
+    }
+}
+
+/// Reports the steps that mmdebstrap announces, and returns its last lines.
+fn follow(log: impl Read, progress: Progress) -> String {
+    let mut tail = VecDeque::new();
+    for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line);
+        if let Some(step) = line.strip_prefix("I: ").and_then(|text| text.strip_suffix("...")) {
+            progress(&format!("default image: {step}"));
+        }
+        if tail.len() == LOG_TAIL_LINES {
+            tail.pop_front();
+        }
+        tail.push_back(format!("{line}\n"));
+    }
+    tail.into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_bootstrap_is_an_error_with_its_last_words_even_after_a_whole_archive() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = programs::command("sh");
+        let script = "head -c 1024 /dev/zero; { echo 'I: fetching...'; seq 100; echo 'E: no mirror'; } >&2";
+        command.args(["-c", &format!("{script}; exit 3")]);
+        let steps = Mutex::new(Vec::new());
+        let progress = |step: &str| steps.lock().unwrap().push(step.to_owned());
+
+        let error = convert_output(command, &Draft::new(folder.path()).unwrap(), &progress).unwrap_err();
+        let message = error.to_string();
+        assert!(message.ends_with("100\nE: no mirror\n(exit status: 3)"), "{message}");
+        assert!(!message.contains("fetching"), "{message}");
+        assert_eq!(*steps.lock().unwrap(), ["default image: fetching"]);
+    }
+
+    #[test]
+    fn a_cached_image_is_found_without_a_build() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::new(folder.path().to_owned());
+        assert!(cached_default_image(&cache).is_none());
+        let stored = crate::image_from_tar(&[0; 1024][..], &cache.blobs()).unwrap().digest;
+        cache.set(CACHE_KIND, &recipe(), &stored).unwrap();
+        assert_eq!(cached_default_image(&cache).unwrap().digest, stored);
+        assert_eq!(default_image(&cache, &|step| panic!("{step}")).unwrap().digest, stored);
+    }
+}
