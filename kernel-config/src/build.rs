@@ -1,0 +1,120 @@
+//! From source to a stripped `vmlinux`.
+
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use tempfile::TempDir;
+use thawbox_store::{Blob, Blobs, Digest, IoContext, Progress};
+
+use crate::Error;
+use crate::config::{self, Config};
+use crate::source::Source;
+use crate::tools;
+
+/// These also stand in for the facts about a build that Linux would otherwise record.
+const VARIABLES: [(&str, &str); 5] = [
+    ("ARCH", "x86_64"),
+    ("KBUILD_BUILD_USER", "thawbox"),
+    ("KBUILD_BUILD_HOST", "thawbox"),
+    ("KBUILD_BUILD_VERSION", "1"),
+    ("KBUILD_BUILD_TIMESTAMP", "Thu Jan  1 00:00:00 UTC 1970"),
+];
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(20);
+
+/// Stands for all that this crate contributes to a kernel.
+pub(crate) fn identity() -> Digest {
+    let variables = VARIABLES.into_iter().flat_map(|(name, value)| [name, value]);
+    Digest::of_parts(&variables.chain(config::own_lines()).map(str::as_bytes).collect::<Vec<_>>())
+}
+
+/// Builds a kernel with the user's `extra` options in the empty folder `work`, and adds it to `blobs`.
+pub(crate) fn build(
+    source: &Source,
+    extra: &Config,
+    work: &Path,
+    blobs: &Blobs,
+    progress: Progress,
+) -> Result<Blob, Error> {
+    let missing = tools::missing_packages();
+    if !missing.is_empty() {
+        return Err(Error::MissingPackages(missing));
+    }
+    let substitute = substitute_for(work)?;
+    let tree = source.unpack(substitute.as_ref().map_or(work, TempDir::path), progress)?;
+    progress("configuring the kernel");
+    check_known(&tree, extra)?;
+    configure(&tree, &Config::own_with(extra)?)?;
+    compile(&tree, progress)?;
+    let mut strip = tools::command("strip", &tree);
+    strip.arg("vmlinux");
+    tools::run(strip, "strip the kernel")?;
+    Ok(blobs.add_copy(&tree.join("vmlinux"))?)
+}
+
+/// A temporary folder, if `work` will not do: Linux's makefiles paste their own path into shell commands.
+fn substitute_for(work: &Path) -> Result<Option<TempDir>, Error> {
+    let is_plain = |folder: &Path| {
+        let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-".contains(byte);
+        fs::canonicalize(folder)
+            .doing("locate", folder)
+            .map(|path| path.as_os_str().as_bytes().iter().all(plain))
+    };
+    if is_plain(work)? {
+        return Ok(None);
+    }
+    let temporary = env::temp_dir();
+    if !is_plain(&temporary)? {
+        return Err(Error::AwkwardFolder(temporary));
+    }
+    Ok(Some(TempDir::with_prefix_in("thawbox-kernel-", &temporary).doing("create a folder in", &temporary)?))
+}
+
+/// Kconfig ignores a misspelt option, and one that was to be turned off would even seem to have worked.
+fn check_known(tree: &Path, extra: &Config) -> Result<(), Error> {
+    if extra.names().next().is_none() {
+        return Ok(());
+    }
+    let mut known = HashSet::new();
+    let mut grep = tools::command("grep", tree);
+    grep.args(["-rhoE", "--include=Kconfig*", r"^\s*(menu)?config\s+\w+", "."]);
+    tools::run_watching(grep, "list the kernel's options", |line| {
+        known.extend(line.split_whitespace().nth(1).map(|name| format!("CONFIG_{name}")));
+        !line.starts_with("grep:")
+    })?;
+    let unknown: Vec<_> = extra.names().filter(|name| !known.contains(*name)).map(str::to_owned).collect();
+    if unknown.is_empty() { Ok(()) } else { Err(Error::UnknownOptions(unknown)) }
+}
+
+fn configure(tree: &Path, wanted: &Config) -> Result<(), Error> {
+    let path = tree.join(".config");
+    let read = || fs::read_to_string(&path).doing("read", &path);
+    tools::run(make(tree, "tinyconfig"), "configure the kernel")?;
+    fs::write(&path, Config::parse(&format!("{}\n{wanted}", read()?))?.to_string()).doing("write", &path)?;
+    tools::run(make(tree, "olddefconfig"), "configure the kernel")?;
+    wanted.check_kept_in(&Config::parse(&read()?)?)
+}
+
+fn compile(tree: &Path, progress: Progress) -> Result<(), Error> {
+    progress("compiling the kernel, which takes some minutes");
+    let (mut files, mut reported) = (0, Instant::now());
+    tools::run_watching(make(tree, "vmlinux"), "compile the kernel", |line| {
+        files += u32::from(line.starts_with("  CC "));
+        if reported.elapsed() >= PROGRESS_INTERVAL {
+            progress(&format!("compiling the kernel: {files} files so far"));
+            reported = Instant::now();
+        }
+        // Other jobs go on after one has failed, and their lines would bury its message.
+        ["  CC ", "  AS ", "  AR "].iter().any(|step| line.starts_with(step))
+    })
+}
+
+fn make(tree: &Path, target: &str) -> Command {
+    let jobs = thread::available_parallelism().map_or(1, usize::from);
+    let mut make = tools::command("make", tree);
+    make.envs(VARIABLES).arg(format!("--jobs={jobs}")).arg(target);
+    make
+}
