@@ -1,1 +1,112 @@
-//! Placeholder.
+//! The emulated host: one QEMU process whose kernel provides `/dev/kvm` on a machine that has none.
+//!
+//! A detached *broker* process owns QEMU and listens on a Unix socket. Each connection to it reaches the
+//! guest agent, which is the emulated host's init, and speaks [`thawbox_protocol::agent`]. The real machine's
+//! files appear there at the same paths, except for `/dev`, `/proc` and `/sys`.
+
+mod broker;
+mod error;
+mod kernel;
+mod process;
+mod programs;
+mod qemu;
+mod rendezvous;
+mod scratch;
+mod start;
+mod tsc;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::thread;
+
+pub use broker::run_broker;
+pub use error::Error;
+pub use programs::missing_packages;
+use qemu::Machine;
+use rendezvous::Rendezvous;
+use thawbox_relay::layout::IMMUTABLE_FOLDER;
+pub use thawbox_relay::layout::SCRATCH_FOLDER;
+use thawbox_store::{Cache, Digest, Progress};
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot};
+
+/// The emulated host that belongs to this user and one cache folder, whether or not it is running.
+#[derive(Clone, Debug)]
+pub struct Emulator {
+    cache: Cache,
+    broker: Vec<OsString>,
+}
+
+impl Emulator {
+    /// `broker` is the program and arguments of a process that calls [`run_broker`] with the same cache. It
+    /// must be of the same build as the caller, which `/proc/self/exe` is even after a rebuild.
+    pub fn new(cache: Cache, broker: Vec<OsString>) -> Self {
+        Self { cache, broker }
+    }
+
+    /// Fetches and caches what the emulated host boots. It blocks.
+    pub fn prepare(&self, progress: Progress) -> Result<(), Error> {
+        kernel::fetch(&self.cache, progress).map(drop)
+    }
+
+    /// Whether [`Self::prepare`] has nothing to do.
+    pub fn is_prepared(&self) -> bool {
+        kernel::cached(&self.cache).is_some()
+    }
+
+    /// Opens a connection to the agent, after preparing and starting the emulated host if need be.
+    pub async fn connect(&self, progress: Progress<'_>) -> Result<UnixStream, Error> {
+        if let Ok(socket) = self.socket()
+            && let Ok(stream) = UnixStream::connect(socket).await
+        {
+            return Ok(stream);
+        }
+        let emulator = self.clone();
+        let stream = on_a_thread(progress, move |progress| start::connect(&emulator, progress)).await?;
+        let stream = stream.set_nonblocking(true).and_then(|()| UnixStream::from_std(stream));
+        stream.map_err(Error::system("connect to the emulated host"))
+    }
+
+    /// Whether [`Self::connect`] would find it running.
+    pub fn is_running(&self) -> bool {
+        self.socket().is_ok_and(|socket| rendezvous::is_listening(&socket))
+    }
+
+    /// Stops it, and any that other builds started for this cache folder. Returns once QEMU is gone.
+    pub async fn stop(&self) -> Result<(), Error> {
+        let rendezvous = Rendezvous::of(&self.cache)?;
+        on_a_thread(&|_| {}, move |progress| rendezvous.lock(progress)?.stop_all()).await
+    }
+
+    /// Names the CPU that guests see: it changes with QEMU's binary, its CPU model and the host kernel.
+    /// It fails until [`Self::prepare`] has been called.
+    pub fn cpu_identity(&self) -> Result<Digest, Error> {
+        Ok(Machine::find(&self.cache)?.cpu_identity())
+    }
+
+    fn socket(&self) -> Result<PathBuf, Error> {
+        Ok(Rendezvous::of(&self.cache)?.socket(&Machine::find(&self.cache)?.identity()))
+    }
+}
+
+/// Where the emulated host reads the file at `real` through its page cache. The file must never change.
+pub fn immutable_path(real: &Path) -> PathBuf {
+    // An absolute link would lead out of the cached mount. A missing file is left for its reader to report.
+    let real = real.canonicalize().or_else(|_| std::path::absolute(real)).unwrap_or_else(|_| real.to_owned());
+    Path::new(IMMUTABLE_FOLDER).join(real.strip_prefix("/").unwrap_or(&real))
+}
+
+/// Runs a blocking job. Unlike one of tokio's, it does not hold up the runtime's end if it is abandoned.
+async fn on_a_thread<T: Send + 'static>(
+    progress: Progress<'_>,
+    job: impl FnOnce(Progress) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let (report, mut reports) = mpsc::unbounded_channel();
+    let (finish, finished) = oneshot::channel();
+    let work = move || drop(finish.send(job(&|line| drop(report.send(line.to_owned())))));
+    thread::Builder::new().spawn(work).map_err(Error::system("start a thread"))?;
+    while let Some(line) = reports.recv().await {
+        progress(&line);
+    }
+    finished.await.expect("the job does not panic")
+}

@@ -1,0 +1,12 @@
+//! The names on which the broker and the emulated host's init agree.
+
+/// A folder in the emulated host, on a disk of its own that vanishes when it stops.
+pub const SCRATCH_FOLDER: &str = "/dev/thawbox/scratch";
+/// Where the emulated host shows the real machine's `/` read-only, with everything cached.
+pub const IMMUTABLE_FOLDER: &str = "/dev/thawbox/immutable";
+/// The 9p tag of what is mounted at [`IMMUTABLE_FOLDER`].
+pub const IMMUTABLE_TAG: &str = "immutable";
+/// The 9p tag of the root.
+pub const ROOT_TAG: &str = "root";
+/// The initramfs holds kernel modules under this name followed by 0, 1 and so on, in the order of loading.
+pub const MODULE_PREFIX: &str = "module";

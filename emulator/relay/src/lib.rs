@@ -1,0 +1,221 @@
+//! Carries Unix socket connections over one link, on one thread at each end.
+//!
+//! Clients connect at the [`Side::Parent`] end and are served at the other. All that a server wrote reaches
+//! its client, however slow. What a client wrote is abandoned if it vanishes while the server is not reading,
+//! so that the server hears of it at once.
+
+pub mod layout;
+mod pair;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+
+use self::pair::Pair;
+use self::wire::Wire;
+use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::io::Errno;
+pub use thawbox_protocol::link::Side;
+use thawbox_protocol::link::{Channel, Link, WINDOW};
+
+/// What an epoll event or a waker stands for. Connections take the numbers after these.
+type Token = u64;
+const WIRE: Token = 0;
+const ENTRANCE: Token = 1;
+const ACCEPT: Token = 2;
+
+/// Anything that is to be dropped when a connection ends.
+pub type Guard = Box<dyn Send>;
+
+/// One end of the relay. Dropping it ends its connections.
+pub struct Relay {
+    side: Side,
+    link: Link,
+    wire: Wire,
+    epoll: OwnedFd,
+    entrance: Arc<Entrance>,
+    pairs: BTreeMap<Token, Pair>,
+    last_token: Token,
+    woken: Arc<Mutex<Vec<Token>>>,
+    buffer: Vec<u8>,
+}
+
+/// Where other threads hand in clients' connections.
+pub struct Entrance {
+    waiting: Mutex<Vec<(UnixStream, Guard)>>,
+    bell: OwnedFd,
+}
+
+impl Entrance {
+    /// Connects `socket` to the server at the other end.
+    pub fn admit(&self, socket: UnixStream, guard: Guard) {
+        lock(&self.waiting).push((socket, guard));
+        // Only a counter that is about to overflow refuses, and then the bell is ringing already.
+        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+    }
+}
+
+impl Relay {
+    /// A relay over `stream`: a socket or a virtio-serial port.
+    pub fn new(side: Side, stream: OwnedFd) -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        epoll::add(&epoll, &bell, EventData::new_u64(ENTRANCE), EventFlags::IN | EventFlags::ET)?;
+        let wire = Wire::new(stream)?;
+        Ok(Self {
+            side,
+            link: Link::blocking(side, wire.outbox()),
+            wire,
+            epoll,
+            entrance: Arc::new(Entrance { waiting: Mutex::default(), bell }),
+            pairs: BTreeMap::new(),
+            last_token: ACCEPT,
+            woken: Arc::new(Mutex::new(vec![ACCEPT])),
+            buffer: vec![0; WINDOW],
+        })
+    }
+
+    /// Where to hand in clients.
+    pub fn entrance(&self) -> Arc<Entrance> {
+        self.entrance.clone()
+    }
+
+    /// Relays until the stream ends. `serve` is given each connection from the other end, and must not block.
+    pub fn run(&mut self, serve: impl FnMut(OwnedFd)) -> io::Result<()> {
+        self.link.clone().read_from(Running { relay: self, serve })
+    }
+
+    /// Does what is ready to be done, or else waits. Returns whether the wire has input.
+    fn turn(&mut self, serve: &mut impl FnMut(OwnedFd)) -> io::Result<bool> {
+        let woken = mem::take(&mut *lock(&self.woken));
+        for token in woken {
+            match token {
+                ACCEPT => self.accept(serve),
+                _ => self.advance(token, EventFlags::empty()),
+            }
+        }
+        self.wire.flush(&self.epoll)?;
+
+        let timeout = (!lock(&self.woken).is_empty()).then(Timespec::default);
+        let mut events = [MaybeUninit::uninit(); 64];
+        let (events, _) = match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+            Err(Errno::INTR) => return Ok(false),
+            events => events?,
+        };
+        let mut has_input = false;
+        for &mut Event { flags, data, .. } in events {
+            match data.u64() {
+                WIRE => has_input = flags != EventFlags::OUT,
+                ENTRANCE => self.open(),
+                token => self.advance(token, flags),
+            }
+        }
+        Ok(has_input)
+    }
+
+    /// A connection for which there is no channel is dropped, which its client sees as its end.
+    fn open(&mut self) {
+        let waiting = mem::take(&mut *lock(&self.entrance.waiting));
+        for (socket, guard) in waiting {
+            if let Ok(channel) = self.link.open(0) {
+                self.join(socket, channel, guard, EventFlags::IN);
+            }
+        }
+    }
+
+    fn accept(&mut self, serve: &mut impl FnMut(OwnedFd)) {
+        let waker = self.waker(ACCEPT);
+        while let Poll::Ready(Some((_, channel))) = self.link.poll_accept(&Context::from_waker(&waker)) {
+            if let Ok((ours, theirs)) = UnixStream::pair() {
+                // The request goes in first, so that the server finds it without waiting.
+                self.join(ours, channel, Box::new(()), EventFlags::empty());
+                serve(theirs.into());
+            }
+        }
+    }
+
+    fn join(&mut self, socket: UnixStream, channel: Channel, guard: Guard, ready: EventFlags) {
+        self.last_token += 1;
+        let token = self.last_token;
+        let pair = Pair::new(self.side, socket, channel, Watch::new(token), self.waker(token), guard);
+        self.pairs.insert(token, pair);
+        self.advance(token, ready);
+    }
+
+    fn advance(&mut self, token: Token, ready: EventFlags) {
+        let Some(pair) = self.pairs.get_mut(&token) else { return };
+        if !pair.advance(&self.epoll, ready, &mut self.buffer) {
+            self.pairs.remove(&token);
+        }
+    }
+
+    fn waker(&self, token: Token) -> Waker {
+        Arc::new(Enqueue { token, woken: self.woken.clone() }).into()
+    }
+}
+
+/// The link's input. Waiting for it is what runs the relay.
+struct Running<'a, F> {
+    relay: &'a mut Relay,
+    serve: F,
+}
+
+impl<F: FnMut(OwnedFd)> Read for Running<'_, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            if self.relay.turn(&mut self.serve)? {
+                match self.relay.wire.read(buffer) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    result => return result,
+                }
+            }
+        }
+    }
+}
+
+/// Only the relay's own thread uses the link, so a waker need not interrupt its wait.
+struct Enqueue {
+    token: Token,
+    woken: Arc<Mutex<Vec<Token>>>,
+}
+
+impl Wake for Enqueue {
+    fn wake(self: Arc<Self>) {
+        lock(&self.woken).push(self.token);
+    }
+}
+
+/// What epoll is watching a descriptor for. `None` silences hang-ups too.
+struct Watch {
+    token: Token,
+    interest: Option<EventFlags>,
+}
+
+impl Watch {
+    fn new(token: Token) -> Self {
+        Self { token, interest: None }
+    }
+
+    fn set(&mut self, epoll: &OwnedFd, source: &OwnedFd, interest: Option<EventFlags>) -> io::Result<()> {
+        let data = EventData::new_u64(self.token);
+        match (mem::replace(&mut self.interest, interest), interest) {
+            (None, Some(new)) => epoll::add(epoll, source, data, new)?,
+            (Some(old), Some(new)) if old != new => epoll::modify(epoll, source, data, new)?,
+            (Some(_), None) => epoll::delete(epoll, source)?,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

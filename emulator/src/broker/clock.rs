@@ -1,0 +1,45 @@
+//! Keeps the emulated host's clock at the real machine's.
+
+use std::convert::Infallible;
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use thawbox_protocol::agent::{Op, Reply, Request, VERSION, Wake};
+use thawbox_protocol::message::asynchronous::{receive, send};
+use thawbox_relay::Entrance;
+use tokio::net::UnixStream;
+use tokio::time::sleep;
+
+/// The real clock can be set, or the machine suspended.
+const INTERVAL: Duration = Duration::from_secs(60);
+
+/// Waits for the agent, and then gives it the time, with the real machine's name and some entropy.
+pub(super) async fn set(entrance: &Entrance) -> io::Result<()> {
+    // The time is read only once the agent is known to be listening.
+    ping(entrance, None).await?;
+    let mut entropy = [0; 32];
+    getrandom(&mut entropy, GetRandomFlags::empty())?;
+    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    ping(entrance, Some(Wake { id: time.as_nanos() as u64, time, entropy, hostname, sudo: true })).await
+}
+
+pub(super) async fn keep_set(entrance: &Entrance) -> Infallible {
+    loop {
+        sleep(INTERVAL).await;
+        if let Err(error) = set(entrance).await {
+            eprintln!("cannot set the emulated host's clock: {error}");
+        }
+    }
+}
+
+async fn ping(entrance: &Entrance, wake: Option<Wake>) -> io::Result<()> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    entrance.admit(theirs.into_std()?, Box::new(()));
+    send(&mut ours, &Request { version: VERSION, wake, op: Op::Ping }).await?;
+    match receive(&mut ours).await? {
+        Reply::Failed(failure) => Err(io::Error::other(failure.message)),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,129 @@
+//! The machine that QEMU emulates.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd};
+use thawbox_relay::layout::{IMMUTABLE_TAG, MODULE_PREFIX, ROOT_TAG};
+use thawbox_store::{Blob, Cache, Digest, IoContext};
+use tokio::process::Child;
+
+use crate::kernel::{self, Bundle};
+use crate::{Error, process, programs, scratch, tsc};
+
+/// Told that string instructions are fast, software copies with `rep movsb`, which QEMU runs a byte at a
+/// time. A fifth level of page tables would only lengthen each walk.
+const CPU: &str = "max,erms=off,fsrm=off,la57=off";
+const MAX_MEMORY_MIB: u64 = 16 << 10;
+
+/// There is one CPU because the kernel's code patching crashes under multi-threaded emulation.
+const OPTIONS: &[&str] = &[
+    "-nodefaults -no-user-config -no-reboot -display none -nic none -smp 1",
+    "-machine q35,smm=off,sata=off,smbus=off,i8042=off,vmport=off -accel tcg,thread=single,tb-size=1024",
+    "-sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny",
+    "-chardev file,id=console,path=/proc/self/fd/1,append=on -serial chardev:console",
+    "-device virtio-serial-pci,max_ports=2 -device virtserialport,nr=1,chardev=link",
+    "-device virtio-blk-pci,drive=scratch,werror=report,rerror=report",
+    "-device virtio-balloon-pci,free-page-reporting=on",
+];
+
+const KERNEL_ARGUMENTS: &[&str] = &[
+    "THAWBOX_HOST=1 console=ttyS0 quiet panic=-1 oops=panic",
+    // A busy real machine looks like faulty hardware.
+    "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
+    // Emulation makes no promise of security, so these defences would only cost time.
+    "mitigations=off init_on_alloc=0 randomize_kstack_offset=off audit=0 lsm=landlock",
+    "cryptomgr.notests=1 noresume transparent_hugepage=madvise",
+];
+
+/// What an emulated host is made from.
+pub(crate) struct Machine {
+    qemu: PathBuf,
+    /// Changes when QEMU's binary does.
+    qemu_stamp: String,
+    bundle: Blob,
+}
+
+impl Machine {
+    pub(crate) fn find(cache: &Cache) -> Result<Self, Error> {
+        let qemu = programs::QEMU.find()?;
+        let binary = fs::metadata(&qemu).doing("inspect", &qemu)?;
+        let qemu_stamp = format!("{} {} {}", binary.len(), binary.mtime(), binary.mtime_nsec());
+        Ok(Self { qemu, qemu_stamp, bundle: kernel::cached(cache).ok_or(Error::NotPrepared)? })
+    }
+
+    pub(crate) fn cpu_identity(&self) -> Digest {
+        Digest::of_parts(&[self.qemu_stamp.as_bytes(), CPU.as_bytes(), &self.bundle.digest.0])
+    }
+
+    /// Changes with anything that runs.
+    pub(crate) fn identity(&self) -> Digest {
+        let settings = [options(), KERNEL_ARGUMENTS.join(" ")].join(" ");
+        Digest::of_parts(&[&self.cpu_identity().0, &thawbox_initramfs::AGENT_DIGEST, settings.as_bytes()])
+    }
+
+    /// Starts QEMU, which dies with this thread. Returns it and the stream to the emulated host's init.
+    pub(crate) fn launch(&self, cache: &Cache, log: &File) -> Result<(Child, UnixStream), Error> {
+        let disk = scratch::create(cache.folder())?;
+        let Bundle { kernel, modules } = Bundle::read(&self.bundle)?;
+        let names: Vec<_> = (0..modules.len()).map(|index| format!("{MODULE_PREFIX}{index}")).collect();
+        let files: Vec<_> = names.iter().zip(&modules).map(|(name, code)| (&**name, &code[..])).collect();
+        let (ours, theirs) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
+
+        // Files are passed as descriptors, so no path needs quoting in QEMU's options.
+        let inherited: [OwnedFd; 4] = [
+            in_memory(&kernel)?,
+            in_memory(&thawbox_initramfs::archive(&files))?,
+            disk.into(),
+            theirs.into(),
+        ];
+        for descriptor in &inherited {
+            fcntl_setfd(descriptor, FdFlags::empty()).map_err(Error::system("pass a file to QEMU"))?;
+        }
+        let [kernel, initramfs, disk, link] = inherited.each_ref().map(AsRawFd::as_raw_fd);
+        let resources = format!(
+            "-m {}M -kernel /proc/self/fd/{kernel} -initrd /proc/self/fd/{initramfs} \
+             -chardev socket,id=link,fd={link} \
+             -drive if=none,id=scratch,format=raw,discard=unmap,file.locking=off,file=/proc/self/fd/{disk}",
+            memory_mib(),
+        );
+        let arguments = format!("{} tsc_early_khz={}", KERNEL_ARGUMENTS.join(" "), tsc::kilohertz());
+
+        let output = || log.try_clone().map_err(Error::system("duplicate a descriptor"));
+        let mut command = Command::new(&self.qemu);
+        command.args(resources.split(' ')).args(options().split(' ')).args(["-append", &arguments]);
+        command.stdin(Stdio::null()).stdout(output()?).stderr(output()?);
+        process::die_with_parent(&mut command);
+        Ok((tokio::process::Command::from(command).spawn().doing("run", &self.qemu)?, ours))
+    }
+}
+
+fn options() -> String {
+    let export = |tag: &str, extra: &str| {
+        format!(
+            "-fsdev local,id={tag},path=/,security_model=none,multidevs=remap{extra} \
+             -device virtio-9p-pci,fsdev={tag},mount_tag={tag}"
+        )
+    };
+    let (root, immutable) = (export(ROOT_TAG, ""), export(IMMUTABLE_TAG, ",readonly=on"));
+    format!("-cpu {CPU} {} {root} {immutable}", OPTIONS.join(" "))
+}
+
+/// Half of the real machine's. Only what is in use costs anything.
+fn memory_mib() -> u64 {
+    let system = rustix::system::sysinfo();
+    ((system.totalram * u64::from(system.mem_unit) / 2) >> 20).min(MAX_MEMORY_MIB)
+}
+
+fn in_memory(content: &[u8]) -> Result<OwnedFd, Error> {
+    let action = "hold a boot file in memory";
+    let mut file = File::from(memfd_create("thawbox", MemfdFlags::CLOEXEC).map_err(Error::system(action))?);
+    file.write_all(content).map_err(Error::system(action))?;
+    Ok(file.into())
+}

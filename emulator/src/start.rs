@@ -1,0 +1,56 @@
+//! Starts a broker, once, however many processes need one.
+//!
+//! The broker's stdin is the lock, so that it stays held through the boot even if the caller is killed.
+//! On its stdout the broker writes [`READY`] or why it failed, and then lets go of all three streams.
+
+use std::os::unix::net::UnixStream;
+use std::path::{self, Path};
+use std::process::{Command, Stdio};
+
+use thawbox_store::{IoContext, Progress};
+
+use crate::rendezvous::{Locked, Rendezvous, means_absent};
+use crate::{Emulator, Error, process, programs};
+
+/// Tells the broker where its caller expects it to listen.
+pub(crate) const SOCKET_VARIABLE: &str = "THAWBOX_BROKER_SOCKET";
+pub(crate) const READY: &str = "ready";
+
+pub(crate) fn connect(emulator: &Emulator, progress: Progress) -> Result<UnixStream, Error> {
+    // Before the download, which would be in vain.
+    programs::QEMU.find()?;
+    emulator.prepare(progress)?;
+    let socket = emulator.socket()?;
+    let rendezvous = Rendezvous::of(&emulator.cache)?;
+    let locked = rendezvous.lock(progress)?;
+    match UnixStream::connect(&socket) {
+        Err(error) if means_absent(&error) => {}
+        connected => return Ok(connected.doing("connect to", &socket)?),
+    }
+    progress("starting the emulated host");
+    locked.sweep();
+    start_broker(emulator, &socket, &locked)?;
+    Ok(UnixStream::connect(&socket).doing("connect to", &socket)?)
+}
+
+fn start_broker(emulator: &Emulator, socket: &Path, locked: &Locked) -> Result<(), Error> {
+    let program = Path::new(emulator.broker.first().map_or("".as_ref(), |program| program.as_os_str()));
+    // The broker starts in another folder. A bare name is left for the search of `PATH`.
+    let has_folder = program.components().count() > 1;
+    let program = if has_folder { path::absolute(program).doing("locate", program)? } else { program.into() };
+
+    let mut command = Command::new(&program);
+    command.args(emulator.broker.iter().skip(1)).env(SOCKET_VARIABLE, socket);
+    process::detach(command.stdin(locked.share()?).stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let output = command.output().doing("run the emulated host's broker", &program)?;
+    match &*String::from_utf8_lossy(&output.stdout) {
+        READY => Ok(()),
+        "" => {
+            let said = String::from_utf8_lossy(&output.stderr);
+            Err(Error::Broker(
+                format!("the emulated host's broker died while starting\n{said}").trim().into(),
+            ))
+        }
+        cause => Err(Error::Broker(cause.to_owned())),
+    }
+}

@@ -1,0 +1,34 @@
+//! The emulated host's file systems. Mount points of its own are under `/dev`, so none is a real folder.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+
+use rustix::mount::MountFlags;
+
+use super::relay::layout::{IMMUTABLE_FOLDER, IMMUTABLE_TAG, ROOT_TAG, SCRATCH_FOLDER};
+use crate::failure::Context;
+use crate::system::{self, mount};
+
+const NEW_ROOT: &str = "/real";
+/// The largest messages that the virtio transport allows, and no round trips for extended attributes.
+const COMMON_OPTIONS: &str = "trans=virtio,version=9p2000.L,msize=512000,access=any,noxattr";
+/// Reads and writes go straight to the real file. Pages are cached only for mappings, while those last.
+const UNCACHED: &str = "cache=mmap,directio";
+const CACHED: &str = "cache=loose,ignoreqv";
+
+pub fn mount_all() -> io::Result<()> {
+    mount(ROOT_TAG, NEW_ROOT, "9p", MountFlags::empty(), &format!("{COMMON_OPTIONS},{UNCACHED}"))?;
+    system::switch_root(NEW_ROOT)?;
+    system::mount_kernel_filesystems()?;
+    mount("tmpfs", "/dev/shm", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, "size=90%")?;
+    mount(IMMUTABLE_TAG, IMMUTABLE_FOLDER, "9p", MountFlags::RDONLY, &format!("{COMMON_OPTIONS},{CACHED}"))?;
+    mount(
+        "/dev/vda",
+        SCRATCH_FOLDER,
+        "ext4",
+        MountFlags::NOATIME,
+        "discard,noinit_itable,no_prefetch_block_bitmaps",
+    )?;
+    fs::set_permissions(SCRATCH_FOLDER, Permissions::from_mode(0o1777)).cannot("open up the scratch folder")
+}
