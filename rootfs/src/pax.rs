@@ -34,9 +34,14 @@ impl<R: Read> Tap<R> {
         self.copy.replace(Some(Vec::new()));
         let member = next();
         let copy = self.copy.take().unwrap_or_default();
-        let Some(member) = member.transpose()? else { return Ok(None) };
         let previous_padding = copy.len() % TAR_BLOCK_BYTES;
-        Ok(Some((member, records_in(&copy[previous_padding..])?)))
+        let headers = &copy[previous_padding..];
+        match member.transpose()? {
+            Some(member) => Ok(Some((member, records_in(headers)?))),
+            // The crate does not tell a stream that stops between members from one that ends as it should.
+            None if headers.is_empty() => Err(io::Error::other("it stops before its end marker")),
+            None => Ok(None),
+        }
     }
 }
 

@@ -29,7 +29,7 @@ const ARGUMENTS: &[&str] = &[
     "--format=tar",
     "--variant=apt",
     "--architectures=amd64",
-    "--include=ca-certificates,curl,git,netbase,passwd,procps,sudo",
+    "--include=ca-certificates,curl,git,mount,netbase,passwd,procps,sudo",
     "--include=python-is-python3,python3,python3-pip,python3-venv",
     // apt still checks signatures. This only keeps the path of a host's keyring out of the sources list.
     "--skip=check/signed-by",
@@ -103,7 +103,8 @@ fn follow(log: impl Read, progress: Progress) -> String {
     let mut tail = VecDeque::new();
     for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line);
-        if let Some(step) = line.strip_prefix("I: ").and_then(|text| text.strip_suffix("...")) {
+        let step = line.strip_prefix("I: ").and_then(|text| text.strip_suffix("..."));
+        if let Some(step) = step.filter(|step| !step.starts_with("removing tempdir")) {
             progress(&format!("default image: {step}"));
         }
         if tail.len() == LOG_TAIL_LINES {
