@@ -4,6 +4,7 @@ mod filesystems;
 #[allow(dead_code, reason = "the broker uses the rest")]
 #[path = "../../../emulator/relay/src/lib.rs"]
 mod relay;
+mod view;
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -24,7 +25,7 @@ pub fn run() -> io::Result<()> {
     filesystems::mount_all()?;
     system::bring_up_loopback()?;
     let agent = Agent::start(Role::Host)?;
-    Relay::new(Side::Child, open_port()?)?.run(|connection| agent.serve(connection))
+    Relay::new(Side::Child, open_port()?)?.run(|connection| view::serve(&agent, connection))
 }
 
 fn load_modules() -> io::Result<()> {

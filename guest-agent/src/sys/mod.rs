@@ -1,0 +1,11 @@
+//! Safe wrappers for what rustix does not offer.
+#![allow(unsafe_code, reason = "these system calls have no safe binding")]
+
+pub mod loopback;
+
+use std::io;
+
+/// The result of a C function that returns -1 and sets `errno` when it fails.
+fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result == -1 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
