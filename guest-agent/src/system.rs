@@ -6,6 +6,7 @@ use std::{fs, io};
 use rustix::mount::{self, MountFlags};
 use rustix::process;
 
+use crate::devices;
 use crate::failure::Context;
 pub use crate::sys::loopback::bring_up_loopback;
 
@@ -27,6 +28,7 @@ pub fn mount_devices() -> io::Result<()> {
 /// Mounts and fills `/dev`, and mounts `/dev/pts`, `/proc`, `/sys` and `/sys/fs/cgroup`.
 pub fn mount_kernel_filesystems() -> io::Result<()> {
     mount_devices()?;
+    devices::populate()?;
     let terminals = "gid=5,mode=0620,ptmxmode=0666";
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
     mount("proc", "/proc", "proc", INERT, "")?;

@@ -2,6 +2,12 @@
 #![allow(unsafe_code, reason = "these system calls have no safe binding")]
 
 pub mod loopback;
+pub mod memory;
+pub mod random;
+pub mod scheduling;
+pub mod signals;
+pub mod spawn;
+pub mod vsock;
 
 use std::io;
 

@@ -1,0 +1,86 @@
+//! Boots a sandbox, from the initramfs to a listening agent.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::mount::MountFlags;
+use thawbox_protocol::agent::READY_PORT;
+
+use crate::agent::{Agent, Role};
+use crate::failure::Context;
+use crate::listener::Listener;
+use crate::system::{self, INERT, mount};
+use crate::{limits, sys};
+
+const IMAGE: &str = "/dev/pmem0";
+const DISK: &str = "/dev/vda";
+/// How long a device may take to appear. The kernel probes some in the background.
+const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Returns only if the boot fails.
+pub fn run() -> io::Result<()> {
+    system::mount_devices()?;
+    mount_root("/merged")?;
+    system::switch_root("/merged")?;
+    system::mount_kernel_filesystems()?;
+    mount_scratch_space()?;
+    system::bring_up_loopback()?;
+    limits::set_sysctls()?;
+    // A short command then runs to its end before the agent looks, and one packet reports all about it.
+    sys::scheduling::stop_preempting()?;
+
+    Listener::start(Agent::start(Role::Sandbox)?)?;
+    // A host that does not wait for this refuses it.
+    let _ = sys::vsock::connect_to_host(READY_PORT);
+    loop {
+        thread::park();
+    }
+}
+
+fn mount_root(target: &str) -> io::Result<()> {
+    mount_device(DISK, "/disk", "ext4", MountFlags::NOATIME, "noinit_itable,discard")?;
+    create_folder("/disk/upper", 0o755)?;
+    create_folder("/disk/work", 0o700)?;
+    mount_device(IMAGE, "/image", "erofs", MountFlags::RDONLY, "dax=always")?;
+    // With `xino`, files and folders all report the same device, as `du -x` and `find -xdev` expect.
+    let layers = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on";
+    mount("overlay", target, "overlay", MountFlags::NOATIME, layers)
+}
+
+fn mount_device(device: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> io::Result<()> {
+    let deadline = Instant::now() + DEVICE_PATIENCE;
+    // The node is created a moment before the device can be opened.
+    while let Err(error) = fs::File::open(device) {
+        if Instant::now() > deadline {
+            return Err(error).cannot(format_args!("open {device}"));
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    mount(device, target, kind, flags, options)
+}
+
+fn mount_scratch_space() -> io::Result<()> {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    mount("tmpfs", "/dev/shm", "tmpfs", flags, "mode=1777,size=50%")?;
+    mount("tmpfs", "/run", "tmpfs", flags, "mode=0755,size=10%")?;
+    create_folder("/run/lock", 0o1777)?;
+    create_folder("/tmp", 0o1777)?;
+    if Path::new("/proc/sys/fs/mqueue").exists() {
+        mount("mqueue", "/dev/mqueue", "mqueue", INERT, "")?;
+    }
+    Ok(())
+}
+
+/// Leaves an existing folder as it is.
+fn create_folder(path: &str, mode: u32) -> io::Result<()> {
+    match fs::create_dir(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        created => created
+            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+            .cannot(format_args!("create {path}")),
+    }
+}
