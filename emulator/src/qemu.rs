@@ -21,6 +21,8 @@ use crate::{Error, process, programs, scratch, tsc};
 /// time. A fifth level of page tables would only lengthen each walk.
 const CPU: &str = "max,erms=off,fsrm=off,la57=off";
 const MAX_MEMORY_MIB: u64 = 16 << 10;
+/// How many commands at once can have a mount of the root to themselves. Each mount takes a device.
+const VIEWS: usize = 12;
 
 /// There is one CPU because the kernel's code patching crashes under multi-threaded emulation.
 const OPTIONS: &[&str] = &[
@@ -39,7 +41,7 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // Emulation makes no promise of security, so these defences would only cost time.
     "mitigations=off init_on_alloc=0 randomize_kstack_offset=off audit=0 lsm=landlock",
-    "cryptomgr.notests=1 noresume transparent_hugepage=madvise",
+    "cryptomgr.notests=1 initcall_blacklist=jent_mod_init noresume transparent_hugepage=madvise",
 ];
 
 /// What an emulated host is made from.
@@ -105,14 +107,14 @@ impl Machine {
 }
 
 fn options() -> String {
-    let export = |tag: &str, extra: &str| {
+    let export = |id: &str, tag: &str, extra: &str| {
         format!(
-            "-fsdev local,id={tag},path=/,security_model=none,multidevs=remap{extra} \
-             -device virtio-9p-pci,fsdev={tag},mount_tag={tag}"
+            " -fsdev local,id={id},path=/,security_model=none,multidevs=remap{extra} \
+             -device virtio-9p-pci,fsdev={id},mount_tag={tag}"
         )
     };
-    let (root, immutable) = (export(ROOT_TAG, ""), export(IMMUTABLE_TAG, ",readonly=on"));
-    format!("-cpu {CPU} {} {root} {immutable}", OPTIONS.join(" "))
+    let roots: String = (0..=VIEWS).map(|index| export(&format!("root{index}"), ROOT_TAG, "")).collect();
+    format!("-cpu {CPU} {}{roots}{}", OPTIONS.join(" "), export("immutable", IMMUTABLE_TAG, ",readonly=on"))
 }
 
 /// Half of the real machine's. Only what is in use costs anything.

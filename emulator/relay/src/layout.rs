@@ -6,7 +6,7 @@ pub const SCRATCH_FOLDER: &str = "/dev/thawbox/scratch";
 pub const IMMUTABLE_FOLDER: &str = "/dev/thawbox/immutable";
 /// The 9p tag of what is mounted at [`IMMUTABLE_FOLDER`].
 pub const IMMUTABLE_TAG: &str = "immutable";
-/// The 9p tag of the root.
+/// The 9p tag of every device that serves the root.
 pub const ROOT_TAG: &str = "root";
 /// The initramfs holds kernel modules under this name followed by 0, 1 and so on, in the order of loading.
 pub const MODULE_PREFIX: &str = "module";

@@ -69,15 +69,16 @@ impl Pair {
     /// Moves what can be moved, given what the socket is `ready` for. Returns whether the connection goes on.
     pub(super) fn advance(&mut self, epoll: &OwnedFd, ready: EventFlags, buffer: &mut [u8]) -> bool {
         self.hung_up |= ready.intersects(EventFlags::HUP | EventFlags::ERR);
-        // Once this end has shut its half, a peer that merely shuts the other looks like a hang-up too.
+        // Once this end has finished its half, a peer that merely finishes the other looks gone too, and
+        // what it wrote must still arrive. That holds for the socket and the channel alike.
         let socket_gone = self.hung_up && !self.inward.ended;
         let waker = self.waker.clone();
         let context = Context::from_waker(&waker);
 
         self.move_inward(&context, buffer);
         self.move_outward(&context, ready.contains(EventFlags::IN), buffer);
-        let channel_gone = self.channel.poll_closed(&context).is_ready();
-        if channel_gone && !self.outward.ended {
+        let channel_gone = self.channel.poll_closed(&context).is_ready() && !self.outward.ended;
+        if channel_gone {
             self.outward = Flow { held: Vec::new(), ended: true };
             let _ = net::shutdown(&self.socket, Shutdown::Read);
         }

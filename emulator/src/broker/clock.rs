@@ -20,7 +20,7 @@ pub(super) async fn set(entrance: &Entrance) -> io::Result<()> {
     ping(entrance, None).await?;
     let mut entropy = [0; 32];
     getrandom(&mut entropy, GetRandomFlags::empty())?;
-    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let hostname = hostname();
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     ping(entrance, Some(Wake { id: time.as_nanos() as u64, time, entropy, hostname, sudo: true })).await
 }
@@ -34,10 +34,17 @@ pub(super) async fn keep_set(entrance: &Entrance) -> Infallible {
     }
 }
 
+/// The real machine's name, as far as the agent accepts it.
+fn hostname() -> String {
+    let mut name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    name.retain(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
+    if name.is_empty() { "localhost".into() } else { name }
+}
+
 async fn ping(entrance: &Entrance, wake: Option<Wake>) -> io::Result<()> {
     let (mut ours, theirs) = UnixStream::pair()?;
-    entrance.admit(theirs.into_std()?, Box::new(()));
     send(&mut ours, &Request { version: VERSION, wake, op: Op::Ping }).await?;
+    entrance.admit(theirs.into_std()?, Box::new(()));
     match receive(&mut ours).await? {
         Reply::Failed(failure) => Err(io::Error::other(failure.message)),
         _ => Ok(()),

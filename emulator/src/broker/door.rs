@@ -1,6 +1,7 @@
 //! A listening socket that leaves no file behind and strands no client.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -31,19 +32,27 @@ impl Door {
     /// Passes clients to `entrance` until there have been none for `limit`.
     pub(super) async fn admit_until_idle(
         mut self,
-        entrance: &Entrance,
+        entrance: &Arc<Entrance>,
         limit: Duration,
     ) -> Result<(), Error> {
         // Each connection holds a receiver.
         let clients = watch::Sender::new(());
-        let admit = |client| entrance.admit(client, Box::new(clients.subscribe()));
+        let admit = |client: UnixStream| {
+            let (entrance, guard) = (entrance.clone(), Box::new(clients.subscribe()));
+            // Clients speak first. Waiting for that wakes the emulated host once instead of twice.
+            tokio::spawn(async move {
+                if let Ok(client) = client.readable().await.and_then(|()| client.into_std()) {
+                    entrance.admit(client, guard);
+                }
+            });
+        };
         loop {
             let idle = async {
                 clients.closed().await;
                 sleep(limit).await;
             };
             tokio::select! {
-                client = self.accept() => match client.and_then(UnixStream::into_std) {
+                client = self.accept() => match client {
                     Ok(client) => admit(client),
                     // Out of descriptors: the client waits in the backlog for another to leave.
                     Err(_) if !clients.is_closed() => sleep(Duration::from_millis(100)).await,
@@ -52,20 +61,20 @@ impl Door {
                 () = idle => break,
             }
         }
-        self.close().into_iter().for_each(admit);
+        self.close();
+        // Further clients are refused, and will start another broker. These got in just before.
+        while let Ok(client) = accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            admit(UnixStream::from_std(client.into()).map_err(Error::system("accept a connection"))?);
+        }
         clients.closed().await;
         Ok(())
     }
 
-    /// Refuses further clients, who will start another broker, and returns those that got in just before.
-    fn close(&mut self) -> Vec<std::os::unix::net::UnixStream> {
+    fn close(&mut self) {
         if let Some(path) = self.path.take() {
             let _ = fs::remove_file(path);
         }
         let _ = shutdown(&self.listener, Shutdown::Read);
-        std::iter::from_fn(|| accept_with(&self.listener, SocketFlags::CLOEXEC).ok())
-            .map(Into::into)
-            .collect()
     }
 }
 
@@ -104,6 +113,7 @@ mod tests {
             thread::spawn(move || {
                 thread::sleep(Duration::from_micros(round * 10));
                 report.send(UnixStream::connect(target).and_then(|mut client| {
+                    client.shutdown(std::net::Shutdown::Write)?;
                     let mut text = String::new();
                     client.read_to_string(&mut text).map(|_| text)
                 }))

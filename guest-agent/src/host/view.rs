@@ -5,9 +5,9 @@
 
 #![allow(unsafe_code, reason = "unshare has no safe binding")]
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::{io, thread};
 
 use rustix::net::{RecvFlags, recv};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -17,6 +17,7 @@ use thawbox_protocol::message;
 use super::filesystems;
 use super::relay::layout::IMMUTABLE_FOLDER;
 use crate::agent::Agent;
+use crate::threads;
 
 /// Has the agent serve `connection`, in a view of its own if it may start a program that can change.
 pub fn serve(agent: &Arc<Agent>, connection: OwnedFd) {
@@ -24,14 +25,14 @@ pub fn serve(agent: &Arc<Agent>, connection: OwnedFd) {
         return agent.serve(connection);
     }
     let agent = agent.clone();
-    // The agent's thread, and so the command, inherits this thread's mounts.
+    // The command inherits this thread's mounts.
     let work = move || match enter() {
         Err(error) if error.kind() != io::ErrorKind::ResourceBusy => eprintln!("thawbox-agent: {error}"),
         // When every view is taken, the first mount has to do.
-        _ => agent.serve(connection),
+        _ => agent.serve_here(connection),
     };
-    if let Err(error) = thread::Builder::new().spawn(work) {
-        eprintln!("thawbox-agent: cannot start a thread: {error}");
+    if let Err(error) = threads::start(work) {
+        eprintln!("thawbox-agent: {error}");
     }
 }
 
