@@ -5,3 +5,4 @@
 pub mod agent;
 pub mod link;
 pub mod message;
+pub mod monitor;

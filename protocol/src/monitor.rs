@@ -1,0 +1,214 @@
+//! What the supervisor and the monitor say to each other, over a [link](crate::link) on the monitor's stdio.
+//!
+//! The supervisor opens [`CONTROL_PORT`] first, and sends [`VERSION`] and then a [`Job`]. Every other channel
+//! is a vsock connection to or from the guest, with the same port, except for the two that the monitor opens
+//! to [`CONSOLE_PORT`] and [`FAILURE_PORT`]. Dropping a vsock channel discards what the guest has no room for.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// The version of this protocol. Both ends come from one release, so they must match.
+pub const VERSION: u16 = 1;
+/// Ports from this one up are not vsock ports.
+pub const FIRST_RESERVED_PORT: u32 = u32::MAX - 15;
+/// Carries the job, then [`Command`]s, and the [`Answer`]s to both.
+pub const CONTROL_PORT: u32 = FIRST_RESERVED_PORT;
+/// Carries what the guest writes to its serial port. What does not fit is dropped.
+pub const CONSOLE_PORT: u32 = FIRST_RESERVED_PORT + 1;
+/// Carries one [`Failure`], after which the monitor exits.
+pub const FAILURE_PORT: u32 = FIRST_RESERVED_PORT + 2;
+
+/// What a monitor process is for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Job {
+    /// Answers [`Answer::Host`] and exits.
+    Probe,
+    /// Boots a kernel, and answers [`Answer::Started`].
+    Boot(Boot),
+    /// Restores a snapshot, and answers [`Answer::Started`].
+    Restore(Restore),
+    /// Checks that this host can run a snapshot, and puts the pages that its clones share in shared memory.
+    /// Answers [`Answer::Done`] and exits.
+    Stage(Restore),
+    /// Removes what was staged for the snapshot with this manifest. Answers [`Answer::Done`] and exits.
+    Unstage(ByteBuf),
+}
+
+/// A path as the monitor sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostPath(ByteBuf);
+
+impl From<&Path> for HostPath {
+    fn from(path: &Path) -> Self {
+        Self(ByteBuf::from(path.as_os_str().as_bytes()))
+    }
+}
+
+impl AsRef<Path> for HostPath {
+    fn as_ref(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.0))
+    }
+}
+
+/// A machine to start from nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Boot {
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// Bytes of memory.
+    pub memory: u64,
+    /// Bytes of disk.
+    pub disk: u64,
+    /// An uncompressed ELF kernel.
+    pub kernel: HostPath,
+    /// Its initial file system.
+    pub initramfs: HostPath,
+    /// Kernel arguments, which follow those that describe the machine.
+    pub arguments: String,
+    /// The image and the disk.
+    pub storage: Storage,
+}
+
+/// A machine to start from a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Restore {
+    /// The snapshot's manifest, as it is stored.
+    pub manifest: ByteBuf,
+    /// Its memory layers, oldest first.
+    pub memory_layers: Vec<HostPath>,
+    /// The image and the disk.
+    pub storage: Storage,
+    /// How memory arrives. `None` is userfaultfd where it is permitted, and otherwise a file mapping.
+    pub backend: Option<MemoryBackend>,
+    /// What to load before the guest runs.
+    pub preload: Preload,
+}
+
+/// The files behind a machine's storage devices. A layer's file name is its digest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Storage {
+    /// The read-only image.
+    pub image: HostPath,
+    /// The disk's layers, oldest first.
+    pub disk_layers: Vec<HostPath>,
+    /// A folder in which to keep the guest's writes, in a file with no name.
+    pub scratch: HostPath,
+}
+
+/// How a restored guest's memory arrives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MemoryBackend {
+    /// Through userfaultfd: pages away from the working set are read and verified when they are touched.
+    Uffd,
+    /// From a private mapping of a file into which all pages have been staged.
+    File,
+}
+
+/// What to load before a restored guest runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Preload {
+    /// The working set that was recorded for this program, or else the general one.
+    For(String),
+    /// Nothing, so that [`Command::WorkingSet`] can tell what the guest touches.
+    Record,
+}
+
+/// An order to a running monitor.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Stops the guest and its devices until [`Command::Resume`]. It has no answer.
+    Pause,
+    /// Lets the guest run. It has no answer.
+    Resume,
+    /// Sends how a paused machine differs from its last kept save, or else from how it started:
+    /// [`Answer::Pages`] and [`Answer::Zeros`] in rising order for each space, and then [`Answer::State`].
+    Save,
+    /// Says that the last save was stored, and is the parent of the next. It has no answer.
+    Keep,
+    /// Answered by a paused machine with [`Answer::Counters`].
+    Counters,
+    /// Answered by a paused machine with [`Answer::WorkingSet`].
+    WorkingSet,
+}
+
+/// What the monitor sends on the control channel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Answer {
+    /// The job is done.
+    Done,
+    /// KVM works here.
+    Host {
+        /// Why userfaultfd cannot be used, if it cannot.
+        userfaultfd_refusal: Option<String>,
+    },
+    /// The guest is running.
+    Started {
+        /// How its memory arrives, if it was restored.
+        backend: Option<MemoryBackend>,
+    },
+    /// The new content of consecutive pages follows this message, unframed.
+    Pages(Space, Range<u64>),
+    /// These pages now hold only zeros.
+    Zeros(Space, Range<u64>),
+    /// The state of the vCPUs and devices, which ends a save.
+    State(ByteBuf),
+    /// What the guest has cost so far.
+    Counters(Counters),
+    /// The pages that the guest has touched since it was restored.
+    WorkingSet {
+        /// Memory that it only read.
+        read: Vec<Range<u64>>,
+        /// Memory that it changed.
+        written: Vec<Range<u64>>,
+        /// Pages of the image.
+        image: Vec<Range<u64>>,
+    },
+}
+
+/// Something made of pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Space {
+    /// The guest's memory.
+    Memory,
+    /// Its writable disk.
+    Disk,
+}
+
+/// Events since the monitor started, summed over vCPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    /// Times that the guest left guest mode.
+    pub exits: u64,
+    /// Those of them that were page faults.
+    pub page_faults: u64,
+    /// Faults that were served through userfaultfd.
+    pub pager_faults: u64,
+}
+
+/// Why a monitor is about to exit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    /// The class of failure.
+    pub kind: FailureKind,
+    /// The action, its object and the cause, for a person.
+    pub message: String,
+}
+
+/// The classes of failure that the supervisor tells apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// None of the below.
+    Other,
+    /// The snapshot needs [`Job::Stage`] first.
+    NotStaged,
+    /// The snapshot is damaged, or was made for another host or version.
+    BadSnapshot,
+    /// The guest panicked, rebooted or crashed.
+    GuestStopped,
+}

@@ -1,0 +1,159 @@
+//! One generation of changes to memory or a disk: the changed pages packed in rising order, then an index.
+//!
+//! The index holds a digest of each chunk of packed pages, and the digest of the index names the layer. So
+//! a name vouches for every byte, and yet one page can be verified without reading the others.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use thawbox_store::{Blob, Blobs, Digest, Draft, IoContext};
+
+use super::envelope::Kind;
+use crate::{Error, PAGE, Page, Pages};
+
+const KIND: Kind = Kind { name: "snapshot layer", magic: *b"THAWLAYR", version: 1 };
+/// How many packed pages one digest covers.
+pub(super) const CHUNK_PAGES: u64 = 4;
+const CHUNK: usize = CHUNK_PAGES as usize * PAGE;
+const WRITE_BUFFER: usize = 1 << 20;
+
+/// A page that is in neither set is inherited from the layer below.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Index {
+    pub changed: Pages,
+    pub discarded: Pages,
+    /// The chunks' digests, end to end.
+    #[serde(with = "serde_bytes")]
+    digests: Vec<u8>,
+}
+
+/// An open layer, of which nothing has been read yet.
+pub struct Layer(pub(super) Blob);
+
+impl Layer {
+    /// Opens the layer at `path`, whose file name is its digest.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let digest = path.file_name().and_then(|name| Digest::parse(name.to_str()?));
+        let digest =
+            digest.ok_or_else(|| Error::Foreign { what: path.display().to_string(), kind: KIND.name })?;
+        Ok(Self(Blob { digest, file: File::open(path).doing("open", path)?, path: path.to_owned() }))
+    }
+
+    /// Opens a stored layer, and reads it through if its file has been touched since it was last checked.
+    pub fn open_checked(blobs: &Blobs, digest: &Digest) -> Result<Blob, Error> {
+        blobs.open_checked(digest, Self::verify)
+    }
+
+    /// Reads all of a layer, and checks it against its name.
+    pub fn verify(blob: &Blob) -> Result<(), Error> {
+        let index = Index::read(blob)?;
+        let mut chunk = Vec::new();
+        (0..index.chunks()).try_for_each(|number| index.read_chunk(blob, number, &mut chunk))
+    }
+}
+
+impl Index {
+    pub(super) fn read(blob: &Blob) -> Result<Self, Error> {
+        let (index, digest, data_bytes) = KIND.read_trailer::<Self>(&blob.file, &blob.path)?;
+        let pages = index.changed.count();
+        if digest != blob.digest {
+            return Err(Error::damaged(blob.path.display(), "it is not the layer that its name says"));
+        }
+        if pages.checked_mul(PAGE as u64) != Some(data_bytes) || pages.div_ceil(CHUNK_PAGES) != index.chunks()
+        {
+            return Err(Error::damaged(blob.path.display(), "its size does not match its index"));
+        }
+        Ok(index)
+    }
+
+    fn digests(&self) -> &[[u8; 32]] {
+        self.digests.as_chunks().0
+    }
+
+    fn chunks(&self) -> u64 {
+        self.digests().len() as u64
+    }
+
+    /// Fills `chunk` with verified pages. Only the last chunk can be short.
+    pub(super) fn read_chunk(&self, blob: &Blob, number: u64, chunk: &mut Vec<u8>) -> Result<(), Error> {
+        let is_last = number + 1 == self.chunks();
+        let pages = if is_last { self.changed.count() - number * CHUNK_PAGES } else { CHUNK_PAGES };
+        chunk.resize(pages as usize * PAGE, 0);
+        blob.file.read_exact_at(chunk, number * CHUNK as u64).doing("read", &blob.path)?;
+        if self.digests().get(number as usize) != Some(&Digest::of(chunk).0) {
+            return Err(Error::damaged(blob.path.display(), "a page does not match its checksum"));
+        }
+        Ok(())
+    }
+}
+
+/// Writes a layer. Pages must come in rising order, and their source is not trusted to keep to that.
+pub struct LayerWriter {
+    blobs: Blobs,
+    output: BufWriter<Draft>,
+    index: Index,
+    chunk: Vec<u8>,
+    /// The pages that may still be written.
+    open: Range<u64>,
+}
+
+impl LayerWriter {
+    /// Starts a layer for a memory or disk of `bytes`.
+    pub fn new(blobs: &Blobs, bytes: u64) -> Result<Self, Error> {
+        Ok(Self {
+            blobs: blobs.clone(),
+            output: BufWriter::with_capacity(WRITE_BUFFER, blobs.draft()?),
+            index: Index::default(),
+            chunk: Vec::with_capacity(CHUNK),
+            open: 0..bytes / PAGE as u64,
+        })
+    }
+
+    /// Records the new content of page `number`.
+    pub fn change(&mut self, number: u64, content: &Page) -> Result<(), Error> {
+        let run = self.advance(number..number.saturating_add(1))?;
+        self.index.changed.add(run);
+        self.chunk.extend_from_slice(content);
+        if self.chunk.len() == CHUNK { self.end_chunk() } else { Ok(()) }
+    }
+
+    /// Records that `pages` hold only zeros.
+    pub fn discard(&mut self, pages: Range<u64>) -> Result<(), Error> {
+        let run = self.advance(pages)?;
+        self.index.discarded.add(run);
+        Ok(())
+    }
+
+    /// Stores the layer durably, unless it would change nothing.
+    pub fn finish(mut self) -> Result<Option<Blob>, Error> {
+        if self.open.start == 0 {
+            return Ok(None);
+        }
+        if !self.chunk.is_empty() {
+            self.end_chunk()?;
+        }
+        let (trailer, digest) = KIND.trailer(&self.index);
+        let written = self.output.write_all(&trailer).and_then(|()| Ok(self.output.into_inner()?));
+        let draft = written.doing("write a layer in", self.blobs.folder())?;
+        Ok(Some(self.blobs.add_as(draft, digest)?))
+    }
+
+    fn advance(&mut self, run: Range<u64>) -> Result<Range<u64>, Error> {
+        if run.is_empty() || run.start < self.open.start || run.end > self.open.end {
+            return Err(Error::Disorder);
+        }
+        self.open.start = run.end;
+        Ok(run)
+    }
+
+    fn end_chunk(&mut self) -> Result<(), Error> {
+        self.index.digests.extend(Digest::of(&self.chunk).0);
+        self.output.write_all(&self.chunk).doing("write a layer in", self.blobs.folder())?;
+        self.chunk.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,8 @@
+//! The stored form of snapshots.
+
+pub mod envelope;
+pub mod layer;
+pub mod manifest;
+pub mod stack;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,108 @@
+//! Layers read as one memory or disk.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+use super::layer::{CHUNK_PAGES, Index, Layer};
+use crate::{Error, PAGE, Page, Pages};
+
+/// Layers, oldest first. A page that none of them holds is zero. Nothing is read until it is needed, so the
+/// depth of a stack costs a start no more than opening its files.
+pub struct Stack {
+    layers: Vec<Layer>,
+    view: Option<View>,
+    /// The layer and the number of the chunk that `chunk` holds.
+    cached: Option<(usize, u64)>,
+    chunk: Vec<u8>,
+}
+
+/// Where each page that is not zero lies.
+#[derive(Default)]
+struct View {
+    indexes: Vec<Index>,
+    /// By first page.
+    extents: BTreeMap<u64, Extent>,
+}
+
+#[derive(Clone, Copy)]
+struct Extent {
+    end: u64,
+    layer: usize,
+    /// The place of its first page among the layer's packed pages.
+    slot: u64,
+}
+
+impl Stack {
+    /// Opens the layers at `paths`, oldest first.
+    pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self, Error> {
+        let layers = paths.iter().map(|path| Layer::open(path.as_ref())).collect::<Result<_, _>>()?;
+        Ok(Self { layers, view: None, cached: None, chunk: Vec::new() })
+    }
+
+    /// The pages that are not zero.
+    pub fn stored(&mut self) -> Result<Pages, Error> {
+        let view = View::load(&mut self.view, &self.layers)?;
+        Ok(view.extents.iter().map(|(start, extent)| *start..extent.end).collect())
+    }
+
+    /// Reads and verifies page `number`.
+    pub fn read(&mut self, number: u64, page: &mut Page) -> Result<(), Error> {
+        let view = View::load(&mut self.view, &self.layers)?;
+        let Some((layer, slot)) = view.find(number) else {
+            page.fill(0);
+            return Ok(());
+        };
+        let wanted = (layer, slot / CHUNK_PAGES);
+        if self.cached != Some(wanted) {
+            self.cached = None;
+            view.indexes[layer].read_chunk(&self.layers[layer].0, wanted.1, &mut self.chunk)?;
+            self.cached = Some(wanted);
+        }
+        *page = self.chunk.as_chunks::<PAGE>().0[(slot % CHUNK_PAGES) as usize];
+        Ok(())
+    }
+}
+
+impl View {
+    fn load<'a>(view: &'a mut Option<Self>, layers: &[Layer]) -> Result<&'a Self, Error> {
+        if view.is_none() {
+            let mut loaded = Self::default();
+            for layer in layers {
+                loaded.push(Index::read(&layer.0)?);
+            }
+            *view = Some(loaded);
+        }
+        Ok(view.get_or_insert_default())
+    }
+
+    fn push(&mut self, index: Index) {
+        index.discarded.runs().for_each(|run| self.clear(run));
+        let mut slot = 0;
+        for run in index.changed.runs() {
+            self.clear(run.clone());
+            self.extents.insert(run.start, Extent { end: run.end, layer: self.indexes.len(), slot });
+            slot += run.end - run.start;
+        }
+        self.indexes.push(index);
+    }
+
+    fn clear(&mut self, run: Range<u64>) {
+        while let Some((&start, &extent)) = self.extents.range(..run.end).next_back()
+            && extent.end > run.start
+        {
+            self.extents.remove(&start);
+            if start < run.start {
+                self.extents.insert(start, Extent { end: run.start, ..extent });
+            }
+            if extent.end > run.end {
+                self.extents.insert(run.end, Extent { slot: extent.slot + (run.end - start), ..extent });
+            }
+        }
+    }
+
+    fn find(&self, page: u64) -> Option<(usize, u64)> {
+        let (start, extent) = self.extents.range(..=page).next_back()?;
+        (page < extent.end).then(|| (extent.layer, extent.slot + (page - start)))
+    }
+}

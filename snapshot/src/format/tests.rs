@@ -1,0 +1,118 @@
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use thawbox_store::{Blobs, Digest};
+
+use crate::{Error, Kind, Layer, LayerWriter, Manifest, PAGE, Shape, Stack, WorkingSet};
+
+const PAGES: u64 = 64;
+
+/// Writes a layer in which each listed page is filled with a byte. Zero discards it.
+fn layer(blobs: &Blobs, pages: impl IntoIterator<Item = (u64, u8)>) -> PathBuf {
+    let mut writer = LayerWriter::new(blobs, PAGES * PAGE as u64).unwrap();
+    for (number, fill) in pages {
+        match fill {
+            0 => writer.discard(number..number + 1).unwrap(),
+            _ => writer.change(number, &[fill; PAGE]).unwrap(),
+        }
+    }
+    writer.finish().unwrap().unwrap().path
+}
+
+fn read_all(paths: &[PathBuf]) -> Result<Vec<u8>, Error> {
+    let mut stack = Stack::open(paths)?;
+    let mut page = [0xee; PAGE];
+    let fill_of = |number| {
+        stack.read(number, &mut page)?;
+        assert_eq!(page, [page[0]; PAGE]);
+        Ok(page[0])
+    };
+    (0..PAGES).map(fill_of).collect()
+}
+
+#[test]
+fn a_deep_stack_reads_as_its_changes_applied_in_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let blobs = Blobs::new(folder.path().to_owned());
+    let (mut model, mut paths) = (vec![0; PAGES as usize], Vec::new());
+    for generation in 0..50_u8 {
+        let dice = [Digest::of(&[generation, 0]).0, Digest::of(&[generation, 1]).0].concat();
+        let changes = (0..PAGES).zip(dice).filter(|(_, die)| die % 3 != 0);
+        let changes: Vec<_> = changes.map(|(page, die)| (page, if die % 5 == 0 { 0 } else { die })).collect();
+        changes.iter().for_each(|(page, fill)| model[*page as usize] = *fill);
+        paths.push(layer(&blobs, changes));
+        assert_eq!(read_all(&paths).unwrap(), model);
+    }
+}
+
+#[test]
+fn damage_anywhere_in_a_layer_is_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let blobs = Blobs::new(folder.path().to_owned());
+    let paths = [layer(&blobs, (0..6).map(|page| (page * 2, 7)))];
+    let digest = Layer::open(&paths[0]).unwrap().0.digest;
+    let whole = fs::read(&paths[0]).unwrap();
+    fs::set_permissions(&paths[0], Permissions::from_mode(0o600)).unwrap();
+
+    let flipped = (0..6 * PAGE).step_by(1021).chain(6 * PAGE..whole.len()).map(|offset| {
+        let mut bytes = whole.clone();
+        bytes[offset] ^= 1;
+        bytes
+    });
+    let another = fs::read(layer(&blobs, [(1, 1)])).unwrap();
+    let resized = [vec![], whole[..whole.len() - 1].to_vec(), whole[PAGE..].to_vec(), another];
+    for bytes in flipped.chain(resized) {
+        fs::write(&paths[0], bytes).unwrap();
+        assert!(read_all(&paths).unwrap_err().is_bad_snapshot());
+        assert!(Layer::open_checked(&blobs, &digest).unwrap_err().is_bad_snapshot());
+    }
+}
+
+#[test]
+fn a_writer_refuses_pages_out_of_order_or_range() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut writer = LayerWriter::new(&Blobs::new(folder.path().to_owned()), PAGES * PAGE as u64).unwrap();
+    writer.change(5, &[1; PAGE]).unwrap();
+    for number in [5, 4, PAGES, u64::MAX] {
+        assert!(matches!(writer.change(number, &[1; PAGE]), Err(Error::Disorder)));
+    }
+    drop(writer);
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+fn manifest() -> Manifest {
+    let set = |program: &str| WorkingSet { program: program.into(), ..WorkingSet::default() };
+    Manifest {
+        shape: Shape { cpus: 2, memory: 1 << 30, disk: 1 << 32 },
+        image: Digest::of(b"image"),
+        memory: vec![Digest::of(b"memory")],
+        disk: vec![Digest::of(b"disk")],
+        machine: b"state".to_vec(),
+        agent_version: 1,
+        working_sets: vec![
+            WorkingSet { read: [1..4, 9..10].into_iter().collect(), ..set("") },
+            set("python"),
+        ],
+    }
+}
+
+#[test]
+fn a_bad_manifest_is_refused_with_the_cause() {
+    let cause = |bytes: &[u8]| Manifest::decode(bytes, &"it").unwrap_err().to_string();
+    let mut bytes = manifest().encode();
+    assert_eq!(Manifest::decode(&bytes, &"it").unwrap(), manifest());
+    assert!(cause(&bytes[..20]).contains("cut short"));
+    bytes[30] ^= 1;
+    assert!(cause(&bytes).contains("checksum"));
+    assert!(cause(b"some other program's file").contains("not a thawbox snapshot"));
+    let future = Kind { name: "snapshot", magic: *b"THAWSNAP", version: 2 };
+    assert!(cause(&future.wrap(&"anything")).contains("format version 2"));
+}
+
+#[test]
+fn a_program_gets_its_own_working_set_or_the_general_one() {
+    let manifest = manifest();
+    assert_eq!(manifest.working_set_for("python3.11").unwrap().program, "python");
+    assert_eq!(manifest.working_set_for("node").unwrap().program, "");
+}
