@@ -1,0 +1,40 @@
+//! What all virtio devices share: the MMIO transport and the queues.
+
+#[cfg(test)]
+pub mod driver;
+mod queue;
+mod transport;
+
+use std::task::Context;
+
+pub use queue::{Broken, Queue, Request};
+pub use transport::{NOTIFY, Transport, TransportState, read_register, write_register};
+
+use crate::error::Error;
+
+/// What a device tells its driver about itself.
+pub struct Identity {
+    pub id: u32,
+    /// Besides those that the transport offers for every device.
+    pub features: u64,
+    pub queues: usize,
+}
+
+pub trait Device: Send {
+    fn identity(&self) -> Identity;
+
+    /// Its configuration space, which is read-only.
+    fn config(&self) -> Vec<u8>;
+
+    /// Does whatever can be done now. It is called again when the guest notifies a queue, or `context` is woken.
+    fn serve(&mut self, queues: &mut [Queue], context: &Context) -> Result<(), Broken>;
+
+    /// Forgets all work in progress.
+    fn reset(&mut self);
+
+    /// What a restored copy needs, besides the transport's registers and the queues.
+    fn save(&self) -> Vec<u8>;
+
+    /// Gives a new device what [`Self::save`] returned, which is no more trusted than the guest is.
+    fn restore(&mut self, state: &[u8]) -> Result<(), Error>;
+}

@@ -1,0 +1,123 @@
+//! A split virtqueue, as a device uses it.
+
+use serde::{Deserialize, Serialize};
+use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT, Reader, Writer};
+use vm_memory::GuestMemoryMmap;
+
+pub(super) const MAX_SIZE: u16 = 256;
+/// The most requests that one queue yields in one turn, so that a guest cannot keep the event loop to itself.
+const TURN: u16 = MAX_SIZE;
+
+/// The guest has corrupted a queue. The device stops until it is reset.
+#[derive(Debug)]
+pub struct Broken;
+
+impl From<virtio_queue::Error> for Broken {
+    fn from(_: virtio_queue::Error) -> Self {
+        Self
+    }
+}
+
+pub struct Queue {
+    pub(super) ring: virtio_queue::Queue,
+    memory: &'static GuestMemoryMmap,
+    taken: u16,
+    completed: bool,
+}
+
+/// A chain of the guest's buffers.
+pub struct Request {
+    chain: DescriptorChain<&'static GuestMemoryMmap>,
+    memory: &'static GuestMemoryMmap,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct QueueState(#[serde(with = "Fields")] virtio_queue::QueueState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "virtio_queue::QueueState")]
+struct Fields {
+    max_size: u16,
+    next_avail: u16,
+    next_used: u16,
+    event_idx_enabled: bool,
+    size: u16,
+    ready: bool,
+    desc_table: u64,
+    avail_ring: u64,
+    used_ring: u64,
+}
+
+impl Queue {
+    pub(super) fn new(memory: &'static GuestMemoryMmap, saved: Option<&QueueState>) -> Result<Self, Broken> {
+        let ring = match saved {
+            Some(QueueState(state)) if state.max_size == MAX_SIZE => (*state).try_into()?,
+            Some(_) => return Err(Broken),
+            None => virtio_queue::Queue::new(MAX_SIZE)?,
+        };
+        Ok(Self { ring, memory, taken: 0, completed: false })
+    }
+
+    pub(super) fn save(&self) -> QueueState {
+        let Self { ring, memory: _, taken: _, completed: _ } = self; // a save falls between turns
+        QueueState(ring.state())
+    }
+
+    /// Whether the queue is either unused, or lies wholly in memory.
+    pub(super) fn is_sound(&self) -> bool {
+        !self.ring.ready() || self.ring.is_valid(self.memory)
+    }
+
+    /// The next request. After `None`, the device is called again when there is one.
+    pub fn take(&mut self) -> Result<Option<Request>, Broken> {
+        let memory = self.memory;
+        if !self.ring.ready() || self.taken == TURN {
+            return Ok(None);
+        }
+        let mut chain = self.ring.iter(memory)?.next();
+        // The guest only notifies a queue that the device has found empty.
+        if chain.is_none() && self.ring.enable_notification(memory)? {
+            chain = self.ring.iter(memory)?.next();
+        }
+        self.taken += u16::from(chain.is_some());
+        Ok(chain.map(|chain| Request { chain, memory }))
+    }
+
+    /// Returns a request to the guest, with the number of bytes written into it.
+    pub fn complete(&mut self, request: Request, written: usize) -> Result<(), Broken> {
+        self.completed = true;
+        Ok(self.ring.add_used(
+            self.memory,
+            request.chain.head_index(),
+            written.try_into().or(Err(Broken))?,
+        )?)
+    }
+
+    /// Whether the turn ran out before the requests did.
+    pub(super) fn wants_another_turn(&self) -> bool {
+        self.taken == TURN
+    }
+
+    /// Ends a turn, and tells whether the guest wants an interrupt for it.
+    pub(super) fn end_turn(&mut self) -> Result<bool, Broken> {
+        self.taken = 0;
+        Ok(std::mem::take(&mut self.completed) && self.ring.needs_notification(self.memory)?)
+    }
+}
+
+impl Request {
+    /// The buffers that the device may read.
+    pub fn reader(&self) -> Result<Reader<'static>, Broken> {
+        Ok(Reader::new(self.memory, self.chain.clone())?)
+    }
+
+    /// The buffers that the device may write.
+    pub fn writer(&self) -> Result<Writer<'static>, Broken> {
+        Ok(Writer::new(self.memory, self.chain.clone())?)
+    }
+
+    /// The guest address and length of each buffer, unchecked.
+    pub fn buffers(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.chain.clone().map(|descriptor| (descriptor.addr().0, descriptor.len()))
+    }
+}

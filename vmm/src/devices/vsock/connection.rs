@@ -1,0 +1,142 @@
+//! One vsock connection, joined to one channel of the link. Each side's flow control drives the other's.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::num::Wrapping;
+use std::task::{Context, Poll};
+
+use thawbox_protocol::link::Channel;
+
+use super::packet::*;
+
+/// The most bytes from the guest that wait here for room in the channel.
+const BUFFER: u32 = 256 << 10;
+/// What is sent right behind a connection request, before the guest has said how much it can hold. Linux
+/// accepts a connection as it reads the request, and holds far more, so this saves every command a round trip.
+const FIRST_CREDIT: u32 = 16 << 10;
+
+pub struct Connection {
+    channel: Channel,
+    /// The operation that opens the connection, until it has been sent.
+    greeting: Option<u16>,
+    from_guest: VecDeque<u8>,
+    consumed: Wrapping<u32>,
+    /// `consumed`, as the guest last heard it.
+    reported: Wrapping<u32>,
+    credit_requested: bool,
+    sent: Wrapping<u32>,
+    guest_consumed: Wrapping<u32>,
+    guest_buffer: u32,
+    guest_shutdown: u32,
+    sent_shutdown: bool,
+}
+
+/// What a connection has for the guest.
+#[derive(Clone, Copy)]
+pub enum Next {
+    Control(u16),
+    /// Up to this many bytes.
+    Data(usize),
+}
+
+impl Connection {
+    /// `greeting` is [`REQUEST`] if the host opens it, and [`RESPONSE`] if the guest has.
+    pub fn new(channel: Channel, greeting: u16) -> Self {
+        Self {
+            channel,
+            greeting: Some(greeting),
+            from_guest: VecDeque::new(),
+            consumed: Wrapping(0),
+            reported: Wrapping(0),
+            credit_requested: false,
+            sent: Wrapping(0),
+            guest_consumed: Wrapping(0),
+            guest_buffer: FIRST_CREDIT,
+            guest_shutdown: 0,
+            sent_shutdown: false,
+        }
+    }
+
+    /// Takes in a packet from the guest. `false` means that the connection is over.
+    pub fn receive(&mut self, header: &Header, payload: impl Read) -> bool {
+        self.guest_buffer = header.buffer_size.get();
+        self.guest_consumed = Wrapping(header.consumed.get());
+        match header.operation.get() {
+            DATA => return self.receive_data(header.length.get(), payload),
+            SHUTDOWN => self.guest_shutdown |= header.flags.get() & (WILL_NOT_RECEIVE | WILL_NOT_SEND),
+            CREDIT_REQUEST => self.credit_requested = true,
+            REQUEST => return self.greeting == Some(RESPONSE),
+            RESPONSE | CREDIT_UPDATE => {}
+            _ => return false,
+        }
+        self.guest_shutdown != WILL_NOT_RECEIVE | WILL_NOT_SEND
+    }
+
+    fn receive_data(&mut self, length: u32, mut payload: impl Read) -> bool {
+        let held = self.from_guest.len();
+        if self.guest_shutdown & WILL_NOT_SEND != 0 || length > BUFFER - held as u32 {
+            return false;
+        }
+        let mut data = vec![0; length as usize];
+        let is_whole = payload.read_exact(&mut data).is_ok();
+        if is_whole && held == 0 {
+            self.from_guest = data.into();
+        } else if is_whole {
+            self.from_guest.extend(&data);
+        }
+        is_whole
+    }
+
+    /// Passes on what the guest has sent. It is ready when nothing is left that can ever be passed on.
+    pub fn flush(&mut self, context: &Context) -> Poll<()> {
+        while !self.from_guest.is_empty() {
+            let passed = match self.channel.poll_send(context, self.from_guest.as_slices().0) {
+                Poll::Pending => return Poll::Pending,
+                Poll::Ready(Ok(passed)) => passed,
+                Poll::Ready(Err(_)) => self.from_guest.len(),
+            };
+            self.from_guest.drain(..passed);
+            self.consumed += passed as u32;
+        }
+        self.from_guest = VecDeque::new();
+        if self.guest_shutdown & WILL_NOT_SEND != 0 {
+            self.channel.finish();
+        }
+        Poll::Ready(())
+    }
+
+    /// What to send to the guest next, if anything.
+    pub fn next(&self, context: &Context) -> Option<Next> {
+        if let Some(greeting) = self.greeting {
+            return Some(Next::Control(greeting));
+        }
+        let credit = match self.guest_shutdown & WILL_NOT_RECEIVE {
+            0 => self.guest_buffer.saturating_sub((self.sent - self.guest_consumed).0),
+            _ => 0,
+        };
+        let owes_credit = self.credit_requested || (self.consumed - self.reported).0 >= BUFFER / 4;
+        match self.channel.poll_readable(context) {
+            Poll::Ready(Ok(waiting @ 1..)) if credit > 0 => Some(Next::Data(waiting.min(credit as usize))),
+            _ if self.channel.poll_closed(context).is_ready() => Some(Next::Control(RESET)),
+            Poll::Ready(Ok(0)) if !self.sent_shutdown => Some(Next::Control(SHUTDOWN)),
+            _ => owes_credit.then_some(Next::Control(CREDIT_UPDATE)),
+        }
+    }
+
+    /// Makes the packet that [`Self::next`] announced, and fills `payload` for it.
+    pub fn packet(&mut self, ports: Ports, operation: u16, payload: &mut [u8]) -> io::Result<Header> {
+        // These bytes are known to be waiting, so this does not block.
+        (&self.channel).read_exact(payload)?;
+        self.sent += payload.len() as u32;
+        self.greeting = None;
+        self.sent_shutdown |= operation == SHUTDOWN;
+        (self.reported, self.credit_requested) = (self.consumed, false);
+        Ok(Header {
+            length: (payload.len() as u32).into(),
+            flags: if operation == SHUTDOWN { WILL_NOT_SEND } else { 0 }.into(),
+            buffer_size: BUFFER.into(),
+            consumed: self.consumed.0.into(),
+            ..Header::to_guest(ports, operation)
+        })
+    }
+}

@@ -1,0 +1,174 @@
+//! virtio-vsock (section 5.10 of the virtio 1.2 specification). Each connection is a channel of the link,
+//! so the host needs no socket of any kind.
+
+mod connection;
+mod packet;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{Read, Write};
+use std::task::{Context, Poll};
+
+use connection::{Connection, Next};
+use packet::*;
+use serde::{Deserialize, Serialize};
+use thawbox_protocol::link::Link;
+use thawbox_protocol::message::CHUNK;
+use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use zerocopy::IntoBytes;
+
+use super::virtio::{Broken, Device, Identity, Queue, Request};
+use crate::error::Error;
+
+const MAX_CONNECTIONS: usize = 1024;
+/// Further resets are dropped. Only a guest that sends nonsense and reads nothing gets this far.
+const MAX_RESETS: usize = 4 * MAX_CONNECTIONS;
+/// The host's ends are numbered from here, clear of the ports on which it listens.
+const FIRST_HOST_PORT: u32 = 1 << 30;
+
+pub struct Vsock {
+    link: Link,
+    connections: BTreeMap<Ports, Connection>,
+    /// Connections that are over for the guest, whose last bytes the supervisor has yet to take.
+    draining: Vec<Connection>,
+    resets: VecDeque<Ports>,
+    opened: u32,
+}
+
+/// A restored copy has none of the original's connections, so all that it needs is to reset them.
+#[derive(Serialize, Deserialize)]
+struct VsockState {
+    resets: Vec<Ports>,
+    opened: u32,
+}
+
+impl Vsock {
+    pub fn new(link: Link) -> Self {
+        Self { link, connections: BTreeMap::new(), draining: Vec::new(), resets: VecDeque::new(), opened: 0 }
+    }
+
+    fn has_room(&self) -> bool {
+        self.connections.len() + self.draining.len() < MAX_CONNECTIONS
+    }
+
+    fn accept_from_host(&mut self, context: &Context) {
+        while let Poll::Ready(Some((guest, channel))) = self.link.poll_accept(context) {
+            self.opened = self.opened.wrapping_add(1);
+            let ports = Ports { host: FIRST_HOST_PORT + self.opened % FIRST_HOST_PORT, guest };
+            if self.has_room() {
+                self.connections.entry(ports).or_insert(Connection::new(channel, REQUEST));
+            }
+        }
+    }
+
+    fn receive(&mut self, request: &Request) -> Result<(), Broken> {
+        let mut input = request.reader()?;
+        let mut header = Header::default();
+        let is_ours = input.read_exact(header.as_mut_bytes()).is_ok()
+            && (header.source_cid.get(), header.destination_cid.get()) == (GUEST_CID, HOST_CID);
+        if !is_ours {
+            return Ok(());
+        }
+        let ports = Ports { host: header.destination_port.get(), guest: header.source_port.get() };
+        let (is_stream, operation) = (header.kind.get() == STREAM, header.operation.get());
+        if is_stream && operation == REQUEST && !self.connections.contains_key(&ports) {
+            self.accept_from_guest(ports);
+        }
+        let connection = self.connections.get_mut(&ports);
+        if !connection.is_some_and(|connection| is_stream && connection.receive(&header, input)) {
+            self.draining.extend(self.connections.remove(&ports));
+            if operation != RESET && self.resets.len() < MAX_RESETS {
+                self.resets.push_back(ports);
+            }
+        }
+        Ok(())
+    }
+
+    fn accept_from_guest(&mut self, ports: Ports) {
+        if ports.host < FIRST_RESERVED_PORT
+            && self.has_room()
+            && let Ok(channel) = self.link.open(ports.host)
+        {
+            self.connections.insert(ports, Connection::new(channel, RESPONSE));
+        }
+    }
+
+    /// Fills the guest's buffers, a packet from each connection in turn, until either runs out.
+    fn send(&mut self, queue: &mut Queue, context: &Context) -> Result<(), Broken> {
+        while let Some(&ports) = self.resets.front() {
+            let Some(buffer) = queue.take()? else { return Ok(()) };
+            deliver(queue, buffer, &Header::to_guest(ports, RESET), &[])?;
+            self.resets.pop_front();
+        }
+        let mut turns: VecDeque<Ports> = self.connections.keys().copied().collect();
+        let mut payload = Vec::new();
+        while let Some(ports) = turns.pop_front() {
+            let Some(connection) = self.connections.get_mut(&ports) else { continue };
+            let Some(next) = connection.next(context) else { continue };
+            let Some(buffer) = queue.take()? else { break };
+            let room = buffer.writer()?.available_bytes().checked_sub(HEADER_BYTES).ok_or(Broken)?;
+            let (operation, length) = match next {
+                Next::Control(operation) => (operation, 0),
+                Next::Data(waiting) => (DATA, waiting.min(room).min(CHUNK)),
+            };
+            payload.resize(length, 0);
+            let header = connection.packet(ports, operation, &mut payload).or(Err(Broken))?;
+            deliver(queue, buffer, &header, &payload)?;
+            match operation {
+                RESET => drop(self.connections.remove(&ports)),
+                _ => turns.push_back(ports),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn deliver(queue: &mut Queue, buffer: Request, header: &Header, payload: &[u8]) -> Result<(), Broken> {
+    let mut output = buffer.writer()?;
+    output.write_all(header.as_bytes()).and_then(|()| output.write_all(payload)).or(Err(Broken))?;
+    queue.complete(buffer, output.bytes_written())
+}
+
+impl Device for Vsock {
+    fn identity(&self) -> Identity {
+        Identity { id: VIRTIO_ID_VSOCK, features: 0, queues: 3 }
+    }
+
+    fn config(&self) -> Vec<u8> {
+        GUEST_CID.to_le_bytes().to_vec()
+    }
+
+    fn serve(&mut self, queues: &mut [Queue], context: &Context) -> Result<(), Broken> {
+        let [to_guest, from_guest, _events] = queues else { return Err(Broken) };
+        while let Some(request) = from_guest.take()? {
+            self.receive(&request)?;
+            from_guest.complete(request, 0)?;
+        }
+        self.draining.retain_mut(|connection| connection.flush(context).is_pending());
+        for connection in self.connections.values_mut() {
+            let _ = connection.flush(context);
+        }
+        self.accept_from_host(context);
+        self.send(to_guest, context)
+    }
+
+    fn reset(&mut self) {
+        *self = Self::new(self.link.clone());
+    }
+
+    fn save(&self) -> Vec<u8> {
+        let Self { link: _, connections, draining: _, resets, opened } = self;
+        let resets = resets.iter().chain(connections.keys()).copied().collect();
+        postcard::to_stdvec(&VsockState { resets, opened: *opened }).expect("plain data always encodes")
+    }
+
+    fn restore(&mut self, state: &[u8]) -> Result<(), Error> {
+        let VsockState { mut resets, opened } =
+            postcard::from_bytes(state).or(Err(Error::BadState("vsock")))?;
+        resets.truncate(MAX_RESETS);
+        (self.resets, self.opened) = (resets.into(), opened);
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! What can go wrong in the monitor.
+
+use std::io;
+
+use thawbox_protocol::monitor::{FailureKind, VERSION};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("thawbox-vmm is started by thawbox, and is not for running by hand")]
+    NoSupervisor,
+    #[error(
+        "thawbox speaks version {0} to thawbox-vmm, which speaks {VERSION}: install both from one release"
+    )]
+    Version(u16),
+    #[error("cannot {0}: {1}")]
+    Host(&'static str, io::Error),
+    #[error(transparent)]
+    File(#[from] thawbox_store::Error),
+    #[error(transparent)]
+    Snapshot(#[from] thawbox_snapshot::Error),
+    #[error("no machine can have {0}")]
+    Shape(&'static str),
+    #[error("cannot load the kernel, which must be an uncompressed x86-64 ELF file that fits in memory: {0}")]
+    Kernel(linux_loader::loader::Error),
+    #[error("the kernel's arguments must be at most {0} bytes in all, with no NUL")]
+    Arguments(usize),
+    #[error("the snapshot has not been staged")]
+    NotStaged,
+    #[error("the snapshot is damaged: the saved state of its {0} is not valid")]
+    BadState(&'static str),
+    #[error("the snapshot was saved on another kind of host: this one lacks {0}")]
+    ForeignHost(String),
+    #[error("the guest {0}")]
+    GuestStopped(&'static str),
+    #[error("KVM cannot run the guest: {0}")]
+    Stuck(String),
+    #[error("the monitor has a bug: {0}")]
+    Bug(String),
+}
+
+impl Error {
+    pub fn kind(&self) -> FailureKind {
+        match self {
+            Self::NotStaged => FailureKind::NotStaged,
+            Self::Snapshot(error) if error.is_bad_snapshot() => FailureKind::BadSnapshot,
+            Self::BadState(_) | Self::ForeignHost(_) => FailureKind::BadSnapshot,
+            Self::GuestStopped(_) | Self::Stuck(_) => FailureKind::GuestStopped,
+            _ => FailureKind::Other,
+        }
+    }
+}
+
+/// Names the action that the host refused.
+pub trait HostContext<T> {
+    fn host(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> HostContext<T> for Result<T, E> {
+    fn host(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::Host(action, cause.into()))
+    }
+}

@@ -1,0 +1,86 @@
+//! What the guest can address: its RAM and its read-only image.
+#![allow(unsafe_code, reason = "lends mappings to KVM and to the devices")]
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
+use kvm_ioctls::VmFd;
+use thawbox_snapshot::{Mapping, Memory};
+use thawbox_store::IoContext;
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+
+use crate::error::{Error, HostContext};
+use crate::layout::{self, BLOCK_BYTES, PAGE_BYTES};
+
+/// The guest's address space. It lives until the process exits, since KVM and every thread hold its addresses.
+pub struct AddressSpace {
+    pub ram: Memory,
+    pub image: Arc<Mapping>,
+    /// RAM by guest address, for devices. It leaves out the image, so that no device can be told to write there.
+    pub dma: GuestMemoryMmap,
+}
+
+impl AddressSpace {
+    pub fn new(ram: Memory, image: Arc<Mapping>) -> Result<&'static Self, Error> {
+        let region = |bank: layout::Bank| {
+            let (address, bytes) = ram.mapping().span(bank.pages);
+            let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
+            // SAFETY: the span is mapped, and stays so because `ram` is never dropped.
+            let mapping = unsafe { MmapRegion::build_raw(address.cast(), bytes, protection, flags) };
+            GuestRegionMmap::new(mapping.ok()?, GuestAddress(bank.address))
+        };
+        let regions: Option<Vec<_>> = layout::banks(0..ram.mapping().pages()).map(region).collect();
+        let dma = regions.and_then(|regions| GuestMemoryMmap::from_regions(regions).ok());
+        let dma = dma.ok_or(Error::Shape("that size of memory"))?;
+        Ok(Box::leak(Box::new(Self { ram, image, dma })))
+    }
+
+    pub fn ram_bytes(&self) -> u64 {
+        self.ram.mapping().pages() * PAGE_BYTES
+    }
+
+    /// The guest addresses of the image's `pages`.
+    pub fn image_range(&self, pages: Range<u64>) -> Range<u64> {
+        let address =
+            |page: u64| layout::image_address(self.ram_bytes()) + page.min(self.image.pages()) * PAGE_BYTES;
+        address(pages.start)..address(pages.end)
+    }
+
+    pub fn register(&'static self, vm: &VmFd) -> Result<(), Error> {
+        let ram = self.ram.mapping();
+        let banks = layout::banks(0..ram.pages()).map(|bank| (ram.span(bank.pages), bank.address, 0));
+        let image = (self.image.span(0..self.image.pages()), self.image_range(0..0).start, KVM_MEM_READONLY);
+        for (slot, ((address, bytes), guest_phys_addr, flags)) in (0..).zip(banks.chain([image])) {
+            let region = kvm_userspace_memory_region {
+                slot,
+                flags,
+                guest_phys_addr,
+                memory_size: bytes as u64,
+                userspace_addr: address.addr() as u64,
+            };
+            // SAFETY: the span stays mapped for the life of the process, and slots do not overlap.
+            unsafe { vm.set_user_memory_region(region) }.host("give the guest its memory")?;
+        }
+        Ok(())
+    }
+}
+
+/// Opens an image, and reserves addresses for it.
+pub fn open_image(path: &Path) -> Result<(File, Arc<Mapping>), Error> {
+    let file = File::open(path).doing("open", path)?;
+    let bytes = file.metadata().doing("inspect", path)?.len();
+    if bytes == 0 || !bytes.is_multiple_of(BLOCK_BYTES) {
+        return Err(Error::Shape("an image that is not padded to 2 MiB"));
+    }
+    Ok((file, Arc::new(Mapping::new(bytes / PAGE_BYTES)?)))
+}
+
+/// Maps an image, so that all guests share the host's cached copy.
+pub fn map_image(path: &Path) -> Result<Arc<Mapping>, Error> {
+    let (file, mapping) = open_image(path)?;
+    mapping.map_file(0..mapping.pages(), &file, false)?;
+    Ok(mapping)
+}
