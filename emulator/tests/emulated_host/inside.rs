@@ -9,6 +9,7 @@ use std::path::Path;
 use std::thread;
 use std::time::SystemTime;
 
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use tempfile::TempDir;
 use thawbox_emulator::{SCRATCH_FOLDER, immutable_path};
 use thawbox_protocol::agent::{Input, Op, Reply, Status};
@@ -21,6 +22,8 @@ crate::tests![
     a_command_has_stdio_and_an_exit_status,
     its_clock_is_the_real_one,
     changes_are_seen_at_once_on_both_sides,
+    a_mapped_file_can_be_written,
+    more_commands_can_run_than_there_are_mounts_for,
     a_rebuilt_program_is_fresh,
     a_rebuilt_program_is_fresh_while_the_old_one_runs,
     an_immutable_file_is_read_through_links_and_cannot_be_written,
@@ -78,6 +81,38 @@ fn changes_are_seen_at_once_on_both_sides(host: &Host) {
     }
     host.sh(r#"printf yz >>"$1""#, &note);
     assert_eq!(fs::read_to_string(&note).unwrap(), "xyz");
+}
+
+fn a_mapped_file_can_be_written(host: &Host) {
+    let folder = folder();
+    let file = folder.path().join("mapped");
+    fs::write(&file, "old text").unwrap();
+    let program = std::env::current_exe().unwrap();
+    symlink(program, folder.path().join("program")).unwrap();
+    host.sh(&format!(r#"cd "$1"; ./program {MAP_FLAG} mapped"#), folder.path());
+    assert_eq!(fs::read_to_string(file).unwrap(), "new text");
+}
+
+/// Makes this program call [`write_through_a_mapping`].
+pub const MAP_FLAG: &str = "--map";
+
+#[allow(unsafe_code, reason = "it tests mmap")]
+pub fn write_through_a_mapping(path: &Path) {
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    // SAFETY: the mapping is new, nothing else changes the file, and the file has the bytes written.
+    unsafe {
+        let start = mmap(std::ptr::null_mut(), 3, ProtFlags::WRITE, MapFlags::SHARED, file, 0).unwrap();
+        start.cast::<[u8; 3]>().write(*b"new");
+        munmap(start, 3).unwrap();
+    }
+}
+
+fn more_commands_can_run_than_there_are_mounts_for(host: &Host) {
+    let commands: Vec<_> = (0..16).map(|_| host.start("read never || echo done", "".as_ref())).collect();
+    for mut command in commands {
+        send(&mut command, &Input::CloseStdin).unwrap();
+        assert_eq!(finish(command).stdout, b"done\n");
+    }
 }
 
 /// Replaces `program` as a linker does.

@@ -1,4 +1,4 @@
-//! Tests with a real QEMU. This program is also their broker.
+//! Tests with a real QEMU. This program is also their broker, and one of their commands.
 
 mod host;
 mod inside;
@@ -13,13 +13,20 @@ use libtest_mimic::{Arguments, Trial};
 use thawbox_store::Cache;
 
 fn main() -> ExitCode {
-    if let [_, flag, folder] = &env::args_os().collect::<Vec<_>>()[..]
-        && flag == BROKER_FLAG
-    {
-        let result = block_on(thawbox_emulator::run_broker(Cache::new(folder.into())));
-        return ExitCode::from(u8::from(result.is_err()));
+    match &env::args_os().collect::<Vec<_>>()[..] {
+        [_, flag, folder] if flag == BROKER_FLAG => {
+            let result = block_on(thawbox_emulator::run_broker(Cache::new(folder.into())));
+            ExitCode::from(u8::from(result.is_err()))
+        }
+        [_, flag, file] if flag == inside::MAP_FLAG => {
+            inside::write_through_a_mapping(file.as_ref());
+            ExitCode::SUCCESS
+        }
+        _ => run_tests(),
     }
+}
 
+fn run_tests() -> ExitCode {
     let shared = Arc::new(Host::new());
     let trials = inside::TESTS.iter().chain(lifecycle::TESTS).map(|&(name, test)| {
         let host = shared.clone();
