@@ -3,6 +3,8 @@
 #[cfg(test)]
 pub mod driver;
 mod queue;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 use std::task::Context;
