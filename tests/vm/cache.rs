@@ -1,0 +1,60 @@
+//! Templates are built once, and nothing is lost with them.
+
+use std::fs;
+
+use crate::harness::store::{self, Damage};
+use crate::harness::{Host, SMALL};
+
+/// One story, because each of its parts would otherwise have to build a template of its own.
+#[test]
+fn a_template_is_built_once_rebuilt_if_damaged_and_not_needed_by_snapshots() {
+    let host = Host::isolated();
+    race_to_build(&host);
+    damage_and_rebuild(&host);
+    save_and_clear(&host);
+}
+
+fn race_to_build(host: &Host) {
+    let reports = ["a", "b", "c"];
+    let runs = reports.map(|report| host.call(&format!("run {SMALL} --report {report} -- echo ok")).start());
+    for run in runs {
+        assert_eq!(run.exits(0).text(), "ok\n");
+    }
+    let builders = reports.iter().filter(|report| host.json(report)["start"] == "cold");
+    assert_eq!(builders.count(), 1);
+    assert_eq!(store::products(&host.cache().join("template")).len(), 1);
+}
+
+fn damage_and_rebuild(host: &Host) {
+    for layer in store::layers(&host.cache().join("blobs")) {
+        store::damage(&layer, Damage::Overwrite, |bytes| store::flip_a_bit(bytes));
+    }
+    for start in ["cold", "warm"] {
+        assert_eq!(host.call(&format!("run {SMALL} --report r -- echo ok")).succeeds(), "ok\n");
+        assert_eq!(host.json("r")["start"], start);
+    }
+}
+
+fn save_and_clear(host: &Host) {
+    let vm = host.create(SMALL);
+    vm.sh("echo kept >note");
+    vm.save("saved");
+    vm.call("pause ID").succeeds();
+
+    // Only the emulated host's kernel stays, because it would have to be downloaded again.
+    host.call("emulate --stop").succeeds();
+    for kind in ["template", "image", "kernel"] {
+        fs::remove_dir_all(host.cache().join(kind)).unwrap();
+    }
+    let links = store::entries(&host.cache()).into_iter().flat_map(|kind| store::products(&kind));
+    let kept: Vec<_> = links.map(|link| link.canonicalize().unwrap()).collect();
+    for blob in store::entries(&host.cache().join("blobs").canonicalize().unwrap()) {
+        if !kept.contains(&blob) {
+            fs::remove_file(blob).unwrap();
+        }
+    }
+
+    assert_eq!(host.call("run --from saved -- cat note").succeeds(), "kept\n");
+    vm.call("resume ID").succeeds();
+    assert_eq!(vm.sh("cat note"), "kept\n");
+}

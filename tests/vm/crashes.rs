@@ -1,0 +1,75 @@
+//! Whichever process is killed, no VM is left, and the next command clears the files.
+
+use rustix::process::Signal;
+
+use crate::harness::{Host, Monitor, Process, Running, SMALL, Sandbox, eventually};
+
+const WAIT: &str = "echo ready; sleep 1000";
+
+fn start_waiting(vm: &Sandbox) -> Running {
+    let client = vm.exec("").sh(WAIT).start();
+    client.prints("ready");
+    client
+}
+
+#[test]
+fn a_killed_supervisor_frees_its_name_and_its_clients() {
+    let host = Host::new();
+    let vm = host.create("--name phoenix");
+    let (client, supervisor) = (start_waiting(&vm), vm.supervisor());
+    supervisor.signal(Signal::KILL);
+    client.fails("");
+    eventually("the supervisor ends", || supervisor.has_ended());
+
+    host.create("--name phoenix").sh("true");
+    assert!(!host.state(&format!("sandboxes/{vm}")).exists());
+}
+
+#[test]
+fn no_vm_outlives_any_of_its_processes() {
+    // Cold, because an isolated host would have to build a template first.
+    let (host, shape) = (Host::isolated(), format!("--cold {SMALL}"));
+
+    let run = host.call(&format!("run {shape}")).sh(WAIT).start();
+    run.prints("ready");
+    let monitor = Monitor::of(&host.sandbox(host.sandboxes()[0]["id"].as_str().unwrap()));
+    drop(run);
+    monitor.await_end();
+    host.assert_no_sandboxes();
+
+    let vm = host.create(&shape);
+    let (monitor, supervisor) = (Monitor::of(&vm), vm.supervisor());
+    supervisor.signal(Signal::KILL);
+    monitor.await_end();
+    eventually("the killed supervisor ends", || supervisor.has_ended());
+    host.assert_no_sandboxes();
+
+    let vm = host.create(&shape);
+    let (client, supervisor) = (start_waiting(&vm), vm.supervisor());
+    Monitor::of(&vm).kill();
+    client.fails("");
+    eventually("the supervisor follows its monitor", || supervisor.has_ended());
+    host.assert_no_sandboxes();
+}
+
+#[test]
+fn when_the_emulated_host_dies_callers_get_an_error_and_the_next_starts_another() {
+    let host = Host::isolated();
+    let is_running = || host.call("emulate --status").finish().code() == Some(0);
+    assert!(!is_running());
+    let run = host.call(&format!("run --accel emulated --cold {SMALL}")).sh(WAIT).start();
+    let command = host.call("emulate").sh(WAIT).start();
+    run.prints("ready");
+    command.prints("ready");
+
+    Process::emulator_of(&host.cache()).signal(Signal::KILL);
+    run.fails("");
+    command.fails("");
+    host.assert_no_sandboxes();
+
+    assert_eq!(host.call("emulate -- echo again").succeeds(), "again\n");
+    let qemu = Process::emulator_of(&host.cache());
+    assert!(is_running());
+    host.call("emulate --stop").succeeds();
+    assert!(qemu.has_ended() && !is_running());
+}

@@ -1,0 +1,84 @@
+//! The agent outlasts whatever its commands do to the guest.
+
+use crate::harness::{Host, MIB, SMALL, Sandbox, eventually, noise};
+
+/// Makes a script refuse to run anywhere but in this sandbox.
+fn only_in(vm: &Sandbox, script: &str) -> String {
+    format!("[ \"$(uname -n)\" = {vm} ] || exit 99; {script}")
+}
+
+#[test]
+fn running_out_of_memory_is_reported() {
+    let host = Host::new();
+    let vm = host.create(SMALL);
+    vm.exec("--report r")
+        .sh("exec dd if=/dev/zero of=/dev/null bs=200M count=1")
+        .exits(137)
+        .says("out of memory");
+    let report = host.json("r");
+    assert!(report["exit_code"] == 137 && report["reason"] == "oom", "{report}");
+    assert_eq!(vm.command(vm.latest_pid())["reason"], "oom");
+    assert_eq!(vm.sh("echo alive"), "alive\n");
+}
+
+#[test]
+fn a_child_that_runs_out_of_memory_does_not_die_silently() {
+    let host = Host::new();
+    let script = "dd if=/dev/zero of=/dev/null bs=200M count=1; exit $?";
+    host.call(&format!("run {SMALL}")).sh(script).exits(137).says("out of memory");
+}
+
+#[test]
+fn a_fork_bomb_can_be_killed() {
+    let host = Host::new();
+    let vm = host.create(SMALL);
+    let script = only_in(&vm, "exec 2>/dev/null; bomb() { bomb | bomb & }; bomb; exec sleep 1000");
+    let outcome = vm.exec("--timeout 4s").args(["--", "bash", "-c", &script]).finish();
+    // If lack of memory ends the first process before the timeout does, the others go on.
+    assert!(matches!(outcome.code(), Some(124 | 137)), "{outcome}");
+    vm.call(&format!("kill ID {}", vm.latest_pid())).succeeds();
+    eventually("the bomb is gone", || {
+        vm.exec("").sh("! grep -qsx bash /proc/[0-9]*/comm").finish().code() == Some(0)
+    });
+    assert_eq!(vm.sh("echo alive"), "alive\n");
+}
+
+#[test]
+fn a_full_disk_refuses_writes_until_room_is_made() {
+    let host = Host::new();
+    let vm = host.create(SMALL);
+    vm.sh("echo old >file; fallocate -l 80M most");
+    vm.exec("-u root").sh("cat /dev/zero >/home/user/rest").exits(1).says("No space left");
+
+    host.write("new", noise("full", 4 * MIB));
+    vm.call("cp new ID:file").fails("");
+    assert_eq!(vm.sh("cat file"), "old\n");
+
+    vm.sh("rm -f most rest && sync");
+    vm.call("cp new ID:file").succeeds();
+    assert_eq!(vm.sh("wc -c <file"), format!("{}\n", 4 * MIB));
+}
+
+#[test]
+fn root_cannot_kill_the_agent() {
+    let host = Host::new();
+    let vm = host.create("");
+    let script = only_in(&vm, "for s in TERM INT STOP KILL; do kill -s $s 1; done; kill -s KILL -- -1; true");
+    vm.exec("-u root").sh(&script).succeeds();
+    assert_eq!(vm.sh("echo alive"), "alive\n");
+}
+
+#[test]
+fn the_agent_works_after_root_removes_every_file() {
+    let host = Host::new();
+    let vm = host.create("");
+    vm.exec("-u root").sh(&only_in(&vm, "exec rm -rf --no-preserve-root / 2>/dev/null")).exits(1);
+
+    vm.call("exec ID -- sh").exits(127);
+    assert_eq!(vm.command(vm.latest_pid())["exit_code"], 1);
+    host.write("note", "still here");
+    vm.call("cp note ID:/note").succeeds();
+    vm.call("cp ID:/note back").succeeds();
+    assert_eq!(host.read("back"), "still here");
+    assert_eq!(host.call("run -- echo whole").succeeds(), "whole\n");
+}

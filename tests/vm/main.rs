@@ -1,0 +1,27 @@
+//! Tests of the `thawbox` command on real VMs, with or without hardware virtualization.
+//!
+//! Run `thawbox setup` first: no test waits long enough for a kernel to be built.
+//!
+//! | Variable | Sets | Default |
+//! |---|---|---|
+//! | `THAWBOX_TEST_STARTS` | how many warm starts must succeed in a row | 10 |
+//! | `THAWBOX_TEST_GENERATIONS` | the length of a chain of snapshots | 4 |
+
+mod cache;
+mod commands;
+mod crashes;
+mod emulate;
+mod exhaustion;
+mod files;
+mod forks;
+mod harness;
+mod image;
+mod machine;
+mod options;
+mod processes;
+mod sandboxes;
+mod snapshot_faults;
+mod snapshots;
+mod starts;
+mod streams;
+mod terminal;
