@@ -21,6 +21,7 @@ use std::thread;
 
 pub use broker::run_broker;
 pub use error::Error;
+pub use process::detach;
 pub use programs::missing_packages;
 use qemu::Machine;
 use rendezvous::Rendezvous;

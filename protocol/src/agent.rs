@@ -22,7 +22,7 @@ pub struct Request {
     /// The sender's [`VERSION`]. It comes first, so that it can be checked before the rest is decoded.
     pub version: u16,
     /// Applied before `op`, unless the wake with this id was applied already. The host sends it with every
-    /// request until one is answered, which saves a round trip at start-up.
+    /// request, which saves a round trip at start-up.
     pub wake: Option<Wake>,
     /// What to do.
     pub op: Op,

@@ -6,11 +6,18 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Seek};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use crate::{Digest, Draft, Error, IoContext};
+use rustix::fs::{AtFlags, CWD, linkat};
+
+use crate::draft::sync_parent;
+use crate::{Digest, Draft, Error, IoContext, create_private, shared_memory_folder};
+
+/// How many earlier checks of one mapped file are remembered.
+const MAX_STAMPS: usize = 15;
 
 /// A folder of content-addressed files.
 #[derive(Clone, Debug)]
@@ -73,12 +80,46 @@ impl Blobs {
         self.add(draft)
     }
 
+    /// Makes sure that this folder has `blob`, even if that has lost its name. It is linked where it can be.
+    /// A copy is left unsealed, so that it is checked when it is opened.
+    pub fn adopt(&self, blob: &Blob) -> Result<(), Error> {
+        let path = self.path(&blob.digest);
+        if fs::metadata(&path).and_then(|file| file.modified()).is_ok_and(|time| time == seal(&blob.digest)) {
+            return Ok(());
+        }
+        create_private(&self.folder)?;
+        let source = format!("/proc/self/fd/{}", blob.file.as_raw_fd());
+        if linkat(CWD, &source, CWD, &path, AtFlags::SYMLINK_FOLLOW).is_ok() {
+            return sync_parent(&path);
+        }
+        let draft = self.draft()?;
+        let mut original = File::open(&source).doing("open", &blob.path)?;
+        io::copy(&mut original, &mut draft.file()).doing("copy", &blob.path)?;
+        draft.file().set_permissions(Permissions::from_mode(0o500)).doing("protect", &path)?;
+        draft.publish(&path).map(drop)
+    }
+
+    /// As [`Self::open`], for a file that will be mapped, so that nothing checks it as it is read. It is read
+    /// through once after each boot of the host, and again whenever its inode has changed.
+    pub fn open_for_mapping(&self, digest: &Digest) -> Result<Blob, Error> {
+        let blob = self.open(digest)?;
+        let metadata = blob.file.metadata().doing("inspect", &blob.path)?;
+        let folder = shared_memory_folder()?.join("checked");
+        let (note, stamp) = (folder.join(digest.to_string()), Digest::of_inode(&metadata).0);
+        let mut stamps = fs::read(&note).unwrap_or_default();
+        if !stamps.as_chunks().0.contains(&stamp) {
+            // Breaking the seal of a damaged file makes every other user of it notice too.
+            check_content(&blob).inspect_err(|_| drop(blob.file.set_modified(SystemTime::now())))?;
+            // One file can have copies in several folders. Without the note, the check is only repeated.
+            stamps.truncate(MAX_STAMPS * stamp.len());
+            let _ = Draft::write_whole(&note, &[&stamp[..], &stamps].concat());
+        }
+        Ok(blob)
+    }
+
     /// Opens a file that is named by the digest of its content.
     pub fn open(&self, digest: &Digest) -> Result<Blob, Error> {
-        self.open_checked(digest, |blob| {
-            let actual = digest_of(&blob.file).doing("read", &blob.path)?;
-            if actual == *digest { Ok(()) } else { Err(Error::Damaged(blob.path.clone())) }
-        })
+        self.open_checked(digest, check_content)
     }
 
     /// Opens a file, and has `check` read it through if its seal is broken.
@@ -108,6 +149,11 @@ impl Blobs {
         }
         Ok(())
     }
+}
+
+fn check_content(blob: &Blob) -> Result<(), Error> {
+    let actual = digest_of(&blob.file).doing("read", &blob.path)?;
+    if actual == blob.digest { Ok(()) } else { Err(Error::Damaged(blob.path.clone())) }
 }
 
 fn digest_of(mut file: &File) -> io::Result<Digest> {

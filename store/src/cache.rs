@@ -2,11 +2,18 @@
 //!
 //! `KIND/KEY` is a symbolic link to the product, in `blobs/`.
 
-use std::fs::{self, File, TryLockError};
-use std::os::unix::fs::symlink;
+use std::collections::BTreeSet;
+use std::fs::{self, DirEntry, File, TryLockError};
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::{Blob, Blobs, Digest, Error, IoContext, Progress, create_private};
+
+/// How many entries of one kind [`Cache::prune`] keeps.
+const MAX_ENTRIES: usize = 32;
+/// A file this young may belong to a build that has not finished.
+const GRACE_SECONDS: i64 = 3600;
 
 /// A folder of files that can be rebuilt. Any part of it may be deleted at any time.
 #[derive(Clone, Debug)]
@@ -38,8 +45,18 @@ impl Cache {
 
     /// The product for `key`, unless it is missing or damaged.
     pub fn get(&self, kind: &str, key: &Digest) -> Option<Blob> {
-        let target = fs::read_link(self.entry(kind, key)).ok()?;
-        self.blobs().open(&Digest::parse(target.file_name()?.to_str()?)?).ok()
+        self.blobs().open(&self.product(kind, key)?).ok()
+    }
+
+    /// The name of the product for `key`, whether or not that is whole.
+    pub fn product(&self, kind: &str, key: &Digest) -> Option<Digest> {
+        target_of(&self.entry(kind, key))
+    }
+
+    /// A copy of the file at `path` as it is now, which will never change.
+    pub fn copy_of(&self, path: &Path) -> Result<Blob, Error> {
+        let key = Digest::of_inode(&fs::metadata(path).doing("open", path)?);
+        self.get_or_build("copy", &key, &|_| {}, |_| self.blobs().add_copy(path))
     }
 
     /// Records `product`, which is in [`Self::blobs`], as the one for `key`.
@@ -96,9 +113,40 @@ impl Cache {
         Ok(BuildLock { _file: file, work: path.with_extension("work") })
     }
 
+    /// Forgets all but the newest entries of each kind, and removes the files that no entry needs.
+    /// `needs` gets an entry's kind and product, and returns the other files that this refers to.
+    pub fn prune(&self, needs: impl Fn(&str, &Digest) -> BTreeSet<Digest>) {
+        let mut needed = BTreeSet::new();
+        for kind in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            let links = fs::read_dir(kind.path()).into_iter().flatten().flatten();
+            let dated =
+                |link: DirEntry| Some((link.metadata().ok()?.mtime(), target_of(&link.path())?, link.path()));
+            let mut entries: Vec<_> = links.filter_map(dated).collect();
+            entries.sort();
+            for (_, _, link) in entries.drain(..entries.len().saturating_sub(MAX_ENTRIES)) {
+                let _ = fs::remove_file(link.with_extension("lock"));
+                let _ = fs::remove_file(link);
+            }
+            for (_, product, _) in entries {
+                needed.extend(needs(&kind.file_name().to_string_lossy(), &product));
+                needed.insert(product);
+            }
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
+        let is_young = |digest: &Digest| {
+            fs::metadata(self.blobs().path(digest)).is_ok_and(|file| now - file.ctime() < GRACE_SECONDS)
+        };
+        // What cannot be removed only takes up room.
+        let _ = self.blobs().retain(|digest| needed.contains(digest) || is_young(digest));
+    }
+
     fn entry(&self, kind: &str, key: &Digest) -> PathBuf {
         self.folder.join(kind).join(key.to_string())
     }
+}
+
+fn target_of(link: &Path) -> Option<Digest> {
+    Digest::parse(fs::read_link(link).ok()?.file_name()?.to_str()?)
 }
 
 impl BuildLock {

@@ -1,7 +1,9 @@
 //! BLAKE3 digests.
 
 use std::fmt;
+use std::fs::Metadata;
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +29,13 @@ impl Digest {
     /// The digest of all that `reader` yields.
     pub fn of_reader(reader: impl Read) -> io::Result<Self> {
         Ok(Self(blake3::Hasher::new().update_reader(reader)?.finalize().into()))
+    }
+
+    /// Names one state of one file, without reading it. Nobody can set back the change time that it includes.
+    pub fn of_inode(file: &Metadata) -> Self {
+        let times = [file.ctime(), file.ctime_nsec(), file.mtime(), file.mtime_nsec()].map(i64::to_le_bytes);
+        let place = [file.dev(), file.ino(), file.len()].map(u64::to_le_bytes);
+        Self::of_parts(&[times.as_flattened(), place.as_flattened()])
     }
 
     /// Reads the printed form.

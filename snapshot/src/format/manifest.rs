@@ -76,8 +76,8 @@ impl Manifest {
         suitable.max_by_key(|set| set.program.len())
     }
 
-    /// Every layer, of memory and of disk.
-    pub fn layers(&self) -> impl Iterator<Item = &Digest> {
-        self.memory.iter().chain(&self.disk)
+    /// The image and every layer.
+    pub fn files(&self) -> impl Iterator<Item = &Digest> {
+        [&self.image].into_iter().chain(&self.memory).chain(&self.disk)
     }
 }

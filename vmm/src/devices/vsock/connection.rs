@@ -114,10 +114,14 @@ impl Connection {
             0 => self.guest_buffer.saturating_sub((self.sent - self.guest_consumed).0),
             _ => 0,
         };
-        let owes_credit = self.credit_requested || (self.consumed - self.reported).0 >= BUFFER / 4;
+        // Linux sends no more than its own buffer holds, if that is smaller.
+        let step = (BUFFER.min(self.guest_buffer) / 4).max(1);
+        let owes_credit = self.credit_requested || (self.consumed - self.reported).0 >= step;
+        // Asked first, so that whatever was written before the close is seen below.
+        let is_closed = self.channel.poll_closed(context).is_ready();
         match self.channel.poll_readable(context) {
             Poll::Ready(Ok(waiting @ 1..)) if credit > 0 => Some(Next::Data(waiting.min(credit as usize))),
-            _ if self.channel.poll_closed(context).is_ready() => Some(Next::Control(RESET)),
+            _ if is_closed => Some(Next::Control(RESET)),
             Poll::Ready(Ok(0)) if !self.sent_shutdown => Some(Next::Control(SHUTDOWN)),
             _ => owes_credit.then_some(Next::Control(CREDIT_UPDATE)),
         }

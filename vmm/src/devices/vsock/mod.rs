@@ -167,7 +167,7 @@ impl Device for Vsock {
     fn restore(&mut self, state: &[u8]) -> Result<(), Error> {
         let VsockState { mut resets, opened } =
             postcard::from_bytes(state).or(Err(Error::BadState("vsock")))?;
-        resets.truncate(MAX_RESETS);
+        resets.truncate(MAX_RESETS + MAX_CONNECTIONS);
         (self.resets, self.opened) = (resets.into(), opened);
         Ok(())
     }

@@ -1,0 +1,205 @@
+//! The command line.
+
+mod exec;
+mod sandbox;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+pub use exec::ExecOptions;
+pub use sandbox::SandboxOptions;
+
+const EXIT_CODES: &str = "Exit status: the command's own; 128+N for signal N; 124 timeout; \
+    125 thawbox itself failed; 126 not executable; 127 not found.";
+
+/// Disposable Linux computers that start in milliseconds.
+#[derive(Parser)]
+#[command(name = "thawbox", version, after_help = EXIT_CODES)]
+pub enum Action {
+    /// Build the kernel, the default image and a template ahead of the first run
+    Setup {
+        /// Kernel options, in the syntax of .config, to add to thawbox's own from now on
+        #[arg(long, value_name = "FRAGMENT")]
+        kernel_config: Option<PathBuf>,
+        /// A tarball of Linux to build from now on, instead of Debian's linux-source-6.12
+        #[arg(long, value_name = "TARBALL")]
+        kernel_source: Option<PathBuf>,
+        /// Go back to thawbox's own kernel, and rebuild it if Debian has a newer source
+        #[arg(long, conflicts_with_all = ["kernel_config", "kernel_source"])]
+        default_kernel: bool,
+        #[command(flatten)]
+        sandbox: SandboxOptions,
+    },
+    /// Check that this machine can run sandboxes, and say how to cure what it lacks
+    Doctor(Format),
+    /// Start a sandbox, run a command in it, and remove it
+    Run {
+        #[command(flatten)]
+        sandbox: SandboxOptions,
+        #[command(flatten)]
+        exec: ExecOptions,
+        #[command(flatten)]
+        command: Argv,
+    },
+    /// Start a sandbox that stays, and print its id
+    Create(SandboxOptions),
+    /// Run a command in a sandbox
+    Exec {
+        #[command(flatten)]
+        exec: ExecOptions,
+        /// A sandbox's id or name
+        id: String,
+        #[command(flatten)]
+        command: Argv,
+    },
+    /// List the commands that are running in a sandbox, or have lately ended
+    Ps {
+        /// A sandbox's id or name
+        id: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show a command's output, and wait for its end
+    Attach {
+        /// Pass stdin on to the command
+        #[arg(short, long)]
+        interactive: bool,
+        /// A sandbox's id or name
+        id: String,
+        /// The command's id
+        pid: u32,
+    },
+    /// Send a signal to a command and all its descendants
+    Kill {
+        /// A name or a number
+        #[arg(short, long, default_value = "KILL", value_parser = crate::signals::parse)]
+        signal: u8,
+        /// A sandbox's id or name
+        id: String,
+        /// The command's id
+        pid: u32,
+    },
+    /// Copy a file or a folder into or out of a sandbox
+    Cp {
+        /// Whose permissions apply in the sandbox, and who owns what is copied in [default: user]
+        #[arg(short, long)]
+        user: Option<String>,
+        /// PATH or ID:PATH. FOLDER/. stands for the folder's contents
+        #[arg(value_name = "SRC")]
+        source: OsString,
+        /// PATH or ID:PATH
+        #[arg(value_name = "DST")]
+        destination: OsString,
+    },
+    /// List sandboxes
+    Ls {
+        /// Print only their ids
+        #[arg(short, long, conflicts_with = "json")]
+        quiet: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Remove sandboxes, running or paused
+    Rm {
+        /// Their ids or names
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+    /// Store a sandbox on disk, and free its memory
+    Pause {
+        /// A sandbox's id or name
+        id: String,
+    },
+    /// Start a paused sandbox where it left off
+    Resume {
+        /// A sandbox's id or name
+        id: String,
+    },
+    /// Start copies of a running sandbox, and print their ids
+    Fork {
+        /// A sandbox's id or name
+        id: String,
+        /// How many
+        #[arg(short = 'n', long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
+        count: u16,
+    },
+    /// Save, list and remove snapshots
+    #[command(subcommand)]
+    Snapshot(SnapshotAction),
+    /// Run a command on the emulated host, which has KVM and sees this machine's files
+    Emulate(Emulate),
+    #[command(hide = true)]
+    Supervise,
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotAction {
+    /// Save a sandbox's memory, processes and disk, for --from. The sandbox carries on
+    Save {
+        /// A sandbox's id or name
+        id: String,
+        /// The snapshot's name
+        name: String,
+        /// Replace a snapshot that has this name
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// List snapshots
+    Ls(Format),
+    /// Remove snapshots. Their children, and sandboxes that started from them, stay whole
+    Rm {
+        /// Their names
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Emulate {
+    /// Stop the emulated host, with all the sandboxes on it
+    #[arg(long)]
+    pub stop: bool,
+    /// Exit with 0 if the emulated host is running, and otherwise with 1
+    #[arg(long)]
+    pub status: bool,
+    #[arg(long, hide = true)]
+    pub broker: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    pub argv: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Argv {
+    /// The program and its arguments. No shell is involved
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    pub argv: Vec<OsString>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn flags_after_the_program_are_the_programs() {
+        Action::command().debug_assert();
+        for line in ["thawbox exec -i web -- ls -t --help", "thawbox exec web -i ls -t --help"] {
+            let Action::Exec { exec, id, command } = Action::parse_from(line.split(' ')) else {
+                panic!("{line}")
+            };
+            assert_eq!((id.as_str(), exec.interactive, exec.tty), ("web", true, false));
+            assert_eq!(command.argv, ["ls", "-t", "--help"]);
+        }
+    }
+}

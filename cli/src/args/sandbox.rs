@@ -1,0 +1,100 @@
+//! The flags that describe a sandbox.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde::de::DeserializeOwned;
+use serde::de::value::{Error, StrDeserializer};
+use thawbox_sandbox::{Accel, Config, Lease, MemoryBackend, OnExpiry, Size, Time};
+
+#[derive(Args)]
+#[command(next_help_heading = "Sandbox options")]
+pub struct SandboxOptions {
+    /// A YAML or JSON file of settings, which flags override
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A name that serves wherever the id does
+    #[arg(long)]
+    name: Option<String>,
+    /// The image to start from [default: default]
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// A saved snapshot to start from
+    #[arg(long, value_name = "SNAPSHOT")]
+    from: Option<String>,
+    /// vCPUs, from 1 to 32 [default: 1]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// From 64MiB to 64GiB; only touched pages cost anything [default: 2GiB]
+    #[arg(long, short, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// The writable disk, from 16MiB to 1TiB [default: 10GiB]
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Size>,
+    /// How long the sandbox lives unused [default: 10m]
+    #[arg(long, value_name = "TIME|none")]
+    lease: Option<Lease>,
+    /// How long it lives after each use, at least [default: 10m, or the lease if that is shorter]
+    #[arg(long, value_name = "TIME")]
+    lease_extend: Option<Time>,
+    /// What happens when the lease runs out [default: remove]
+    #[arg(long, value_name = "remove|pause", value_parser = word::<OnExpiry>)]
+    on_expiry: Option<OnExpiry>,
+    /// Keep commands from gaining privileges through sudo or any other setuid program
+    #[arg(long)]
+    no_sudo: bool,
+    /// Boot the kernel instead of restoring a template
+    #[arg(long)]
+    cold: bool,
+    /// An uncompressed ELF kernel to use instead of thawbox's own
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// More arguments for the kernel
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    kernel_args: Option<String>,
+    /// Write the serial console to this file; with --cold, it shows the whole boot
+    #[arg(long, value_name = "FILE")]
+    console: Option<PathBuf>,
+    /// How long a boot may take [default: 30s, or 5m under emulation]
+    #[arg(long, value_name = "TIME")]
+    boot_timeout: Option<Time>,
+    /// How restored memory arrives [default: uffd where it is permitted]
+    #[arg(long, value_name = "uffd|file", value_parser = word::<MemoryBackend>)]
+    memory_backend: Option<MemoryBackend>,
+    /// What runs the VM [default: auto]
+    #[arg(long, value_name = "auto|kvm|emulated", value_parser = word::<Accel>)]
+    accel: Option<Accel>,
+}
+
+impl SandboxOptions {
+    pub fn into_config(self) -> anyhow::Result<Config> {
+        let mut flags = Config::default();
+        Self {
+            name: flags.name,
+            image: flags.image,
+            from: flags.from,
+            cpus: flags.cpus,
+            memory: flags.memory,
+            disk: flags.disk,
+            lease: flags.lease,
+            lease_extend: flags.lease_extend,
+            on_expiry: flags.on_expiry,
+            kernel: flags.kernel,
+            kernel_args: flags.kernel_args,
+            console: flags.console,
+            boot_timeout: flags.boot_timeout,
+            memory_backend: flags.memory_backend,
+            accel: flags.accel,
+            config: _,
+            no_sudo: _,
+            cold: _,
+        } = self;
+        (flags.sudo, flags.cold) = (self.no_sudo.then_some(false), self.cold.then_some(true));
+        Ok(flags.or(self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default()))
+    }
+}
+
+/// Reads a flag's value as a config file's would be.
+fn word<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+    T::deserialize(StrDeserializer::new(text))
+}

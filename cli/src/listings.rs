@@ -1,0 +1,123 @@
+//! Tables for people, and JSON for programs.
+
+use std::io::Write;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::json;
+use tabwriter::TabWriter;
+use thawbox_sandbox::{
+    Check, Health, ProcessInfo, Reason, SandboxInfo, Size, SnapshotInfo, State, Time, printable,
+};
+
+use crate::FAILURE;
+use crate::args::Format;
+use crate::stdio::{print_line, say};
+
+pub fn sandboxes(sandboxes: &[SandboxInfo], format: Format) -> anyhow::Result<()> {
+    let row = |sandbox: &SandboxInfo| {
+        let unlimited = if sandbox.state == State::Running { "none" } else { "-" };
+        [
+            sandbox.id.clone(),
+            sandbox.name.clone().unwrap_or("-".into()),
+            word(sandbox.state),
+            sandbox.image.clone(),
+            sandbox.cpus.to_string(),
+            Size(sandbox.memory).to_string(),
+            sandbox.lease_seconds.map_or(unlimited.into(), seconds),
+            date(&sandbox.created),
+        ]
+    };
+    let header = ["ID", "NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "LEASE", "CREATED"];
+    if format.json { print_json(&sandboxes) } else { print_table(header, sandboxes.iter().map(row)) }
+}
+
+pub fn processes(processes: &[ProcessInfo], format: Format) -> anyhow::Result<()> {
+    let object = |ProcessInfo { pid, user, argv, duration, exit, .. }: &ProcessInfo| {
+        let (exit_code, reason) = exit.map(|exit| (exit.code, exit.reason)).unzip();
+        let seconds = duration.as_millis() as f64 / 1000.0;
+        json!({ "pid": pid, "user": user, "argv": argv, "seconds": seconds, "exit_code": exit_code, "reason": reason })
+    };
+    let row = |process: &ProcessInfo| {
+        let state = match process.exit {
+            None => "running".to_owned(),
+            Some(exit) if exit.reason == Reason::Signal => format!("signal {}", exit.code - 128),
+            Some(exit) => format!("{} ({})", word(exit.reason), exit.code),
+        };
+        [
+            process.pid.to_string(),
+            process.user.clone(),
+            state,
+            seconds(process.duration.as_secs()),
+            process.argv.join(" "),
+        ]
+    };
+    match format.json {
+        true => print_json(&processes.iter().map(object).collect::<Vec<_>>()),
+        false => print_table(["PID", "USER", "STATE", "TIME", "COMMAND"], processes.iter().map(row)),
+    }
+}
+
+pub fn snapshots(snapshots: &[SnapshotInfo], format: Format) -> anyhow::Result<()> {
+    if format.json {
+        return print_json(&snapshots);
+    }
+    let row = |snapshot: &SnapshotInfo| {
+        [
+            snapshot.name.clone(),
+            snapshot.image.clone(),
+            snapshot.cpus.to_string(),
+            Size(snapshot.memory).to_string(),
+            format!("{:.1}MiB", snapshot.size as f64 / f64::from(1 << 20)),
+            date(&snapshot.created),
+        ]
+    };
+    print_table(["NAME", "IMAGE", "CPUS", "MEMORY", "ADDED", "CREATED"], snapshots.iter().map(row))?;
+    for SnapshotInfo { name, damage, .. } in snapshots {
+        damage.iter().for_each(|damage| say(&format!("snapshot {name} cannot be used: {damage}")));
+    }
+    Ok(())
+}
+
+/// Returns the exit status.
+pub fn checks(checks: &[Check], format: Format) -> anyhow::Result<u8> {
+    if format.json {
+        print_json(&checks)?;
+    } else {
+        for Check { name, health, detail, .. } in checks {
+            print_line(&format!("{:<8} {name:<14} {detail}", word(health)))?;
+        }
+    }
+    Ok(if checks.iter().any(|check| check.health == Health::Error) { FAILURE } else { 0 })
+}
+
+fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
+    Ok(print_line(&serde_json::to_string_pretty(value)?)?)
+}
+
+/// A cell may hold a guest's text.
+fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> anyhow::Result<()> {
+    let mut table = TabWriter::new(Vec::new());
+    write!(table, "{}", header.join("\t"))?;
+    for row in rows {
+        write!(table, "\n{}", row.map(|cell| printable(&cell)).join("\t"))?;
+    }
+    Ok(print_line(&String::from_utf8(table.into_inner()?)?)?)
+}
+
+/// How JSON spells a variant.
+fn word(variant: impl Serialize) -> String {
+    json!(variant).as_str().unwrap_or_default().to_owned()
+}
+
+fn seconds(count: u64) -> String {
+    Time(Duration::from_secs(count)).to_string()
+}
+
+/// Leaves out the fraction of a second.
+fn date(time: &str) -> String {
+    time.split_once('.').map_or("-".into(), |(whole, _)| format!("{whole}Z"))
+}

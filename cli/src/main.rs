@@ -1,0 +1,126 @@
+//! The `thawbox` command: flags in, library calls out.
+
+mod args;
+mod attach;
+mod copy;
+mod emulate;
+mod listings;
+mod report;
+mod run;
+mod signals;
+mod stdio;
+mod terminal;
+
+use std::{io, process};
+
+use args::{Action, SnapshotAction};
+use clap::Parser;
+use signals::Signals;
+use stdio::{print_line, say};
+use thawbox_sandbox::{Error, Health, Host, KernelRecipe, Scope};
+
+/// The exit status when thawbox itself fails.
+const FAILURE: u8 = 125;
+
+fn main() {
+    let action = Action::try_parse().unwrap_or_else(|error| {
+        let _ = error.print();
+        process::exit(if error.use_stderr() { FAILURE.into() } else { 0 })
+    });
+    let status = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => {
+            let status = runtime.block_on(perform(action)).unwrap_or_else(|error| fail(&error));
+            // A thread may be waiting for stdin.
+            runtime.shutdown_background();
+            status
+        }
+        Err(error) => fail(&error.into()),
+    };
+    process::exit(status.into())
+}
+
+/// Reports an error, and returns the exit status for it.
+fn fail(error: &anyhow::Error) -> u8 {
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return signals::status(rustix::process::Signal::PIPE);
+    }
+    say(&format!("{error:#}"));
+    status_of(error)
+}
+
+fn status_of(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(Error::Overdue) => 124,
+        Some(Error::NotExecutable(_)) => 126,
+        Some(Error::ProgramNotFound(_)) => 127,
+        _ => FAILURE,
+    }
+}
+
+async fn perform(action: Action) -> anyhow::Result<u8> {
+    let host = Host::of_this_program()?.with_progress(say);
+    match action {
+        Action::Run { sandbox, exec, command } => {
+            return run::run(&host, &sandbox.into_config()?, &exec, &command.argv).await;
+        }
+        Action::Exec { exec, id, command } => return run::exec(&host, &id, &exec, &command.argv).await,
+        Action::Attach { interactive, id, pid } => return run::attach(&host, &id, pid, interactive).await,
+        Action::Emulate(options) => return emulate::emulate(&host, options).await,
+        Action::Doctor(format) => return listings::checks(&host.check().await, format),
+        Action::Rm { ids } => return Ok(each(&ids, async |id| host.remove(id).await).await),
+        Action::Snapshot(SnapshotAction::Rm { names }) => {
+            return Ok(each(&names, async |name| host.remove_snapshot(name).await).await);
+        }
+        Action::Cp { user, source, destination } => {
+            let copy = copy::copy(&host, &source, &destination, user.as_deref());
+            return Signals::catch()?.interrupt(copy).await.map_or_else(Ok, |copied| copied.map(|()| 0));
+        }
+        Action::Setup { kernel_config, kernel_source, default_kernel, sandbox } => {
+            let recipe = KernelRecipe { source: kernel_source, fragment: kernel_config };
+            let recipe = (default_kernel || recipe != KernelRecipe::default()).then_some(recipe);
+            host.setup(recipe, &sandbox.into_config()?).await?;
+            let checks = host.check().await.into_iter();
+            checks
+                .filter(|check| check.name != "kvm" && check.health != Health::Ok)
+                .for_each(|check| say(&check.detail));
+            say("ready");
+        }
+        Action::Create(sandbox) => print_line(host.create(&sandbox.into_config()?).await?.id())?,
+        Action::Ps { id, format } => listings::processes(&host.open(&id).await?.processes().await?, format)?,
+        Action::Kill { signal, id, pid } => {
+            host.open(&id).await?.controls(pid).signal(signal, Scope::Tree).await?
+        }
+        Action::Ls { quiet: true, .. } => {
+            host.list().await?.iter().try_for_each(|sandbox| print_line(&sandbox.id))?
+        }
+        Action::Ls { format, .. } => listings::sandboxes(&host.list().await?, format)?,
+        Action::Pause { id } => host.open(&id).await?.pause().await?,
+        Action::Resume { id } => drop(host.resume(&id).await?),
+        Action::Fork { id, count } => {
+            let forks = host.fork(&host.open(&id).await?, count.into()).await?;
+            forks.iter().try_for_each(|fork| print_line(fork.id()))?;
+        }
+        Action::Snapshot(SnapshotAction::Save { id, name, force }) => {
+            host.save(&host.open(&id).await?, &name, force).await?
+        }
+        Action::Snapshot(SnapshotAction::Ls(format)) => {
+            listings::snapshots(&host.snapshots().await?, format)?
+        }
+        Action::Supervise => {
+            let _ = rustix::thread::set_name(c"thawbox");
+            Signals::catch()?.interrupt(host.supervise()).await.unwrap_or(Ok(()))?;
+        }
+    }
+    Ok(0)
+}
+
+/// Acts on every key, even after a failure, and returns the exit status.
+async fn each(keys: &[String], act: impl AsyncFn(&str) -> Result<(), Error>) -> u8 {
+    let mut status = 0;
+    for key in keys {
+        if let Err(error) = act(key).await {
+            status = fail(&error.into());
+        }
+    }
+    status
+}

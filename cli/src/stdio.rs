@@ -1,0 +1,69 @@
+//! This process's standard streams, which may be slow, closed or left non-blocking by whoever started it.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::pipe::PIPE_BUF;
+use rustix::stdio::{stderr, stdin, stdout};
+use thawbox_sandbox::Stream;
+use tokio::task::spawn_blocking;
+
+const READ_BYTES: usize = 64 << 10;
+
+/// Tells the user something.
+pub fn say(message: &str) {
+    // There is nowhere left to report that this failed.
+    let _ = write_all(stderr(), format!("thawbox: {message}\n").as_bytes());
+}
+
+/// Prints a line of data.
+pub fn print_line(line: &str) -> io::Result<()> {
+    write_all(stdout(), format!("{line}\n").as_bytes())
+}
+
+/// Passes on a command's output, without holding up the sandbox's other clients if its reader is slow.
+pub async fn write(stream: Stream, bytes: Vec<u8>) -> io::Result<()> {
+    let target = if stream == Stream::Stdout { stdout() } else { stderr() };
+    if bytes.len() <= PIPE_BUF && wait(target, PollFlags::OUT, Some(&Timespec::default()))? {
+        return write_all(target, &bytes);
+    }
+    spawn_blocking(move || write_all(target, &bytes)).await?
+}
+
+/// The next bytes of stdin. None are left at its end.
+pub async fn read() -> io::Result<Vec<u8>> {
+    let read = || {
+        let mut bytes = Vec::with_capacity(READ_BYTES);
+        patiently(stdin(), PollFlags::IN, || {
+            rustix::io::read(stdin(), rustix::buffer::spare_capacity(&mut bytes))
+        })?;
+        Ok(bytes)
+    };
+    spawn_blocking(read).await?
+}
+
+fn write_all(target: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        bytes = &bytes[patiently(target, PollFlags::OUT, || rustix::io::write(target, bytes))?..];
+    }
+    Ok(())
+}
+
+fn patiently(
+    file: BorrowedFd,
+    ready: PollFlags,
+    mut call: impl FnMut() -> Result<usize, Errno>,
+) -> io::Result<usize> {
+    loop {
+        match call() {
+            Err(Errno::AGAIN | Errno::INTR) => drop(wait(file, ready, None)?),
+            result => return Ok(result?),
+        }
+    }
+}
+
+fn wait(file: BorrowedFd, ready: PollFlags, patience: Option<&Timespec>) -> io::Result<bool> {
+    Ok(rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&file, ready)], patience))? > 0)
+}

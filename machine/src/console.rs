@@ -1,0 +1,88 @@
+//! What a guest writes to its serial port.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use thawbox_protocol::link::Channel;
+use thawbox_store::IoContext;
+use tokio::io::AsyncReadExt;
+
+use crate::{Error, printable, unblock};
+
+const TAIL_BYTES: usize = 8 << 10;
+const TAIL_LINES: usize = 40;
+/// A guest cannot fill the host's disk through its console.
+const MAX_FILE_BYTES: usize = 16 << 20;
+
+/// Keeps the end of a guest's console for error messages, and can copy all of it to a file.
+#[derive(Clone, Default)]
+pub struct Console {
+    tail: Arc<Mutex<VecDeque<u8>>>,
+    file: Option<Arc<File>>,
+}
+
+impl Console {
+    /// A console that replaces the content of the file at `path`.
+    pub fn to_file(path: &Path) -> Result<Self, Error> {
+        Ok(Self { file: Some(Arc::new(File::create(path).doing("create", path)?)), ..Self::default() })
+    }
+
+    /// The console of another guest, which shares the file.
+    pub(crate) fn successor(&self) -> Self {
+        Self { file: self.file.clone(), ..Self::default() }
+    }
+
+    pub(crate) async fn record(self, mut channel: Channel) {
+        let (mut buffer, mut room) = (vec![0; TAIL_BYTES], MAX_FILE_BYTES);
+        while let Ok(length @ 1..) = channel.read(&mut buffer).await {
+            self.remember(&buffer[..length]);
+            if let Some(file) = self.file.clone().filter(|_| room > 0) {
+                let text = buffer[..length.min(room)].to_vec();
+                room -= text.len();
+                // A console that cannot be written is no reason to stop a sandbox.
+                let _ = unblock(move || (&*file).write_all(&text)).await;
+            }
+        }
+    }
+
+    fn remember(&self, bytes: &[u8]) {
+        let mut tail = self.lock();
+        tail.extend(bytes);
+        let excess = tail.len().saturating_sub(TAIL_BYTES);
+        tail.drain(..excess);
+    }
+
+    /// The last lines, safe to print, as the end of a sentence about what went wrong.
+    pub(crate) fn epilogue(&self) -> String {
+        let text = String::from_utf8_lossy(self.lock().make_contiguous()).into_owned();
+        let mut lines: Vec<_> =
+            text.lines().rev().take(TAIL_LINES).map(str::trim_end).map(printable).collect();
+        lines.reverse();
+        match lines.is_empty() {
+            true => ", and wrote nothing to its console".to_owned(),
+            false => format!(". The end of its console:\n  | {}", lines.join("\n  | ")),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<u8>> {
+        self.tail.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_end_of_a_flood_is_kept_and_it_is_defused() {
+        let console = Console::default();
+        (0..100_000).for_each(|number| console.remember(format!("{number}\x1b\r\n").as_bytes()));
+        assert_eq!(console.lock().len(), TAIL_BYTES);
+        let epilogue = console.epilogue();
+        assert_eq!(epilogue.lines().count(), 1 + TAIL_LINES);
+        assert!(epilogue.ends_with(r"  | 99999\u{1b}"), "{epilogue}");
+    }
+}

@@ -1,0 +1,93 @@
+//! Why a machine could not be started or saved, or has stopped.
+
+use std::io;
+use std::time::Duration;
+
+use thawbox_protocol::monitor::FailureKind;
+
+/// The most characters of a monitor's or a guest's text that are shown.
+const MAX_SHOWN: usize = 4096;
+
+/// Why a machine could not be started or saved, or has stopped.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A file could not be used.
+    #[error(transparent)]
+    Store(#[from] thawbox_store::Error),
+    /// A snapshot could not be read or written.
+    #[error(transparent)]
+    Snapshot(#[from] thawbox_snapshot::Error),
+    /// A disk could not be made.
+    #[error(transparent)]
+    Rootfs(#[from] thawbox_rootfs::Error),
+    /// The emulated host could not be used.
+    #[error(transparent)]
+    Emulator(#[from] thawbox_emulator::Error),
+    /// The system refused.
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+    /// The monitor has exited.
+    #[error("{message}")]
+    Stopped {
+        /// The class of failure.
+        kind: FailureKind,
+        /// The cause, with the end of the console if the guest was at fault.
+        message: String,
+    },
+    /// The guest's agent never called.
+    #[error("the guest did not boot within {} s (see boot_timeout){console}", waited.as_secs_f64())]
+    BootTimeout {
+        /// For how long it was waited for.
+        waited: Duration,
+        /// The end of its console, introduced.
+        console: String,
+    },
+    /// The guest's agent has stopped answering.
+    #[error("the guest did not answer within {} s", .0.as_secs())]
+    Unresponsive(Duration),
+    /// The guest's agent said no.
+    #[error("{0}")]
+    Refused(String),
+    /// This peer did not keep to its protocol.
+    #[error("the {0} sent something that makes no sense")]
+    Nonsense(&'static str),
+}
+
+impl Error {
+    /// Whether a snapshot is at fault, so that restoring it again cannot help.
+    pub fn is_bad_snapshot(&self) -> bool {
+        match self {
+            Self::Snapshot(error) => error.is_bad_snapshot(),
+            Self::Stopped { kind, .. } => *kind == FailureKind::BadSnapshot,
+            _ => false,
+        }
+    }
+
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System(action, cause.into())
+    }
+}
+
+/// Makes one line of a guest's or a monitor's text, which cannot act on a terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::new();
+    for character in text.chars().take(MAX_SHOWN) {
+        if character.is_control() {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_line_breaks_are_shown_and_not_obeyed() {
+        assert_eq!(printable("é\x1b[2J\nthawbox: \u{9b}"), r"é\u{1b}[2J\nthawbox: \u{9b}");
+        assert_eq!(printable(&"x".repeat(1 << 20)).len(), MAX_SHOWN);
+    }
+}

@@ -1,0 +1,91 @@
+//! A running guest, and the way to its agent.
+
+use std::time::{Duration, SystemTime};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use thawbox_protocol::agent::{self, Op, Reply, Request, Wake};
+use thawbox_protocol::link::Channel;
+use thawbox_protocol::message::asynchronous::{receive, send};
+use thawbox_protocol::monitor::MemoryBackend;
+use thawbox_store::Blobs;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use crate::{Error, Monitor, Snapshot, printable};
+
+/// How long the agent may take over an operation that is quick unless the guest is wedged.
+const AGENT_PATIENCE: Duration = Duration::from_secs(120);
+
+/// What sets one clone apart from the others.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    /// The guest's hostname.
+    pub hostname: String,
+    /// Whether commands may gain privileges.
+    pub sudo: bool,
+}
+
+/// A running guest. Dropping it stops the guest.
+pub struct Machine {
+    /// Its monitor.
+    pub monitor: Monitor,
+    /// How its memory arrives, if it was restored.
+    pub backend: Option<MemoryBackend>,
+    wake: Wake,
+    /// What the next save is a child of. It is locked for the length of a save.
+    parent: Mutex<Snapshot>,
+}
+
+impl Machine {
+    pub(crate) fn new(
+        monitor: Monitor,
+        backend: Option<MemoryBackend>,
+        parent: Snapshot,
+        identity: &Identity,
+    ) -> Result<Self, Error> {
+        let (mut id, mut entropy) = ([0; 8], [0; 32]);
+        for bytes in [&mut id[..], &mut entropy] {
+            getrandom(bytes, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
+        }
+        let Identity { hostname, sudo } = identity.clone();
+        let wake = Wake { id: u64::from_ne_bytes(id), time: Duration::ZERO, entropy, hostname, sudo };
+        Ok(Self { monitor, backend, wake, parent: Mutex::new(parent) })
+    }
+
+    /// Asks the agent for `op`. The guest is woken first, if it has not been.
+    pub async fn request(&self, op: Op) -> Result<Channel, Error> {
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let request = Request { version: agent::VERSION, wake: Some(Wake { time, ..self.wake.clone() }), op };
+        let mut channel = self.monitor.connect(agent::PORT).await?;
+        self.monitor.explain(send(&mut channel, &request).await).await?;
+        Ok(channel)
+    }
+
+    /// Asks the agent for an operation that has one reply.
+    pub async fn ask(&self, op: Op) -> Result<Reply, Error> {
+        let exchange = async { self.reply(&mut self.request(op).await?).await };
+        timeout(AGENT_PATIENCE, exchange).await.map_err(|_| Error::Unresponsive(AGENT_PATIENCE))?
+    }
+
+    pub(crate) async fn reply(&self, channel: &mut Channel) -> Result<Reply, Error> {
+        match self.monitor.explain(receive(channel).await).await? {
+            Reply::Failed(failure) => Err(Error::Refused(printable(&failure.message))),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Stores what has changed since the last save in `blobs`, which also gets whatever else the snapshot
+    /// needs. The commands are left frozen, as they are in the snapshot, until [`Op::Thaw`].
+    ///
+    /// It must not be cancelled. If it fails, the next save still has all the changes.
+    pub async fn freeze_and_save(&self, blobs: &Blobs) -> Result<Snapshot, Error> {
+        self.ask(Op::Freeze).await?;
+        self.save(blobs).await
+    }
+
+    pub(crate) async fn save(&self, blobs: &Blobs) -> Result<Snapshot, Error> {
+        let mut parent = self.parent.lock().await;
+        *parent = crate::save::save(&self.monitor, &parent, blobs).await?;
+        Ok(parent.clone())
+    }
+}

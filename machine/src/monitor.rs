@@ -1,0 +1,201 @@
+//! One monitor process, and the link to it.
+
+use std::io;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use thawbox_protocol::agent::READY_PORT;
+use thawbox_protocol::link::{Channel, Link, Side};
+use thawbox_protocol::message::asynchronous::{receive, send};
+use thawbox_protocol::monitor::{
+    Answer, CONSOLE_PORT, CONTROL_PORT, Command, Counters, FAILURE_PORT, Failure, FailureKind, Job, VERSION,
+};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::process::Child;
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+use tokio::time::timeout;
+
+use crate::{Console, Error, Platform, printable};
+
+/// How long a monitor whose stream has ended gets to exit, and how long news of that is waited for.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A monitor process. Dropping this ends it.
+pub struct Monitor {
+    link: Link,
+    control: Arc<Mutex<Channel>>,
+    console: Console,
+    news: watch::Receiver<News>,
+}
+
+#[derive(Default)]
+struct News {
+    /// The guest's agent has called.
+    booted: bool,
+    /// The process is gone, for this reason.
+    end: Option<Failure>,
+}
+
+impl Monitor {
+    /// Starts a monitor with `job`, and returns it with its first answer.
+    pub async fn start(platform: &Platform, job: &Job, console: &Console) -> Result<(Self, Answer), Error> {
+        let (stream, child) = platform.spawn().await?;
+        let link = Link::asynchronous(Side::Parent);
+        let control = link.open(CONTROL_PORT).map_err(Error::system("reach the monitor"))?;
+        let (publish, news) = watch::channel(News::default());
+        let console = console.successor();
+        tokio::spawn(attend(link.clone(), stream, child, console.clone(), publish));
+        let monitor = Self { link, control: Arc::new(Mutex::new(control)), console, news };
+
+        let mut control = monitor.control().await;
+        let exchange = async {
+            send(&mut *control, &VERSION).await?;
+            send(&mut *control, job).await?;
+            receive(&mut *control).await
+        };
+        let answer = monitor.explain(exchange.await).await?;
+        Ok((monitor, answer))
+    }
+
+    /// Runs a job that starts no guest, and returns its answer.
+    pub async fn errand(platform: &Platform, job: &Job) -> Result<Answer, Error> {
+        Ok(Self::start(platform, job, &Console::default()).await?.1)
+    }
+
+    /// Connects to a vsock port in the guest.
+    pub async fn connect(&self, port: u32) -> Result<Channel, Error> {
+        self.explain(self.link.open(port)).await
+    }
+
+    /// Waits for a freshly booted guest's agent.
+    pub async fn wait_for_boot(&self, patience: Duration) -> Result<(), Error> {
+        let mut news = self.news.clone();
+        let booted = async { news.wait_for(|news| news.booted).await.is_ok() };
+        match timeout(patience, booted).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(self.stopped().await),
+            Err(_) => Err(Error::BootTimeout { waited: patience, console: self.console.epilogue() }),
+        }
+    }
+
+    /// What the guest has cost so far. It is paused for a moment.
+    pub async fn counters(&self) -> Result<Counters, Error> {
+        match self.ask_paused(Command::Counters).await? {
+            Answer::Counters(counters) => Ok(counters),
+            _ => Err(Error::Nonsense("monitor")),
+        }
+    }
+
+    pub(crate) async fn ask_paused(&self, question: Command) -> Result<Answer, Error> {
+        let mut control = self.control().await;
+        let exchange = async {
+            for command in [Command::Pause, question, Command::Resume] {
+                send(&mut *control, &command).await?;
+            }
+            receive(&mut *control).await
+        };
+        self.explain(exchange.await).await
+    }
+
+    /// The sole use of the control channel.
+    pub(crate) async fn control(&self) -> OwnedMutexGuard<Channel> {
+        Arc::clone(&self.control).lock_owned().await
+    }
+
+    /// Tells the monitor to exit, and does not wait for that.
+    pub fn kill(&self) {
+        self.link.close();
+    }
+
+    /// Waits until the monitor is gone, and says why it is.
+    pub async fn stopped(&self) -> Error {
+        let mut news = self.news.clone();
+        let end = news.wait_for(|news| news.end.is_some()).await.ok().and_then(|news| news.end.clone());
+        let Failure { kind, message } = end.unwrap_or_else(|| vanished(None));
+        Error::Stopped { kind, message }
+    }
+
+    /// Replaces a broken connection's error with the reason why the monitor stopped, if it has.
+    pub(crate) async fn explain<T>(&self, result: io::Result<T>) -> Result<T, Error> {
+        let cause = match result {
+            Ok(value) => return Ok(value),
+            Err(cause) => cause,
+        };
+        Err(timeout(2 * EXIT_PATIENCE, self.stopped())
+            .await
+            .unwrap_or(Error::System("talk to the VM", cause)))
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Carries the link until it ends, and sees the process out.
+async fn attend(
+    link: Link,
+    mut stream: UnixStream,
+    child: Option<Child>,
+    console: Console,
+    news: watch::Sender<News>,
+) {
+    let (reader, writer) = stream.split();
+    let (_, failure) = tokio::join!(link.drive(reader, writer), accept(&link, &console, &news));
+    let _ = stream.shutdown().await;
+    let status = match child {
+        Some(child) => reap(child).await,
+        None => {
+            let _ = timeout(EXIT_PATIENCE, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+            None
+        }
+    };
+    let end = failure.map_or_else(
+        || vanished(status),
+        |Failure { kind, message }| {
+            let epilogue = if kind == FailureKind::GuestStopped { console.epilogue() } else { String::new() };
+            Failure { kind, message: printable(&message) + &epilogue }
+        },
+    );
+    news.send_modify(|news| news.end = Some(end));
+}
+
+/// Takes the channels that the monitor and the guest open, and refuses all but the few that are expected.
+async fn accept(link: &Link, console: &Console, news: &watch::Sender<News>) -> Option<Failure> {
+    let (mut recording, mut failure) = (None, None);
+    while let Some((port, mut channel)) = link.accept().await {
+        match port {
+            CONSOLE_PORT if recording.is_none() => {
+                recording = Some(tokio::spawn(console.clone().record(channel)))
+            }
+            FAILURE_PORT if failure.is_none() => {
+                failure = receive(&mut channel).await.ok();
+                link.close();
+            }
+            READY_PORT => news.send_modify(|news| news.booted = true),
+            _ => {}
+        }
+    }
+    if let Some(recording) = recording {
+        let _ = timeout(EXIT_PATIENCE, recording).await;
+    }
+    failure
+}
+
+async fn reap(mut child: Child) -> Option<ExitStatus> {
+    if timeout(EXIT_PATIENCE, child.wait()).await.is_err() {
+        let _ = child.start_kill();
+    }
+    child.wait().await.ok()
+}
+
+fn vanished(status: Option<ExitStatus>) -> Failure {
+    let message = match status {
+        Some(status) => format!("the monitor ended unexpectedly ({status})"),
+        None => "the monitor, or the emulated host that ran it, ended unexpectedly".to_owned(),
+    };
+    Failure { kind: FailureKind::Other, message }
+}

@@ -1,0 +1,136 @@
+//! Turns what a paused monitor sends into layers.
+
+use std::io::{self, BufReader, Read};
+use std::sync::Arc;
+
+use thawbox_protocol::link::Channel;
+use thawbox_protocol::message::{self, CHUNK};
+use thawbox_protocol::monitor::{Answer, Command, Space};
+use thawbox_snapshot::{Layer, LayerWriter, Manifest, PAGE, Shape, Stack};
+use thawbox_store::{Blob, Blobs};
+
+use crate::{Error, Monitor, Snapshot, unblock};
+
+/// A longer chain is merged into one layer, since each layer costs a descriptor and a little time.
+const MAX_LAYERS: usize = 64;
+
+pub(crate) async fn save(monitor: &Monitor, parent: &Snapshot, blobs: &Blobs) -> Result<Snapshot, Error> {
+    let (control, parent, blobs) = (monitor.control().await, parent.clone(), blobs.clone());
+    match unblock(move || save_child(&control, &parent, &blobs)).await {
+        Ok(saved) => saved,
+        Err(broken) => {
+            // Nothing more that this monitor says could be understood.
+            monitor.kill();
+            monitor.explain(Err(broken)).await
+        }
+    }
+}
+
+/// The outer error is the channel's. After the inner one, the guest is running as before.
+fn save_child(
+    mut control: &Channel,
+    parent: &Snapshot,
+    blobs: &Blobs,
+) -> io::Result<Result<Snapshot, Error>> {
+    for command in [Command::Pause, Command::Save, Command::Resume] {
+        message::send(&mut control, &command)?;
+    }
+    let mut writers = Writers::new(blobs, parent.manifest.shape);
+    let machine = receive_changes(control, parent.manifest.shape, &mut writers)?;
+    let child = writers.and_then(|writers| writers.finish(parent, machine, blobs));
+    if child.is_ok() {
+        message::send(&mut control, &Command::Keep)?;
+    }
+    Ok(child)
+}
+
+/// Reads a save to its end, even if `writers` fails, and returns the machine's state.
+fn receive_changes(
+    control: &Channel,
+    shape: Shape,
+    writers: &mut Result<Writers, Error>,
+) -> io::Result<Vec<u8>> {
+    let nonsense = || io::Error::new(io::ErrorKind::InvalidData, "the monitor sent a malformed save");
+    let mut input = BufReader::with_capacity(2 * CHUNK, control);
+    let mut page = [0; PAGE];
+    let mut allowance = (shape.memory + shape.disk) / PAGE as u64;
+    let mut write = |space, step: &dyn Fn(&mut LayerWriter) -> Result<(), thawbox_snapshot::Error>| {
+        if let Ok(open) = writers
+            && let Err(error) = step(if space == Space::Memory { &mut open.memory } else { &mut open.disk })
+        {
+            *writers = Err(error.into());
+        }
+    };
+    loop {
+        let answer = message::receive(&mut input)?;
+        if let Answer::Pages(_, pages) | Answer::Zeros(_, pages) = &answer {
+            let count = pages.end.checked_sub(pages.start).filter(|count| *count > 0);
+            allowance = count.and_then(|count| allowance.checked_sub(count)).ok_or_else(nonsense)?;
+        }
+        match answer {
+            Answer::Pages(space, pages) => {
+                for number in pages {
+                    input.read_exact(&mut page)?;
+                    write(space, &|writer| writer.change(number, &page));
+                }
+            }
+            Answer::Zeros(space, pages) => write(space, &|writer| writer.discard(pages.clone())),
+            Answer::State(state) => return Ok(state.into_vec()),
+            _ => return Err(nonsense()),
+        }
+    }
+}
+
+struct Writers {
+    memory: LayerWriter,
+    disk: LayerWriter,
+}
+
+impl Writers {
+    fn new(blobs: &Blobs, shape: Shape) -> Result<Self, Error> {
+        Ok(Self {
+            memory: LayerWriter::new(blobs, shape.memory)?,
+            disk: LayerWriter::new(blobs, shape.disk)?,
+        })
+    }
+
+    fn finish(self, parent: &Snapshot, machine: Vec<u8>, blobs: &Blobs) -> Result<Snapshot, Error> {
+        let shape = parent.manifest.shape;
+        let memory = extend(&parent.memory, self.memory, shape.memory, blobs)?;
+        let disk = extend(&parent.disk, self.disk, shape.disk, blobs)?;
+        blobs.adopt(&parent.image)?;
+        let image = Arc::new(blobs.open(&parent.image.digest)?);
+        let digests = |layers: &[Arc<Blob>]| layers.iter().map(|layer| layer.digest).collect();
+        let manifest =
+            Manifest { memory: digests(&memory), disk: digests(&disk), machine, ..parent.manifest.clone() };
+        let is_new = |layer: &&Arc<Blob>| !parent.manifest.files().any(|digest| *digest == layer.digest);
+        let sizes = memory.iter().chain(&disk).filter(is_new).filter_map(|layer| layer.file.metadata().ok());
+        let added_bytes = sizes.map(|file| file.len()).sum();
+        Ok(Snapshot { manifest, added_bytes, image, memory, disk })
+    }
+}
+
+/// The parent's layers and a new one, all of them in `blobs`.
+fn extend(
+    layers: &[Arc<Blob>],
+    top: LayerWriter,
+    bytes: u64,
+    blobs: &Blobs,
+) -> Result<Vec<Arc<Blob>>, Error> {
+    let mut chain = Vec::new();
+    for layer in layers {
+        blobs.adopt(layer)?;
+        chain.push(Arc::new(Layer::open_checked(blobs, &layer.digest)?));
+    }
+    chain.extend(top.finish()?.map(Arc::new));
+    if chain.len() <= MAX_LAYERS {
+        return Ok(chain);
+    }
+    let mut stack = Stack::open(&chain.iter().map(|layer| &layer.path).collect::<Vec<_>>())?;
+    let (mut merged, mut page) = (LayerWriter::new(blobs, bytes)?, [0; PAGE]);
+    for number in stack.stored()?.runs().flatten() {
+        stack.read(number, &mut page)?;
+        merged.change(number, &page)?;
+    }
+    Ok(merged.finish()?.into_iter().map(Arc::new).collect())
+}

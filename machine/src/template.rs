@@ -1,0 +1,144 @@
+//! Templates: snapshots of machines that have only booted, kept in the cache.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
+use std::time::Duration;
+
+use thawbox_protocol::agent::{Bytes, Exec, Op, Reply};
+use thawbox_protocol::monitor::{Answer, Command, Job, Preload};
+use thawbox_snapshot::{Manifest, WorkingSet};
+use thawbox_store::{Blob, Cache, Digest, IoContext};
+use tokio::time::timeout;
+
+use crate::{Blueprint, Console, Error, Identity, Machine, Monitor, Platform, Snapshot, unblock};
+
+const KIND: &str = "template";
+/// Commands that run before a template is saved, so that the guest's caches hold what they need, and again
+/// in a clone, to record a working set for the programs whose names begin as given.
+const REHEARSALS: [(&str, &[&str]); 2] =
+    [("", &["sh", "-c", "/bin/echo ready"]), ("python", &["python3", "-c", "print('ready')"])];
+/// Lets the guest finish the work that its last command left to timers, so that no clone has to.
+const SETTLING_TIME: Duration = Duration::from_millis(300);
+
+/// A template in the cache.
+pub struct Template {
+    /// What to restore.
+    pub snapshot: Snapshot,
+    /// Whether it had to be built just now, by this process or by one that it waited for.
+    pub is_new: bool,
+    key: Digest,
+    cache: Cache,
+}
+
+impl Template {
+    /// The template for `blueprint`. If it is missing or damaged, one of the processes that ask builds it.
+    pub async fn provide(
+        platform: &Platform,
+        blueprint: &Blueprint,
+        console: &Console,
+    ) -> Result<Self, Error> {
+        let (key, cache) = (blueprint.key(platform).await?, platform.cache.clone());
+        if let Some(snapshot) = open(&cache, &key) {
+            return Ok(Self { snapshot, is_new: false, key, cache });
+        }
+        let (locker, progress) = (cache.clone(), platform.progress.clone());
+        let _lock = unblock(move || locker.lock(KIND, &key, &*progress)).await?;
+        if let Some(snapshot) = open(&cache, &key) {
+            return Ok(Self { snapshot, is_new: true, key, cache });
+        }
+        (platform.progress)("booting once to build a template for this kind of sandbox");
+        let snapshot = build(platform, blueprint, console).await?;
+        let mut draft = cache.blobs().draft()?;
+        draft.write_all(&snapshot.manifest.encode()).doing("write", cache.blobs().folder())?;
+        cache.set(KIND, &key, &cache.blobs().add(draft)?.digest)?;
+        prune(&cache);
+        Ok(Self { snapshot, is_new: true, key, cache })
+    }
+
+    /// Forgets a template that has proved damaged, so that the next start builds it again.
+    pub fn discard(&self) {
+        // Another process may have replaced it already.
+        if self.cache.product(KIND, &self.key) == Some(Digest::of(&self.snapshot.manifest.encode())) {
+            self.cache.forget(KIND, &self.key);
+        }
+        // The empty disk would otherwise go into the next template too.
+        for layer in self.snapshot.disk.iter().filter(|layer| thawbox_snapshot::Layer::verify(layer).is_err())
+        {
+            let _ = fs::remove_file(&layer.path);
+        }
+    }
+}
+
+fn open(cache: &Cache, key: &Digest) -> Option<Snapshot> {
+    Snapshot::open(read_manifest(&cache.get(KIND, key)?)?, &cache.blobs()).ok()
+}
+
+fn read_manifest(blob: &Blob) -> Option<Manifest> {
+    Manifest::decode(&fs::read(&blob.path).ok()?, &KIND).ok()
+}
+
+/// Removes from the cache what no recent entry needs.
+fn prune(cache: &Cache) {
+    cache.prune(|kind, product| {
+        let manifest = (kind == KIND).then(|| read_manifest(&cache.blobs().open(product).ok()?)).flatten();
+        manifest.map_or_else(BTreeSet::new, |manifest| manifest.files().copied().collect())
+    });
+}
+
+async fn build(platform: &Platform, blueprint: &Blueprint, console: &Console) -> Result<Snapshot, Error> {
+    let identity = Identity { hostname: "template".into(), sudo: true };
+    let original = blueprint.boot(platform, &identity, console).await?;
+    let mut rehearsals = Vec::new();
+    for (program, argv) in REHEARSALS {
+        // An image need not have these programs, but even a failed start is worth recording.
+        if rehearse(&original, argv, blueprint.patience).await? || program.is_empty() {
+            rehearsals.push((program, argv));
+        }
+    }
+    original.ask(Op::Settle).await?;
+    tokio::time::sleep(SETTLING_TIME).await;
+    let mut snapshot = original.save(&platform.cache.blobs()).await?;
+    drop(original);
+
+    let mut working_sets = Vec::new();
+    for (program, argv) in rehearsals {
+        let clone = snapshot.restore(platform, None, Preload::Record, &identity, console).await?;
+        rehearse(&clone, argv, blueprint.patience).await?;
+        working_sets.push(working_set(&clone, program).await?);
+    }
+    // Without userfaultfd, the recording had to stage the unfinished template.
+    Monitor::errand(platform, &Job::Unstage(snapshot.manifest.encode().into())).await?;
+    snapshot.manifest.working_sets = working_sets;
+    Ok(snapshot)
+}
+
+/// Runs a command to its end, and tells whether it could be started.
+async fn rehearse(machine: &Machine, argv: &[&str], patience: Duration) -> Result<bool, Error> {
+    let argv = argv.iter().map(|argument| Bytes::from(*argument)).collect();
+    let run = async {
+        let mut channel = machine.request(Op::Exec(Exec { argv, ..Exec::default() })).await?;
+        loop {
+            match machine.reply(&mut channel).await {
+                Ok(Reply::Exited(_)) => return Ok(true),
+                Ok(_) => {}
+                Err(Error::Refused(_)) => return Ok(false),
+                Err(error) => return Err(error),
+            }
+        }
+    };
+    timeout(patience, run).await.map_err(|_| Error::Unresponsive(patience))?
+}
+
+async fn working_set(machine: &Machine, program: &str) -> Result<WorkingSet, Error> {
+    let Answer::WorkingSet { read, written, image } = machine.monitor.ask_paused(Command::WorkingSet).await?
+    else {
+        return Err(Error::Nonsense("monitor"));
+    };
+    Ok(WorkingSet {
+        program: program.into(),
+        read: read.into(),
+        written: written.into(),
+        image: image.into(),
+    })
+}

@@ -1,0 +1,121 @@
+//! Using a sandbox, whichever process supervises it.
+
+mod command;
+mod exit;
+mod files;
+mod process;
+mod route;
+
+use std::sync::Arc;
+
+pub use command::Command;
+pub use exit::{Exit, ProcessInfo, Reason};
+pub use process::{Controls, Event, Output, Process, Stdin};
+pub(crate) use route::{Remote, Route};
+use thawbox_protocol::agent::{Op, Reply, Tie};
+
+use crate::control::{Answer, Call};
+use crate::state::Record;
+use crate::supervisor::Supervisor;
+use crate::{Counters, Error, Start};
+
+/// A running sandbox. If this process started it with [`Host::start`](crate::Host::start) or
+/// [`Host::run`](crate::Host::run), dropping this removes it.
+pub struct Sandbox {
+    id: String,
+    route: Route,
+}
+
+impl Sandbox {
+    pub(crate) fn own(supervisor: Arc<Supervisor>) -> Self {
+        Self { id: supervisor.id.clone(), route: Route::Local(supervisor) }
+    }
+
+    pub(crate) fn remote(id: String, remote: Remote) -> Self {
+        Self { id, route: Route::Remote(Arc::new(remote)) }
+    }
+
+    pub(crate) fn supervisor(&self) -> Option<&Arc<Supervisor>> {
+        if let Route::Local(supervisor) = &self.route { Some(supervisor) } else { None }
+    }
+
+    /// Its id, which is also its hostname.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// How it was started, if this process supervises it.
+    pub fn start(&self) -> Option<&Start> {
+        self.supervisor().map(|supervisor| &supervisor.start)
+    }
+
+    pub(crate) async fn ping(&self) -> Result<(), Error> {
+        self.route.ask(Op::Ping).await.map(drop)
+    }
+
+    /// Starts a command, and attaches to it.
+    pub async fn exec(&self, command: &Command) -> Result<Process, Error> {
+        Process::open(&self.route, command.op(Tie::Attached), command.time_limit()).await
+    }
+
+    /// Starts a command in the background, and returns its id.
+    pub async fn spawn(&self, command: &Command) -> Result<u32, Error> {
+        Ok(Process::open(&self.route, command.op(Tie::Detached), command.time_limit()).await?.pid())
+    }
+
+    /// Attaches to a command that is running or has lately ended, from the oldest output that is kept.
+    pub async fn attach(&self, pid: u32) -> Result<Process, Error> {
+        Process::open(&self.route, Op::Attach { pid, stdout: 0, stderr: 0 }, None).await
+    }
+
+    /// The way to signal a command without attaching to it.
+    pub fn controls(&self, pid: u32) -> Controls {
+        Controls { route: self.route.clone(), pid }
+    }
+
+    /// The commands that are running or have lately ended, oldest first.
+    pub async fn processes(&self) -> Result<Vec<ProcessInfo>, Error> {
+        match self.route.ask(Op::List).await? {
+            Reply::Processes(commands) => Ok(commands.into_iter().map(ProcessInfo::from).collect()),
+            _ => Err(Error::nonsense("guest")),
+        }
+    }
+
+    /// What the guest has cost so far.
+    pub async fn counters(&self) -> Result<Counters, Error> {
+        match self.route.call(Call::Counters).await?.0 {
+            Answer::Counters(counters) => Ok(counters),
+            _ => Err(Error::nonsense("supervisor")),
+        }
+    }
+
+    pub(crate) async fn save(&self) -> Result<Record, Error> {
+        match self.route.call(Call::Save).await?.0 {
+            Answer::Saved(record) => Record::decode(&record, &"the new snapshot"),
+            _ => Err(Error::nonsense("supervisor")),
+        }
+    }
+
+    /// Stores the sandbox and stops its VM, until [`Host::resume`](crate::Host::resume). If that fails, it carries on.
+    pub async fn pause(&self) -> Result<(), Error> {
+        self.route.call(Call::Pause).await.map(drop)
+    }
+
+    /// Removes the sandbox once the command `pid` has ended and no client is attached. It returns at once.
+    pub async fn remove_after(&self, pid: u32) -> Result<(), Error> {
+        self.route.call(Call::RemoveAfter(pid)).await.map(drop)
+    }
+
+    /// Removes the sandbox, and waits until its VM is gone.
+    pub async fn remove(self) -> Result<(), Error> {
+        self.route.call(Call::Remove).await.map(drop)
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        if let Some(supervisor) = self.supervisor() {
+            supervisor.end("the process that started it is done with it");
+        }
+    }
+}

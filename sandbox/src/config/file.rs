@@ -1,0 +1,108 @@
+//! Config files.
+
+use std::env;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use thawbox_machine::printable;
+use thawbox_store::IoContext;
+
+use super::Config;
+use crate::Error;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+impl Config {
+    /// Reads a YAML or JSON file. A relative path in it starts from the file's folder, and `~` is the home folder.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .doing("read", path)?;
+        let parsed = parse(&bytes).map_err(|cause| format!("{}: {cause}", path.display()));
+        let mut config = parsed.map_err(|message| Error::Invalid(printable(&message)))?;
+        for setting in [&mut config.kernel, &mut config.console].into_iter().flatten() {
+            *setting = resolve(setting, path.parent().unwrap_or(Path::new("")));
+        }
+        Ok(config)
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<Config, String> {
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err("a config file may have at most 1 MiB".into());
+    }
+    let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text")?;
+    let config: Option<Config> =
+        serde_saphyr::from_str(&text).map_err(|error| error.without_snippet().to_string())?;
+    Ok(config.unwrap_or_default())
+}
+
+/// Windows tools write a byte-order mark, and some of them UTF-16.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (pairs, []) => String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok(),
+        _ => None,
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+fn resolve(path: &Path, folder: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.join(path),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Lease, Size};
+
+    #[test]
+    fn yaml_and_json_mean_the_same_however_they_are_saved() {
+        let yaml = "cpus: 2\nmemory: 1 GiB\nlease: none\nsudo: false\n";
+        let expected = Config {
+            cpus: Some(2),
+            memory: Some(Size(1 << 30)),
+            lease: Some(Lease(None)),
+            sudo: Some(false),
+            ..Config::default()
+        };
+        let windows = format!("\u{feff}{}", yaml.replace('\n', "\r\n"));
+        let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let json = r#"{"cpus": 2, "memory": 1073741824, "lease": "none", "sudo": false}"#;
+        for bytes in [yaml.as_bytes(), windows.as_bytes(), &wide, json.as_bytes()] {
+            assert_eq!(parse(bytes).unwrap(), expected);
+        }
+        assert_eq!(parse(b"# nothing yet\n").unwrap(), Config::default());
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        for (text, cause) in [
+            ("cpus: 2\n\nmemroy: 1g\n", "memroy"),
+            ("cpus: 2\n\nmemory: lots\n", "lots"),
+            ("cpus: 2\n\ncpus: 3\n", "cpus"),
+            ("cpus: 2\n\naccel: fast\n", "fast"),
+        ] {
+            let error = parse(text.as_bytes()).unwrap_err();
+            assert!(error.contains(cause) && error.contains("line 3"), "{error}");
+        }
+    }
+
+    #[test]
+    fn paths_start_from_the_files_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("sandbox.yaml");
+        std::fs::write(&path, "kernel: build/my linux\nconsole: ~/console.log\n").unwrap();
+        let config = Config::load(&path).unwrap();
+        assert_eq!(config.kernel.unwrap(), folder.path().join("build/my linux"));
+        assert_eq!(config.console.unwrap(), env::home_dir().unwrap().join("console.log"));
+    }
+}

@@ -1,0 +1,237 @@
+//! What kind of sandbox to start.
+
+mod file;
+mod units;
+
+use std::ops::RangeInclusive;
+use std::path::{self, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use thawbox_snapshot::{BLOCK_PAGES, PAGE, Shape};
+use thawbox_store::IoContext;
+pub use units::{Lease, Size, Time};
+
+use crate::{Error, MemoryBackend};
+
+pub(crate) const DEFAULT_IMAGE: &str = "default";
+const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory: 2 << 30, disk: 10 << 30 };
+const DEFAULT_LEASE: Duration = Duration::from_secs(600);
+const CPUS: RangeInclusive<u32> = 1..=32;
+const MEMORY: RangeInclusive<u64> = 64 << 20..=64 << 30;
+const MAX_NAME: usize = 64;
+
+/// A sandbox's settings. Each has the name of its key in a config file, and `None` stands for its default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// Serves wherever the sandbox's id does.
+    pub name: Option<String>,
+    /// The image to start from.
+    pub image: Option<String>,
+    /// A saved snapshot to start from, which decides the image, the size and the kernel.
+    pub from: Option<String>,
+    /// The number of vCPUs.
+    pub cpus: Option<u32>,
+    /// The size of memory. Only the pages that are touched cost anything.
+    pub memory: Option<Size>,
+    /// The size of the writable disk.
+    pub disk: Option<Size>,
+    /// How long the sandbox lives if it is not used.
+    pub lease: Option<Lease>,
+    /// How long it lives after each use, at least.
+    pub lease_extend: Option<Time>,
+    /// What happens when the lease runs out.
+    pub on_expiry: Option<OnExpiry>,
+    /// Whether commands may gain privileges through sudo and other setuid programs.
+    pub sudo: Option<bool>,
+    /// Whether to boot the kernel, instead of restoring a template.
+    pub cold: Option<bool>,
+    /// An uncompressed ELF kernel to use instead of thawbox's own.
+    pub kernel: Option<PathBuf>,
+    /// More arguments for the kernel.
+    pub kernel_args: Option<String>,
+    /// A file to write the serial console to.
+    pub console: Option<PathBuf>,
+    /// How a restored guest's memory arrives. The default is userfaultfd where that is permitted.
+    pub memory_backend: Option<MemoryBackend>,
+    /// What runs the VM.
+    pub accel: Option<Accel>,
+    /// How long a boot may take.
+    pub boot_timeout: Option<Time>,
+}
+
+/// What happens to a sandbox whose lease runs out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnExpiry {
+    /// It is gone.
+    Remove,
+    /// It is stored, and can be resumed.
+    Pause,
+}
+
+/// What runs a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Accel {
+    /// `Kvm` where that is usable, and otherwise `Emulated`.
+    Auto,
+    /// This machine's hardware virtualization.
+    Kvm,
+    /// The emulated host, which is slow and makes no promise of security.
+    Emulated,
+}
+
+impl Config {
+    /// These settings, with those of `fallback` in the place of each `None`.
+    pub fn or(self, fallback: Self) -> Self {
+        Self {
+            name: self.name.or(fallback.name),
+            image: self.image.or(fallback.image),
+            from: self.from.or(fallback.from),
+            cpus: self.cpus.or(fallback.cpus),
+            memory: self.memory.or(fallback.memory),
+            disk: self.disk.or(fallback.disk),
+            lease: self.lease.or(fallback.lease),
+            lease_extend: self.lease_extend.or(fallback.lease_extend),
+            on_expiry: self.on_expiry.or(fallback.on_expiry),
+            sudo: self.sudo.or(fallback.sudo),
+            cold: self.cold.or(fallback.cold),
+            kernel: self.kernel.or(fallback.kernel),
+            kernel_args: self.kernel_args.or(fallback.kernel_args),
+            console: self.console.or(fallback.console),
+            memory_backend: self.memory_backend.or(fallback.memory_backend),
+            accel: self.accel.or(fallback.accel),
+            boot_timeout: self.boot_timeout.or(fallback.boot_timeout),
+        }
+    }
+
+    /// A copy that is known to be valid, and means the same in any working folder.
+    pub(crate) fn checked(&self) -> Result<Self, Error> {
+        self.name.as_deref().map_or(Ok(()), |name| check_name("sandbox", name))?;
+        if self.name.as_deref().is_some_and(crate::state::is_id) {
+            return Err(Error::Invalid(
+                "a sandbox's name must not look like an id: 12 hexadecimal digits".into(),
+            ));
+        }
+        if let Some(cpus) = self.cpus.filter(|cpus| !CPUS.contains(cpus)) {
+            return Err(Error::Invalid(format!(
+                "cpus must be from {} to {}, not {cpus}",
+                CPUS.start(),
+                CPUS.end()
+            )));
+        }
+        check_size("memory", self.memory, MEMORY)?;
+        check_size("disk", self.disk, thawbox_rootfs::DISK_BYTES)?;
+        if self.lease == Some(Lease(Some(Duration::ZERO))) {
+            return Err(Error::Invalid("a lease of 0 would end at once; for no limit, use `none`".into()));
+        }
+        if self.cold == Some(true) && self.memory_backend.is_some() {
+            return Err(Error::Invalid("a cold start restores nothing, so it has no memory backend".into()));
+        }
+        let absolute = |path: &PathBuf| path::absolute(path).doing("locate", path);
+        let kernel = self.kernel.as_ref().map(absolute).transpose()?;
+        Ok(Self { kernel, console: self.console.as_ref().map(absolute).transpose()?, ..self.clone() })
+    }
+
+    /// The size to boot with.
+    pub(crate) fn shape(&self) -> Shape {
+        self.shape_or(DEFAULT_SHAPE)
+    }
+
+    fn shape_or(&self, default: Shape) -> Shape {
+        let (page, block) = (PAGE as u64, BLOCK_PAGES * PAGE as u64);
+        Shape {
+            cpus: self.cpus.map_or(default.cpus, |cpus| cpus as u8),
+            memory: self.memory.map_or(default.memory, |size| size.0.next_multiple_of(block)),
+            disk: self.disk.map_or(default.disk, |size| size.0.next_multiple_of(page)),
+        }
+    }
+
+    /// Fails if a setting asks for something that a snapshot of this `shape` and `image` has decided otherwise.
+    pub(crate) fn check_against(&self, shape: Shape, image: &str) -> Result<(), Error> {
+        let wanted = self.shape_or(shape);
+        let conflicts = [
+            ("cpus", wanted.cpus != shape.cpus),
+            ("memory", wanted.memory != shape.memory),
+            ("disk", wanted.disk != shape.disk),
+            ("image", self.image.as_ref().is_some_and(|wanted| wanted != image)),
+            ("cold", self.cold == Some(true)),
+            ("kernel", self.kernel.is_some()),
+            ("kernel_args", self.kernel_args.is_some()),
+        ];
+        conflicts.into_iter().find(|(_, conflicts)| *conflicts).map_or(Ok(()), |(key, _)| {
+            Err(Error::Invalid(format!(
+                "{key} cannot be changed when starting from a snapshot, which has its own kernel, the image \
+                 {image:?}, cpus {}, memory {} and disk {}",
+                shape.cpus,
+                Size(shape.memory),
+                Size(shape.disk),
+            )))
+        })
+    }
+
+    /// How long the lease lasts at first, unless it never ends, and how long after each use.
+    pub(crate) fn lease_terms(&self) -> (Option<Duration>, Duration) {
+        let first = self.lease.map_or(Some(DEFAULT_LEASE), |lease| lease.0);
+        (first, self.lease_extend.map_or(DEFAULT_LEASE.min(first.unwrap_or(DEFAULT_LEASE)), |time| time.0))
+    }
+}
+
+fn check_size(key: &str, size: Option<Size>, range: RangeInclusive<u64>) -> Result<(), Error> {
+    size.filter(|size| !range.contains(&size.0)).map_or(Ok(()), |size| {
+        let (least, most) = (Size(*range.start()), Size(*range.end()));
+        Err(Error::Invalid(format!("{key} must be from {least} to {most}, not {size}")))
+    })
+}
+
+/// Names become file names, and appear in listings.
+pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Error> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+    if is_plain && name.starts_with(char::is_alphanumeric) && name.len() <= MAX_NAME {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{name:?} cannot name a {what}: use up to {MAX_NAME} ASCII letters, digits, '_', '.' and '-', \
+         with a letter or digit first"
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_be_a_path_a_flag_or_an_id() {
+        let named = |name: &str| Config { name: Some(name.into()), ..Config::default() }.checked();
+        named("Build_7.x-1").unwrap();
+        for name in ["", "..", "a/b", "-rf", "a:b", "é", "a\n", "0123456789ab", &"x".repeat(65)] {
+            assert!(named(name).is_err(), "{name:?}");
+        }
+    }
+
+    #[test]
+    fn a_use_never_extends_a_lease_by_more_than_its_length_unless_that_is_asked_for() {
+        let terms = |lease: &str, extend: Option<&str>| {
+            let (lease, lease_extend) =
+                (Some(lease.parse().unwrap()), extend.map(|time| time.parse().unwrap()));
+            let (first, extend) = Config { lease, lease_extend, ..Config::default() }.lease_terms();
+            (first.map(|time| time.as_secs()), extend.as_secs())
+        };
+        assert_eq!(terms("5s", None), (Some(5), 5));
+        assert_eq!(terms("1h", None), (Some(3600), 600));
+        assert_eq!(terms("5s", Some("1m")), (Some(5), 60));
+        assert_eq!(terms("none", None).0, None);
+    }
+
+    #[test]
+    fn a_snapshot_accepts_settings_that_agree_with_it() {
+        let shape = Shape { cpus: 2, memory: 102 << 20, disk: 1 << 30 };
+        let config = Config { memory: Some(Size(101 << 20)), ..Config::default() };
+        config.check_against(shape, DEFAULT_IMAGE).unwrap();
+        let error = Config { cpus: Some(1), ..config }.check_against(shape, DEFAULT_IMAGE).unwrap_err();
+        assert!(error.to_string().starts_with("cpus cannot be changed"), "{error}");
+    }
+}

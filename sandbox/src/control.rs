@@ -1,0 +1,48 @@
+//! What clients and a supervisor say to each other on its control socket.
+//!
+//! A connection starts with [`VERSION`] and one [`Call`], which gets one [`Answer`]. A supervisor can outlive
+//! the release that started it, so these types only grow: add variants at the end, and change nothing else.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use thawbox_protocol::agent::Op;
+use thawbox_protocol::monitor::Counters;
+
+pub const VERSION: u16 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Answered with [`Answer::Status`], and later with [`Answer::Ended`]. It is no use of the lease.
+    Watch,
+    /// After [`Answer::Done`], the connection leads to the guest's agent, which has been asked for this.
+    Agent(Op),
+    /// Answered once the VM is gone.
+    Remove,
+    /// Removes the sandbox once this command has ended, and no client is left.
+    RemoveAfter(u32),
+    /// Answered with [`Answer::Saved`].
+    Save,
+    /// Answered once the sandbox is stored and its VM is gone.
+    Pause,
+    /// Answered with [`Answer::Counters`].
+    Counters,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Failed(String),
+    Done,
+    Status {
+        /// The supervisor's process id.
+        pid: u32,
+        /// What is left of the lease, if there is one.
+        lease: Option<Duration>,
+    },
+    /// Why the sandbox has stopped.
+    Ended(String),
+    /// A stored [`crate::state::Record`], whose files are in the home folder.
+    Saved(ByteBuf),
+    Counters(Counters),
+}

@@ -1,0 +1,103 @@
+//! What can go wrong.
+
+use std::io;
+use std::path::PathBuf;
+
+use thawbox_machine::printable;
+use thawbox_protocol::agent::{Failure, FailureKind};
+
+/// Why something could not be done. The message is for a person, and is safe to print on a terminal.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting, a name or a config file is not valid.
+    #[error("{0}")]
+    Invalid(String),
+    /// No sandbox or snapshot has this id or name.
+    #[error("there is no {0} {1:?}")]
+    NotFound(&'static str, String),
+    /// A sandbox or a snapshot already has this name.
+    #[error("there is already a {0} named {1:?}")]
+    NameTaken(&'static str, String),
+    /// The sandbox has to be resumed first.
+    #[error("sandbox {0} is paused: run `thawbox resume {0}`")]
+    Paused(String),
+    /// Only a paused sandbox can be resumed.
+    #[error("sandbox {0} is not paused")]
+    NotPaused(String),
+    /// Another process is still starting the sandbox.
+    #[error("sandbox {0} is still starting")]
+    Starting(String),
+    /// The sandbox has ended, for this reason.
+    #[error("sandbox {0} has stopped: {1}")]
+    Stopped(String, String),
+    /// Hardware virtualization was asked for, and cannot be used for this reason.
+    #[error("cannot use KVM: {0}")]
+    NoKvm(&'static str),
+    /// A program of thawbox's own is missing.
+    #[error("cannot find {}: thawbox and thawbox-vmm must be installed side by side", .0.display())]
+    NotInstalled(PathBuf),
+    /// The guest has no such program.
+    #[error("{0}")]
+    ProgramNotFound(String),
+    /// The guest has the program, but cannot run it.
+    #[error("{0}")]
+    NotExecutable(String),
+    /// The guest refused for another reason.
+    #[error("{0}")]
+    Guest(String),
+    /// The guest has not reported a command's end long after its timeout, so the command may still be running.
+    #[error("the command's time is up, but the guest has stopped answering; remove the sandbox to end it")]
+    Overdue,
+    /// What a supervisor in another process reported.
+    #[error("{0}")]
+    Supervisor(String),
+    /// The system refused.
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+    /// A file, a build, a snapshot or the VM failed.
+    #[error(transparent)]
+    Host(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System(action, cause.into())
+    }
+
+    pub(crate) fn nonsense(peer: &'static str) -> Self {
+        thawbox_machine::Error::Nonsense(peer).into()
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { kind, message }: Failure) -> Self {
+        let message = printable(&message);
+        match kind {
+            FailureKind::ProgramNotFound => Self::ProgramNotFound(message),
+            FailureKind::NotExecutable => Self::NotExecutable(message),
+            _ => Self::Guest(message),
+        }
+    }
+}
+
+/// Keeps the errors of the crates below this one out of its interface.
+macro_rules! host_errors {
+    ($($source:ty),*) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::Host(Box::new(error))
+            }
+        }
+    )*};
+}
+
+host_errors!(
+    thawbox_emulator::Error,
+    thawbox_kernel::Error,
+    thawbox_machine::Error,
+    thawbox_rootfs::Error,
+    thawbox_snapshot::Error,
+    thawbox_store::Error,
+    thawbox_transfer::Error
+);

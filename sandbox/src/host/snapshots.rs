@@ -1,0 +1,127 @@
+//! Saved snapshots, and forks.
+
+use serde::Serialize;
+use thawbox_machine::{Snapshot, unblock};
+use tokio::task::JoinSet;
+
+use super::Host;
+use crate::state::Record;
+use crate::supervisor::detached::{self, Task};
+use crate::{Accel, Config, Error, Sandbox};
+
+/// A line of [`Host::snapshots`].
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct SnapshotInfo {
+    /// Its name.
+    pub name: String,
+    /// When it was saved, as RFC 3339 writes it.
+    pub created: String,
+    /// The name that its image had.
+    pub image: String,
+    /// Its number of vCPUs.
+    pub cpus: u8,
+    /// Its bytes of memory.
+    pub memory: u64,
+    /// Its bytes of disk.
+    pub disk: u64,
+    /// The bytes that saving it added to what its parent had stored.
+    pub size: u64,
+    /// What is known to be wrong with it.
+    pub damage: Option<String>,
+}
+
+impl Host {
+    /// Saves a sandbox's memory, processes and disk under `name`, for [`Config::from`]. The sandbox carries on.
+    pub async fn save(&self, sandbox: &Sandbox, name: &str, replace: bool) -> Result<(), Error> {
+        let (library, name) = (self.library(), name.to_owned());
+        library.check_vacancy(&name, replace)?;
+        let replaced = library.load(&name).ok();
+        let pin = library.pin().await?;
+        let mut record = sandbox.save().await?;
+        record.notes.config = Config { sudo: record.notes.config.sudo, ..Config::default() };
+        unblock(move || library.store(&name, &record, replace)).await?;
+        drop(pin);
+        if let Some(replaced) = replaced {
+            self.unstage(&replaced.manifest).await;
+            self.library().collect_unless_busy();
+        }
+        Ok(())
+    }
+
+    /// Starts `count` copies of a sandbox as it is now, each as [`Self::create`] would, with the original's
+    /// settings and no name. The original carries on. If one of them fails, none is left.
+    pub async fn fork(&self, sandbox: &Sandbox, count: usize) -> Result<Vec<Sandbox>, Error> {
+        let _pin = self.library().pin().await?;
+        let record = sandbox.save().await?;
+        let forks = self.start_forks(&record, count).await;
+        self.unstage(&record.manifest).await;
+        forks
+    }
+
+    async fn start_forks(&self, record: &Record, count: usize) -> Result<Vec<Sandbox>, Error> {
+        let Config { accel, memory_backend, .. } = record.notes.config;
+        let snapshot = Snapshot::open(record.manifest.clone(), &self.library().blobs())?;
+        snapshot.stage(&self.platform(accel.unwrap_or(Accel::Kvm))?, memory_backend).await?;
+        let task = Task::Fork(record.encode()?);
+        let start = |_| {
+            let (host, task) = (self.clone(), task.clone());
+            async move { host.open(&detached::launch(&host, task, "").await?).await }
+        };
+        let (mut forks, mut failure) = (Vec::new(), None);
+        for fork in (0..count).map(start).collect::<JoinSet<_>>().join_all().await {
+            fork.map_or_else(|error| failure = Some(error), |fork| forks.push(fork));
+        }
+        let Some(failure) = failure else { return Ok(forks) };
+        for fork in forks {
+            let _ = fork.remove().await;
+        }
+        Err(failure)
+    }
+
+    /// All saved snapshots, oldest first.
+    pub async fn snapshots(&self) -> Result<Vec<SnapshotInfo>, Error> {
+        self.registry().list()?;
+        let library = self.library();
+        let _pin = library.pin().await?;
+        let describe = |name: String| {
+            let record = match library.load(&name) {
+                Err(Error::NotFound(..)) => return None,
+                Err(error) => {
+                    return Some(SnapshotInfo {
+                        name,
+                        damage: Some(error.to_string()),
+                        ..SnapshotInfo::default()
+                    });
+                }
+                Ok(record) => record,
+            };
+            let (Record { manifest, notes }, shape) = (record.clone(), record.manifest.shape);
+            Some(SnapshotInfo {
+                name,
+                created: notes.created,
+                image: notes.image,
+                cpus: shape.cpus,
+                memory: shape.memory,
+                disk: shape.disk,
+                size: notes.size,
+                damage: Snapshot::open(manifest, &library.blobs()).err().map(|error| error.to_string()),
+            })
+        };
+        let mut snapshots: Vec<_> = library.names()?.into_iter().filter_map(describe).collect();
+        snapshots.sort_by(|left, right| left.created.cmp(&right.created));
+        Ok(snapshots)
+    }
+
+    /// Removes a snapshot, and the files that only it needed. Its children and its running sandboxes stay whole.
+    pub async fn remove_snapshot(&self, name: &str) -> Result<(), Error> {
+        self.registry().list()?;
+        let library = self.library();
+        let record = library.load(name);
+        library.remove(name)?;
+        if let Ok(record) = record {
+            self.unstage(&record.manifest).await;
+        }
+        unblock(move || library.collect()).await
+    }
+}

@@ -1,0 +1,30 @@
+//! Disposable Linux computers, for programs that run on tokio.
+//!
+//! ```no_run
+//! # async fn example() -> Result<(), thawbox_sandbox::Error> {
+//! use thawbox_sandbox::{Command, Config, Host};
+//!
+//! let sandbox = Host::new()?.start(&Config::default()).await?;
+//! let output = sandbox.exec(&Command::new(["python3", "-c", "print(6*7)"])).await?.output().await?;
+//! assert_eq!(output.stdout, b"42\n");
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod config;
+mod control;
+mod error;
+mod host;
+mod state;
+mod supervisor;
+
+pub use client::{Command, Controls, Event, Exit, Output, Process, ProcessInfo, Reason, Sandbox, Stdin};
+pub use config::{Accel, Config, Lease, OnExpiry, Size, Time};
+pub use error::Error;
+pub use host::{Check, Health, Host, SandboxInfo, SnapshotInfo, State};
+pub use supervisor::Start;
+pub use thawbox_kernel::Recipe as KernelRecipe;
+pub use thawbox_machine::printable;
+pub use thawbox_protocol::agent::{Scope, Stream, TerminalSize};
+pub use thawbox_protocol::monitor::{Counters, MemoryBackend};
+pub use thawbox_transfer::Summary as Copied;

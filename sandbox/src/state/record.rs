@@ -1,0 +1,57 @@
+//! The file that stands for a saved snapshot or a paused sandbox.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use thawbox_snapshot::{Kind, Manifest};
+use thawbox_store::IoContext;
+
+use crate::{Config, Error};
+
+/// Its body is the stored manifest and the notes as JSON, to which a later release can add.
+const KIND: Kind = Kind { name: "saved snapshot", magic: *b"THAWSAVE", version: 1 };
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub manifest: Manifest,
+    pub notes: Notes,
+}
+
+/// What the supervisor knows about a snapshot, and the monitor need not.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notes {
+    pub created: String,
+    /// The name that the image had.
+    pub image: String,
+    /// Bytes of the layers that this save added.
+    pub size: u64,
+    /// The settings that a sandbox which starts from it inherits.
+    pub config: Config,
+}
+
+impl Record {
+    pub fn encode(&self) -> Result<Vec<u8>, Error> {
+        let notes =
+            serde_json::to_string(&self.notes).map_err(Error::system("store the sandbox's settings"))?;
+        Ok(KIND.wrap(&(ByteBuf::from(self.manifest.encode()), notes)))
+    }
+
+    /// Checks and reads the stored form, which errors call `what`.
+    pub fn decode(bytes: &[u8], what: &dyn Display) -> Result<Self, Error> {
+        let (manifest, notes): (ByteBuf, String) = KIND.unwrap(bytes, what)?;
+        let notes = serde_json::from_str(&notes)
+            .map_err(|cause| Error::Invalid(format!("{what} was saved by a newer thawbox: {cause}")))?;
+        Ok(Self { manifest: Manifest::decode(&manifest, what)?, notes })
+    }
+
+    /// Reads the record at `path`, if there is one.
+    pub fn read(path: &Path) -> Result<Option<Self>, Error> {
+        match fs::read(path).doing("read", path) {
+            Err(error) if error.is_not_found() => Ok(None),
+            bytes => Self::decode(&bytes?, &path.display()).map(Some),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A supervisor in a process of its own, which outlives its caller.
+//!
+//! The process gets one [`Order`] and sends [`Report`]s, on a socket that is its stdin. Until it has reported
+//! that the sandbox runs, it gives up when its caller goes.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream as BlockingStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use thawbox_protocol::message::asynchronous::{receive, send};
+use thawbox_store::IoContext;
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+
+use super::Origin;
+use crate::state::Record;
+use crate::{Config, Error, Host, Sandbox};
+
+/// It travels as JSON, as settings do everywhere.
+#[derive(Serialize, Deserialize)]
+struct Order {
+    home: PathBuf,
+    cache: PathBuf,
+    task: Task,
+    program: String,
+}
+
+/// An [`Origin`] that can be sent.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Task {
+    Create(Box<Config>),
+    Fork(Vec<u8>),
+    Resume(String),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Report {
+    Progress(String),
+    Running { id: String },
+    Failed(String),
+}
+
+/// Starts a supervisor, and returns its sandbox's id once that is awake. `program` is as for [`super::start`].
+pub async fn launch(host: &Host, task: Task, program: &str) -> Result<String, Error> {
+    let order =
+        Order { home: host.home.clone(), cache: host.cache.folder().into(), task, program: program.into() };
+    let order = serde_json::to_string(&order).map_err(Error::system("pass on the sandbox's settings"))?;
+    let (ours, theirs) = BlockingStream::pair().map_err(Error::system("create a socket pair"))?;
+    let mut command = Command::new(&host.program);
+    command.arg0("thawbox").arg("supervise");
+    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    thawbox_emulator::detach(&mut command);
+    command.status().doing("run", &host.program)?;
+    drop(command);
+
+    let exchange = async {
+        let mut stream = adopt(ours)?;
+        send(&mut stream, &order).await?;
+        loop {
+            match receive(&mut stream).await? {
+                Report::Progress(line) => (host.progress)(&line),
+                Report::Running { id } => return io::Result::Ok(Ok(id)),
+                Report::Failed(message) => return Ok(Err(Error::Supervisor(message))),
+            }
+        }
+    };
+    exchange
+        .await
+        .map_err(|_| Error::Supervisor("the supervisor died while it was starting the sandbox".into()))?
+}
+
+/// The life of the process that [`launch`] starts.
+pub async fn supervise(mut host: Host) -> Result<(), Error> {
+    let by_hand = |_| {
+        Error::Invalid("`thawbox supervise` is started by thawbox, and is not for running by hand".into())
+    };
+    let mut caller =
+        io::stdin().as_fd().try_clone_to_owned().and_then(|stdin| adopt(stdin.into())).map_err(by_hand)?;
+    let order: String = receive(&mut caller).await.map_err(by_hand)?;
+    let Order { home, cache, task, program } =
+        serde_json::from_str(&order).map_err(|cause| by_hand(cause.into()))?;
+    let (progress, mut lines) = mpsc::unbounded_channel();
+    (host.home, host.cache) = (home, thawbox_store::Cache::new(cache));
+    host.progress = Arc::new(move |line| drop(progress.send(line.to_owned())));
+
+    let mut starting = Box::pin(start(&host, task, &program));
+    let started = loop {
+        tokio::select! {
+            biased;
+            Some(line) = lines.recv() => drop(send(&mut caller, &Report::Progress(line)).await),
+            started = &mut starting => break started,
+            _ = caller.read_u8() => return Ok(()),
+        }
+    };
+    while let Ok(line) = lines.try_recv() {
+        let _ = send(&mut caller, &Report::Progress(line)).await;
+    }
+    let report = match &started {
+        Ok(sandbox) => Report::Running { id: sandbox.id().into() },
+        Err(error) => Report::Failed(error.to_string()),
+    };
+    // Whether or not the caller hears this, the sandbox may by now be the only copy of one that was paused.
+    let _ = send(&mut caller, &report).await;
+    if let Some(supervisor) = started?.supervisor() {
+        supervisor.finished().await;
+    }
+    Ok(())
+}
+
+async fn start(host: &Host, task: Task, program: &str) -> Result<Sandbox, Error> {
+    let origin = match task {
+        Task::Create(config) => Origin::Settings(config),
+        Task::Fork(record) => Origin::Fork(Box::new(Record::decode(&record, &"the fork")?)),
+        // It has been woken already, and from here on must not be given up.
+        Task::Resume(key) => return super::start(host, Origin::Paused(key), program).await.map(Sandbox::own),
+    };
+    let sandbox = Sandbox::own(super::start(host, origin, program).await?);
+    sandbox.ping().await?;
+    Ok(sandbox)
+}
+
+fn adopt(socket: BlockingStream) -> io::Result<UnixStream> {
+    socket.peer_addr()?;
+    socket.set_nonblocking(true)?;
+    UnixStream::from_std(socket)
+}

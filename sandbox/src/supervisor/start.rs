@@ -1,0 +1,194 @@
+//! From settings to a running machine.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template};
+use thawbox_protocol::agent::Op;
+use thawbox_protocol::monitor::Preload;
+use thawbox_snapshot::Shape;
+
+use super::Supervisor;
+use crate::config::DEFAULT_IMAGE;
+use crate::state::{self, Entry, Label, Record};
+use crate::{Accel, Config, Error, Host, MemoryBackend};
+
+/// How a sandbox was started.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Start {
+    /// Whether a kernel had to boot first: for this sandbox, or for its template.
+    pub cold: bool,
+    /// How its memory arrives, unless it was booted.
+    pub memory_backend: Option<MemoryBackend>,
+    /// What runs it. It is never [`Accel::Auto`].
+    pub accel: Accel,
+    /// How long it took to find or build the kernel, the image and the template.
+    pub prepare: Duration,
+    /// How long it then took to spawn the monitor, and to restore or boot the guest.
+    pub machine: Duration,
+}
+
+/// What a sandbox starts from.
+pub enum Origin {
+    /// A kernel, a template or a saved snapshot, as the settings say.
+    Settings(Box<Config>),
+    /// A save of another sandbox. Whoever asked for it keeps the library pinned.
+    Fork(Box<Record>),
+    /// The paused sandbox with this id or name.
+    Paused(String),
+}
+
+/// A start that is under way.
+struct Launch<'a> {
+    host: &'a Host,
+    config: Config,
+    platform: Platform,
+    entry: Entry,
+    label: Label,
+    /// The name of the first program that will run, if that is known.
+    program: &'a str,
+    began: Instant,
+}
+
+/// A machine, and when its monitor was asked for.
+struct Started {
+    machine: Machine,
+    template: Option<Template>,
+    asked: Instant,
+}
+
+/// Starts a sandbox that this process supervises. It is woken by the first request to its agent.
+pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Supervisor>, Error> {
+    let began = Instant::now();
+    let launch = |config: Config, shape, image: &str, entry| {
+        Launch::new(host, config, shape, image, entry, program, began)
+    };
+    let (launch, started) = match origin {
+        Origin::Settings(config) if config.from.is_none() => {
+            let config = config.checked()?;
+            let (shape, image) = (config.shape(), config.image.clone().unwrap_or(DEFAULT_IMAGE.into()));
+            let launch = launch(config, shape, &image, None)?;
+            let started = launch.fresh().await?;
+            (launch, started)
+        }
+        Origin::Settings(config) => {
+            let config = config.checked()?;
+            let _pin = host.library().pin().await?;
+            let record = host.library().load(config.from.as_deref().unwrap_or_default())?;
+            let (shape, image) = (record.manifest.shape, &record.notes.image);
+            config.check_against(shape, image)?;
+            let launch = launch(config.or(record.notes.config.clone()), shape, image, None)?;
+            let started = launch.restore(&record).await?;
+            (launch, started)
+        }
+        Origin::Fork(record) => {
+            let config = Config { name: None, console: None, ..record.notes.config.clone() };
+            let launch = launch(config, record.manifest.shape, &record.notes.image, None)?;
+            let started = launch.restore(&record).await?;
+            (launch, started)
+        }
+        Origin::Paused(key) => {
+            let folder = host.registry().find(&key)?;
+            let not_paused = || Error::NotPaused(folder.id.clone());
+            let entry = host.registry().reclaim(&folder)?.ok_or_else(not_paused)?;
+            let _pin = host.library().pin().await?;
+            let record = folder.paused_record()?.ok_or_else(not_paused)?;
+            let config = record.notes.config.clone();
+            let launch = launch(config, record.manifest.shape, &record.notes.image, Some(entry))?;
+            let started = launch.restore(&record).await?;
+            // The record is all there is of the sandbox, until the guest has shown that it runs.
+            started.machine.ask(Op::Ping).await?;
+            host.unstage(&record.manifest).await;
+            launch.entry.clear_paused()?;
+            (launch, started)
+        }
+    };
+    launch.finish(started)
+}
+
+impl<'a> Launch<'a> {
+    fn new(
+        host: &'a Host,
+        mut config: Config,
+        Shape { cpus, memory, disk }: Shape,
+        image: &str,
+        entry: Option<Entry>,
+        program: &'a str,
+        began: Instant,
+    ) -> Result<Self, Error> {
+        let label = Label {
+            name: config.name.clone(),
+            image: image.into(),
+            cpus,
+            memory,
+            disk,
+            created: state::now(),
+        };
+        let entry = entry.map_or_else(|| host.registry().claim(state::new_id()?, &label), Ok)?;
+        let accel = host.choose_accel(config.accel)?;
+        // A fork or a resumed sandbox needs the CPU that this one has.
+        config.accel = Some(accel);
+        Ok(Self { host, platform: host.platform(accel)?, config, entry, label, program, began })
+    }
+
+    fn identity(&self) -> Identity {
+        Identity { hostname: self.entry.folder.id.clone(), sudo: self.config.sudo.unwrap_or(true) }
+    }
+
+    fn console(&self) -> Result<Console, Error> {
+        Ok(self.config.console.as_deref().map(Console::to_file).transpose()?.unwrap_or_default())
+    }
+
+    async fn fresh(&self) -> Result<Started, Error> {
+        let console = self.console()?;
+        let blueprint = self.host.blueprint(&self.config).await?;
+        if self.config.cold == Some(true) {
+            let asked = Instant::now();
+            let machine = blueprint.boot(&self.platform, &self.identity(), &console).await?;
+            return Ok(Started { machine, template: None, asked });
+        }
+        let mut may_rebuild = true;
+        loop {
+            let template = Template::provide(&self.platform, &blueprint, &console).await?;
+            let asked = Instant::now();
+            match self.clone_of(&template.snapshot, &console).await {
+                Ok(machine) => return Ok(Started { machine, template: Some(template), asked }),
+                Err(error) if error.is_bad_snapshot() && may_rebuild => {
+                    (self.platform.progress)(&format!("discarding a template: {error}"));
+                    template.discard();
+                    may_rebuild = false;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// The library must be pinned.
+    async fn restore(&self, record: &Record) -> Result<Started, Error> {
+        let snapshot = Snapshot::open(record.manifest.clone(), &self.host.library().blobs())?;
+        self.entry.set_base(record)?;
+        let asked = Instant::now();
+        Ok(Started { machine: self.clone_of(&snapshot, &self.console()?).await?, template: None, asked })
+    }
+
+    async fn clone_of(
+        &self,
+        snapshot: &Snapshot,
+        console: &Console,
+    ) -> Result<Machine, thawbox_machine::Error> {
+        let preload = Preload::For(self.program.into());
+        snapshot.restore(&self.platform, self.config.memory_backend, preload, &self.identity(), console).await
+    }
+
+    fn finish(self, Started { machine, template, asked }: Started) -> Result<Arc<Supervisor>, Error> {
+        let start = Start {
+            cold: machine.backend.is_none() || template.as_ref().is_some_and(|template| template.is_new),
+            memory_backend: machine.backend,
+            accel: self.config.accel.unwrap_or(Accel::Kvm),
+            prepare: asked - self.began,
+            machine: asked.elapsed(),
+        };
+        Supervisor::spawn(self.host, self.config, self.label.image, self.entry, machine, template, start)
+    }
+}
