@@ -2,6 +2,7 @@
 
 mod args;
 mod attach;
+mod bench;
 mod copy;
 mod emulate;
 mod listings;
@@ -65,6 +66,7 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         }
         Action::Exec { exec, id, command } => return run::exec(&host, &id, &exec, &command.argv).await,
         Action::Attach { interactive, id, pid } => return run::attach(&host, &id, pid, interactive).await,
+        Action::Bench(options) => return bench::bench(&host, options).await,
         Action::Emulate(options) => return emulate::emulate(&host, options).await,
         Action::Doctor(format) => return listings::checks(&host.check().await, format),
         Action::Rm { ids } => return Ok(each(&ids, async |id| host.remove(id).await).await),

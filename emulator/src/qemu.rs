@@ -18,8 +18,8 @@ use crate::kernel::{self, Bundle};
 use crate::{Error, process, programs, scratch, tsc};
 
 /// Told that string instructions are fast, software copies with `rep movsb`, which QEMU runs a byte at a
-/// time. A fifth level of page tables would only lengthen each walk.
-const CPU: &str = "max,erms=off,fsrm=off,la57=off";
+/// time. A fifth level of page tables would only lengthen each walk. Guests have no use for protection keys.
+const CPU: &str = "max,erms=off,fsrm=off,la57=off,pku=off";
 const MAX_MEMORY_MIB: u64 = 16 << 10;
 /// How many commands at once can have a mount of the root to themselves. Each mount takes a device.
 const VIEWS: usize = 12;

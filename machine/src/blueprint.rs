@@ -59,6 +59,17 @@ impl Blueprint {
         identity: &Identity,
         console: &Console,
     ) -> Result<Machine, Error> {
+        let machine = self.power_on(platform, identity, console).await?;
+        machine.monitor.wait_for_boot(self.patience).await.map(|()| machine)
+    }
+
+    /// Starts a machine, and waits for nothing that it does.
+    pub async fn power_on(
+        &self,
+        platform: &Platform,
+        identity: &Identity,
+        console: &Console,
+    ) -> Result<Machine, Error> {
         let (cache, progress, shape) = (platform.cache.clone(), platform.progress.clone(), self.shape);
         let parts = move || {
             Ok::<_, Error>((
@@ -80,7 +91,6 @@ impl Blueprint {
         let (monitor, Answer::Started { .. }) = Monitor::start(platform, &job, console).await? else {
             return Err(Error::Nonsense("monitor"));
         };
-        monitor.wait_for_boot(self.patience).await?;
         Machine::new(monitor, None, unborn, identity)
     }
 

@@ -21,7 +21,7 @@ pub use machine::{Identity, Machine};
 pub use monitor::Monitor;
 pub use platform::{Platform, hardware_refusal};
 pub use snapshot::Snapshot;
-pub use template::Template;
+pub use template::{REHEARSALS, SETTLING_TIME, Template};
 
 /// Receives one line for a person about each step of a slow job.
 pub type Reporter = Arc<dyn Fn(&str) + Send + Sync>;

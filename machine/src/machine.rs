@@ -6,7 +6,8 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use thawbox_protocol::agent::{self, Op, Reply, Request, Wake};
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::asynchronous::{receive, send};
-use thawbox_protocol::monitor::MemoryBackend;
+use thawbox_protocol::monitor::{Answer, Command, MemoryBackend};
+use thawbox_snapshot::WorkingSet;
 use thawbox_store::Blobs;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -83,7 +84,21 @@ impl Machine {
         self.save(blobs).await
     }
 
-    pub(crate) async fn save(&self, blobs: &Blobs) -> Result<Snapshot, Error> {
+    /// The pages that a guest has touched since it was restored for recording, as the set for `program`.
+    pub async fn working_set(&self, program: &str) -> Result<WorkingSet, Error> {
+        match self.monitor.ask_paused(Command::WorkingSet).await? {
+            Answer::WorkingSet { read, written, image } => Ok(WorkingSet {
+                program: program.into(),
+                read: read.into(),
+                written: written.into(),
+                image: image.into(),
+            }),
+            _ => Err(Error::Nonsense("monitor")),
+        }
+    }
+
+    /// As [`Self::freeze_and_save`], for a guest that runs no command.
+    pub async fn save(&self, blobs: &Blobs) -> Result<Snapshot, Error> {
         let mut parent = self.parent.lock().await;
         *parent = crate::save::save(&self.monitor, &parent, blobs).await?;
         Ok(parent.clone())

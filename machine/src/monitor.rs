@@ -34,6 +34,8 @@ pub struct Monitor {
 struct News {
     /// The guest's agent has called.
     booted: bool,
+    /// The guest has written to its console.
+    has_spoken: bool,
     /// The process is gone, for this reason.
     end: Option<Failure>,
 }
@@ -71,9 +73,17 @@ impl Monitor {
 
     /// Waits for a freshly booted guest's agent.
     pub async fn wait_for_boot(&self, patience: Duration) -> Result<(), Error> {
+        self.wait_for(|news| news.booted, patience).await
+    }
+
+    /// Waits for the guest's first line on its console.
+    pub async fn wait_for_console(&self, patience: Duration) -> Result<(), Error> {
+        self.wait_for(|news| news.has_spoken, patience).await
+    }
+
+    async fn wait_for(&self, event: fn(&News) -> bool, patience: Duration) -> Result<(), Error> {
         let mut news = self.news.clone();
-        let booted = async { news.wait_for(|news| news.booted).await.is_ok() };
-        match timeout(patience, booted).await {
+        match timeout(patience, async { news.wait_for(event).await.is_ok() }).await {
             Ok(true) => Ok(()),
             Ok(false) => Err(self.stopped().await),
             Err(_) => Err(Error::BootTimeout { waited: patience, console: self.console.epilogue() }),
@@ -169,7 +179,8 @@ async fn accept(link: &Link, console: &Console, news: &watch::Sender<News>) -> O
     while let Some((port, mut channel)) = link.accept().await {
         match port {
             CONSOLE_PORT if recording.is_none() => {
-                recording = Some(tokio::spawn(console.clone().record(channel)))
+                recording = Some(tokio::spawn(console.clone().record(channel)));
+                news.send_modify(|news| news.has_spoken = true);
             }
             FAILURE_PORT if failure.is_none() => {
                 failure = receive(&mut channel).await.ok();

@@ -6,8 +6,8 @@ use std::io::Write;
 use std::time::Duration;
 
 use thawbox_protocol::agent::{Bytes, Exec, Op, Reply};
-use thawbox_protocol::monitor::{Answer, Command, Job, Preload};
-use thawbox_snapshot::{Manifest, WorkingSet};
+use thawbox_protocol::monitor::{Job, Preload};
+use thawbox_snapshot::Manifest;
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::time::timeout;
 
@@ -16,10 +16,10 @@ use crate::{Blueprint, Console, Error, Identity, Machine, Monitor, Platform, Sna
 const KIND: &str = "template";
 /// Commands that run before a template is saved, so that the guest's caches hold what they need, and again
 /// in a clone, to record a working set for the programs whose names begin as given.
-const REHEARSALS: [(&str, &[&str]); 2] =
+pub const REHEARSALS: [(&str, &[&str]); 2] =
     [("", &["sh", "-c", "/bin/echo ready"]), ("python", &["python3", "-c", "print('ready')"])];
 /// Lets the guest finish the work that its last command left to timers, so that no clone has to.
-const SETTLING_TIME: Duration = Duration::from_millis(300);
+pub const SETTLING_TIME: Duration = Duration::from_millis(300);
 
 /// A template in the cache.
 pub struct Template {
@@ -105,7 +105,7 @@ async fn build(platform: &Platform, blueprint: &Blueprint, console: &Console) ->
     for (program, argv) in rehearsals {
         let clone = snapshot.restore(platform, None, Preload::Record, &identity, console).await?;
         rehearse(&clone, argv, blueprint.patience).await?;
-        working_sets.push(working_set(&clone, program).await?);
+        working_sets.push(clone.working_set(program).await?);
     }
     // Without userfaultfd, the recording had to stage the unfinished template.
     Monitor::errand(platform, &Job::Unstage(snapshot.manifest.encode().into())).await?;
@@ -128,17 +128,4 @@ async fn rehearse(machine: &Machine, argv: &[&str], patience: Duration) -> Resul
         }
     };
     timeout(patience, run).await.map_err(|_| Error::Unresponsive(patience))?
-}
-
-async fn working_set(machine: &Machine, program: &str) -> Result<WorkingSet, Error> {
-    let Answer::WorkingSet { read, written, image } = machine.monitor.ask_paused(Command::WorkingSet).await?
-    else {
-        return Err(Error::Nonsense("monitor"));
-    };
-    Ok(WorkingSet {
-        program: program.into(),
-        read: read.into(),
-        written: written.into(),
-        image: image.into(),
-    })
 }

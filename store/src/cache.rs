@@ -113,22 +113,43 @@ impl Cache {
         Ok(BuildLock { _file: file, work: path.with_extension("work") })
     }
 
+    /// Copies a product from `other`, with the entries that lead to it.
+    pub fn import(&self, other: &Self, product: &Digest) -> Result<(), Error> {
+        if self.blobs().open(product).is_err() {
+            self.blobs().add_copy(&other.blobs().path(product))?;
+        }
+        for (kind, links) in other.kinds() {
+            let matching = links.iter().filter(|link| target_of(&link.path()) == Some(*product));
+            for key in matching.filter_map(|link| Digest::parse(link.file_name().to_str()?)) {
+                self.set(&kind, &key, product)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each folder's name and content.
+    fn kinds(&self) -> impl Iterator<Item = (String, Vec<DirEntry>)> {
+        let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+        list(&self.folder).filter_map(move |kind| {
+            Some((kind.file_name().into_string().ok()?, list(&kind.path()).collect()))
+        })
+    }
+
     /// Forgets all but the newest entries of each kind, and removes the files that no entry needs.
     /// `needs` gets an entry's kind and product, and returns the other files that this refers to.
     pub fn prune(&self, needs: impl Fn(&str, &Digest) -> BTreeSet<Digest>) {
         let mut needed = BTreeSet::new();
-        for kind in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            let links = fs::read_dir(kind.path()).into_iter().flatten().flatten();
+        for (kind, links) in self.kinds() {
             let dated =
                 |link: DirEntry| Some((link.metadata().ok()?.mtime(), target_of(&link.path())?, link.path()));
-            let mut entries: Vec<_> = links.filter_map(dated).collect();
+            let mut entries: Vec<_> = links.into_iter().filter_map(dated).collect();
             entries.sort();
             for (_, _, link) in entries.drain(..entries.len().saturating_sub(MAX_ENTRIES)) {
                 let _ = fs::remove_file(link.with_extension("lock"));
                 let _ = fs::remove_file(link);
             }
             for (_, product, _) in entries {
-                needed.extend(needs(&kind.file_name().to_string_lossy(), &product));
+                needed.extend(needs(&kind, &product));
                 needed.insert(product);
             }
         }

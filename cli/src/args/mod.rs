@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 pub use exec::ExecOptions;
-pub use sandbox::SandboxOptions;
+pub use sandbox::{SandboxOptions, word};
 
 const EXIT_CODES: &str = "Exit status: the command's own; 128+N for signal N; 124 timeout; \
     125 thawbox itself failed; 126 not executable; 127 not found.";
@@ -127,6 +127,8 @@ pub enum Action {
     /// Save, list and remove snapshots
     #[command(subcommand)]
     Snapshot(SnapshotAction),
+    /// Measure starts, saves, transfers and memory, alone or beside Firecracker
+    Bench(crate::bench::BenchOptions),
     /// Run a command on the emulated host, which has KVM and sees this machine's files
     Emulate(Emulate),
     #[command(hide = true)]

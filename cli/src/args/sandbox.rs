@@ -95,6 +95,6 @@ impl SandboxOptions {
 }
 
 /// Reads a flag's value as a config file's would be.
-fn word<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+pub fn word<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     T::deserialize(StrDeserializer::new(text))
 }

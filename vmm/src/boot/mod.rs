@@ -26,8 +26,6 @@ use crate::vcpu;
 /// x86's `COMMAND_LINE_SIZE`, less the NUL.
 const MAX_ARGUMENTS: usize = 2047;
 const E820_RAM: u32 = 1;
-/// Linux makes `/dev/pmem0` of such a range, with no device to emulate.
-const E820_PERSISTENT: u32 = 12;
 
 pub fn boot(job: &Boot, link: &Link) -> Result<Machine, Error> {
     layout::check(&Shape { cpus: job.cpus, memory: job.memory, disk: job.disk })?;
@@ -89,13 +87,12 @@ fn parameters(space: &AddressSpace, initramfs: Range<u64>) -> boot_params {
     parameters.hdr.ramdisk_size = (initramfs.end - initramfs.start) as u32;
 
     let high = layout::banks(layout::HIGH_MEMORY / PAGE_BYTES..space.ram.mapping().pages());
-    let mut map = vec![(0..layout::MP_TABLE, E820_RAM)];
-    map.extend(high.map(|bank| (bank.address..bank.address + bank.bytes(), E820_RAM)));
-    map.push((space.image_range(0..space.image.pages()), E820_PERSISTENT));
+    let mut map = Vec::from_iter(std::iter::once(0..layout::MP_TABLE));
+    map.extend(high.map(|bank| bank.address..bank.address + bank.bytes()));
     parameters.e820_entries = map.len() as u8;
-    for (index, (range, r#type)) in map.into_iter().enumerate() {
+    for (index, range) in map.into_iter().enumerate() {
         parameters.e820_table[index] =
-            boot_e820_entry { addr: range.start, size: range.end - range.start, r#type };
+            boot_e820_entry { addr: range.start, size: range.end - range.start, r#type: E820_RAM };
     }
     parameters
 }

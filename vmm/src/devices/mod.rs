@@ -2,6 +2,7 @@
 
 mod balloon;
 mod block;
+mod pmem;
 mod serial;
 mod signals;
 mod virtio;
@@ -53,10 +54,11 @@ impl Devices {
     ) -> Result<Self, Error> {
         let disk = Overlay::open(disk_bytes, &storage.disk_layers, storage.scratch.as_ref())?;
         let disk = Arc::new(Mutex::new(disk));
-        let list: [Box<dyn Device>; 3] = [
+        let list: [Box<dyn Device>; 4] = [
             Box::new(vsock::Vsock::new(link.clone())),
             Box::new(block::Block::new(Arc::clone(&disk))),
             Box::new(balloon::Balloon::new(&space.ram)),
+            Box::new(pmem::Pmem { image: space.image_range(0..space.image.pages()) }),
         ];
         if saved.is_some_and(|saved| saved.virtio.len() != list.len()) {
             return Err(Error::BadState("devices"));

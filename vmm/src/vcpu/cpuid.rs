@@ -74,6 +74,12 @@ fn mask(leaf: &Leaf) -> Leaf {
     leaf
 }
 
+/// The kinds of state that XSAVE can hold, as the bits of XCR0.
+pub fn saved_state(supported: &[Leaf]) -> u64 {
+    let leaf = supported.iter().find(|leaf| (leaf.function, leaf.index) == (0xd, 0));
+    leaf.map_or(1, |leaf| u64::from(leaf.edx) << 32 | u64::from(leaf.eax))
+}
+
 /// The leaves for vCPU `id` of `count`.
 pub fn for_vcpu(supported: &[Leaf], id: u32, count: u32) -> Vec<Leaf> {
     let ids = count.next_power_of_two();

@@ -21,6 +21,7 @@ pub fn reset(kvm: &Kvm, vcpus: &[VcpuFd]) -> Result<(), Error> {
     for (id, vcpu) in (0..).zip(vcpus) {
         cpuid::set(vcpu, &cpuid::for_vcpu(&supported, id, vcpus.len() as u32))?;
         state::set_firmware_msrs(vcpu)?;
+        state::enable_saved_state(vcpu, cpuid::saved_state(&supported))?;
     }
     Ok(())
 }

@@ -122,6 +122,14 @@ pub fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
     write_msrs(vcpu, &[(MISC_ENABLE, misc | 1), (MTRR_DEFAULT_TYPE, 1 << 11 | 6)])
 }
 
+/// Sets XCR0 as Linux will. Under QEMU's emulation KVM never learns of the guest's own XSETBV, and the guest
+/// would have to do without AVX.
+pub fn enable_saved_state(vcpu: &VcpuFd, kinds: u64) -> Result<(), Error> {
+    let mut registers = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
+    registers.xcrs[0].value = kinds;
+    vcpu.set_xcrs(&registers).host("set a vCPU's XCR0")
+}
+
 /// `None` if the MSR is zero or missing. KVM stops a batch at the first that is missing, so each goes alone.
 fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
     let mut batch = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;

@@ -1,0 +1,60 @@
+//! The probe guest under Firecracker.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Instant;
+
+use serde_json::json;
+use thawbox_machine::Blueprint;
+use tokio::io::AsyncReadExt;
+
+use super::process::{Place, Process};
+use crate::Error;
+use crate::report::Sample;
+
+/// A snapshot of the probe, with no device but the serial port.
+pub struct ProbePeer {
+    program: PathBuf,
+    parent: PathBuf,
+    original: Place,
+}
+
+impl ProbePeer {
+    pub async fn prepare(program: &Path, blueprint: &Blueprint, parent: &Path) -> Result<Self, Error> {
+        let place = Place::new(parent)?;
+        place.configure(&json!({
+            "boot-source": { "kernel_image_path": blueprint.kernel.path },
+            "machine-config": { "vcpu_count": 1, "mem_size_mib": blueprint.shape.memory >> 20 },
+            "drives": [],
+        }))?;
+        let mut process = place.spawn(program, Stdio::piped())?;
+        first_output(&mut process).await?;
+        // A full pipe would keep the vCPU from pausing.
+        if let Some(mut serial) = process.child.stdout.take() {
+            tokio::spawn(async move { tokio::io::copy(&mut serial, &mut tokio::io::sink()).await });
+        }
+        process.save("Full").await?;
+        process.end().await?;
+        Ok(Self { program: program.into(), parent: parent.into(), original: process.place })
+    }
+
+    pub async fn time_restore(&self) -> Result<[Sample; 1], Error> {
+        let (place, began) = (Place::new(&self.parent)?, Instant::now());
+        let mut process = place.spawn(&self.program, Stdio::piped())?;
+        process.send_load(&self.original.path(""), false).await?;
+        let mut serial = process.child.stdout.take().expect("it is piped");
+        let spoken = tokio::select! {
+            biased;
+            byte = serial.read_u8() => byte,
+            answer = process.confirm() => answer.map(|()| serial.read_u8())?.await,
+        };
+        let sample = Sample::time(began.elapsed(), &[]);
+        process.explain(spoken)?;
+        process.end().await.map(|()| [sample])
+    }
+}
+
+async fn first_output(process: &mut Process) -> Result<(), Error> {
+    let byte = process.child.stdout.as_mut().expect("it is piped").read_u8().await;
+    process.explain(byte).map(drop)
+}

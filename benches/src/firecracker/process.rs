@@ -1,0 +1,171 @@
+//! One Firecracker process, with no jailer, no seccomp filter and no log.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::fs::inotify;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use thawbox_store::IoContext;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe::Receiver;
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+use crate::Error;
+
+const API: &str = "api";
+const CONFIG: &str = "config.json";
+const STDERR: &str = "stderr";
+const START_PATIENCE: Duration = Duration::from_secs(60);
+
+/// A folder for one process, in which everything is ready so that none of it is timed.
+pub struct Place {
+    folder: TempDir,
+    handle: File,
+    /// An inotify descriptor, which reads as a pipe does.
+    watch: Receiver,
+    stderr: File,
+}
+
+pub struct Process {
+    pub child: Child,
+    pub place: Place,
+    api: Option<BufReader<UnixStream>>,
+}
+
+impl Place {
+    pub fn new(parent: &Path) -> Result<Self, Error> {
+        let prepare = || {
+            let folder = TempDir::new_in(parent)?;
+            let (handle, stderr) = (File::open(folder.path())?, File::create(folder.path().join(STDERR))?);
+            let watch = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+            inotify::add_watch(&watch, folder.path(), inotify::WatchFlags::CREATE)?;
+            io::Result::Ok(Self { folder, handle, watch: Receiver::from_owned_fd_unchecked(watch)?, stderr })
+        };
+        Ok(prepare().doing("create a folder in", parent)?)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// A path that is short enough for a socket.
+    pub fn socket(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
+    }
+
+    /// Has the process boot at once with this configuration.
+    pub fn configure(&self, config: &Value) -> Result<(), Error> {
+        Ok(fs::write(self.path(CONFIG), config.to_string()).doing("write", self.path(CONFIG))?)
+    }
+
+    /// `serial` gets the guest's console.
+    pub fn spawn(self, program: &Path, serial: Stdio) -> Result<Process, Error> {
+        let mut command = Command::new(program);
+        command.args(["--no-seccomp", "--level", "off", "--api-sock", API]);
+        if self.path(CONFIG).exists() {
+            command.args(["--config-file", CONFIG]);
+        }
+        let stderr = self.stderr.try_clone().doing("open", self.path(STDERR))?;
+        command.current_dir(self.folder.path()).stdin(Stdio::null()).stdout(serial).stderr(stderr);
+        let child = command.env_clear().kill_on_drop(true).spawn().doing("run", program)?;
+        Ok(Process { child, place: self, api: None })
+    }
+
+    /// Waits on the folder rather than polling, which would take the processor from Firecracker.
+    async fn connect(&mut self) -> io::Result<UnixStream> {
+        loop {
+            match UnixStream::connect(self.socket(API)).await {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    self.watch.read_buf(&mut Vec::with_capacity(1024)).await?;
+                }
+                // It has bound the socket, and is about to listen.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                    std::thread::yield_now();
+                    tokio::task::yield_now().await;
+                }
+                connected => return connected,
+            }
+        }
+    }
+}
+
+impl Process {
+    /// Sends a request, and does not wait for its answer.
+    pub async fn send(&mut self, method: &str, path: &str, body: &Value) -> Result<(), Error> {
+        let body = body.to_string();
+        let request = format!("{method} {path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        let sent = async { self.api().await?.write_all(request.as_bytes()).await }.await;
+        self.explain(sent)
+    }
+
+    /// Waits for the answer to a request.
+    pub async fn confirm(&mut self) -> Result<(), Error> {
+        let answer = async {
+            let (api, mut head) = (self.api().await?, String::new());
+            while !head.ends_with("\r\n\r\n") && api.read_line(&mut head).await? > 0 {}
+            if head.starts_with("HTTP/1.1 204") {
+                return Ok(());
+            }
+            let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+            let mut body = String::new();
+            api.take(length.unwrap_or(0)).read_to_string(&mut body).await?;
+            Err(io::Error::other(body))
+        };
+        let answer = answer.await;
+        self.explain(answer)
+    }
+
+    pub async fn call(&mut self, method: &str, path: &str, body: &Value) -> Result<(), Error> {
+        self.send(method, path, body).await?;
+        self.confirm().await
+    }
+
+    /// Asks it to map the snapshot in `folder` and resume it.
+    pub async fn send_load(&mut self, folder: &Path, track_dirty_pages: bool) -> Result<(), Error> {
+        let body = json!({
+            "snapshot_path": folder.join("state"),
+            "mem_backend": { "backend_type": "File", "backend_path": folder.join("memory") },
+            "track_dirty_pages": track_dirty_pages,
+            "huge_pages": "None",
+            "resume_vm": true,
+        });
+        self.send("PUT", "/snapshot/load", &body).await
+    }
+
+    /// Pauses it, and saves a `Full` or a `Diff` snapshot in its folder. Firecracker syncs both files.
+    pub async fn save(&mut self, kind: &str) -> Result<(), Error> {
+        self.call("PATCH", "/vm", &json!({ "state": "Paused" })).await?;
+        let body = json!({ "snapshot_type": kind, "snapshot_path": "state", "mem_file_path": "memory" });
+        self.call("PUT", "/snapshot/create", &body).await
+    }
+
+    /// Kills it, and waits until it is gone.
+    pub async fn end(&mut self) -> Result<(), Error> {
+        self.child.kill().await.map_err(Error::system("end Firecracker"))
+    }
+
+    /// Adds what Firecracker has said to an error.
+    pub fn explain<T>(&self, result: io::Result<T>) -> Result<T, Error> {
+        let said = || fs::read_to_string(self.place.path(STDERR)).unwrap_or_default();
+        result.map_err(|cause| Error::Firecracker(format!("{cause}\n{}", said()).trim().to_owned()))
+    }
+
+    async fn api(&mut self) -> io::Result<&mut BufReader<UnixStream>> {
+        let api = match self.api.take() {
+            Some(api) => api,
+            None => tokio::select! {
+                biased;
+                stream = timeout(START_PATIENCE, self.place.connect()) => BufReader::new(stream??),
+                status = self.child.wait() => return Err(io::Error::other(status?.to_string())),
+            },
+        };
+        Ok(self.api.insert(api))
+    }
+}

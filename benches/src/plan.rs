@@ -1,0 +1,110 @@
+//! What to measure.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use thawbox_sandbox::Config;
+
+use crate::Error;
+
+/// The first two are what templates record working sets for. The third they have never seen.
+const USUAL_COMMANDS: [&[&str]; 3] = [ECHO, &["python3", "-c", "print('ready')"], &["git", "--version"]];
+pub(crate) const ECHO: &[&str] = &["echo", "ready"];
+
+/// What to measure.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// The kind of sandbox.
+    pub config: Config,
+    /// The scenarios to run.
+    pub scenarios: Vec<Scenario>,
+    /// How many rounds count, after one that does not.
+    pub runs: usize,
+    /// How many sandboxes start at once in [`Scenario::Concurrent`].
+    pub concurrency: usize,
+    /// A command to time instead of the usual three, unless it is empty.
+    pub command: Vec<String>,
+    /// Firecracker's program, to compare with.
+    pub firecracker: Option<PathBuf>,
+}
+
+/// One kind of measurement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scenario {
+    /// A restore through userfaultfd, to the command's first output.
+    Warm,
+    /// The same, from a mapped file.
+    File,
+    /// A boot, to the command's first output.
+    Cold,
+    /// A restore after the snapshot and the image have left the host's memory.
+    Uncached,
+    /// Many restores at once.
+    Concurrent,
+    /// Restores with 256 MiB and with 4 GiB of memory.
+    Size,
+    /// A command's round trip in a running sandbox.
+    Exec,
+    /// A file's way in and out.
+    Stream,
+    /// A save after 32 MiB have been dirtied.
+    Save,
+    /// A fork, until the copy is awake.
+    Fork,
+    /// A removal, until the monitor is gone.
+    Teardown,
+    /// The host's memory for each idle sandbox.
+    Memory,
+    /// The monitor's own share of a restore, on this machine's `/dev/kvm`.
+    Native,
+}
+
+impl Scenario {
+    /// Every scenario.
+    pub const ALL: [Self; 13] = [
+        Self::Warm,
+        Self::File,
+        Self::Cold,
+        Self::Uncached,
+        Self::Concurrent,
+        Self::Size,
+        Self::Exec,
+        Self::Stream,
+        Self::Save,
+        Self::Fork,
+        Self::Teardown,
+        Self::Memory,
+        Self::Native,
+    ];
+
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Plan {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let Config { name, from, cold, memory_backend, console, .. } = &self.config;
+        let refused = [
+            (name.is_some(), "name"),
+            (from.is_some(), "snapshot to start from"),
+            (console.is_some(), "console"),
+            (*cold == Some(true), "--cold; use --scenario cold"),
+            (memory_backend.is_some(), "memory backend; use --scenario warm or file"),
+        ];
+        refused.into_iter().find(|(is_set, _)| *is_set).map_or(Ok(()), |(_, what)| Err(Error::Setting(what)))
+    }
+
+    /// The commands that starts are timed with. Scenarios that need only one take the first.
+    pub(crate) fn commands(&self) -> Vec<Vec<String>> {
+        match self.command.is_empty() {
+            true => USUAL_COMMANDS.map(owned).into(),
+            false => vec![self.command.clone()],
+        }
+    }
+}
+
+pub(crate) fn owned(argv: &[&str]) -> Vec<String> {
+    argv.iter().map(|argument| (*argument).to_owned()).collect()
+}

@@ -1,0 +1,133 @@
+//! From the request for a sandbox to its command's first output.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Instant;
+
+use futures_util::future::try_join_all;
+use rustix::fs::{Advice, fadvise};
+use thawbox_machine::{Console, Monitor, Template};
+use thawbox_protocol::monitor::Job;
+use thawbox_sandbox::{Command, Config, MemoryBackend, Process, Sandbox, Size};
+use thawbox_store::IoContext;
+
+use super::{Bench, finish, first_output};
+use crate::report::{Sample, Subject, Unit};
+use crate::rounds::Rounds;
+use crate::{Error, Row, Scenario};
+
+const SIZES: [Size; 2] = [Size(256 << 20), Size(4 << 30)];
+
+impl Bench<'_> {
+    pub(super) async fn starts(&self) -> Result<Vec<Row>, Error> {
+        let (commands, progress) = (self.plan.commands(), &*self.platform.progress);
+        let variant = |change: &dyn Fn(&mut Config)| {
+            let mut config = self.config.clone();
+            change(&mut config);
+            config
+        };
+        let uffd = variant(&|config| config.memory_backend = Some(MemoryBackend::Uffd));
+        let file = variant(&|config| config.memory_backend = Some(MemoryBackend::File));
+        let cold = variant(&|config| config.cold = Some(true));
+        let sized = SIZES.map(|size| (size.to_string(), variant(&|config| config.memory = Some(size))));
+        let (argv, count) = (&commands[0], self.plan.concurrency);
+        let [mut warm, mut boots, mut uncached, mut crowds, mut sizes] = [(); 5].map(|()| Rounds::default());
+
+        for argv in &commands {
+            let case = &argv.join(" ");
+            let ours = |scenario| (scenario, Subject::Thawbox, case.as_str());
+            let theirs = |scenario| (scenario, Subject::Firecracker, case.as_str());
+            for (scenario, config) in [(Scenario::Warm, &uffd), (Scenario::File, &file)] {
+                if self.wants(scenario) {
+                    warm.add(ours(scenario), Unit::Milliseconds, move || self.start(config, argv, 1));
+                }
+            }
+            if self.wants(Scenario::Cold) {
+                boots.add(ours(Scenario::Cold), Unit::Milliseconds, || self.start(&cold, argv, 1));
+            }
+            if self.wants(Scenario::Uncached) {
+                uncached.add(ours(Scenario::Uncached), Unit::Milliseconds, || async {
+                    self.evict_template().await?;
+                    self.start(&self.config, argv, 1).await
+                });
+            }
+            let Some(peer) = &self.peer else { continue };
+            if self.wants(Scenario::Warm) || self.wants(Scenario::File) {
+                warm.add(theirs(Scenario::File), Unit::Milliseconds, || peer.time_restores(argv, 1));
+            }
+            if self.wants(Scenario::Cold) {
+                boots.add(theirs(Scenario::Cold), Unit::Milliseconds, || peer.time_boot(argv));
+            }
+            if self.wants(Scenario::Uncached) {
+                uncached.add(theirs(Scenario::Uncached), Unit::Milliseconds, || async {
+                    peer.files().iter().try_for_each(|path| evict(path))?;
+                    peer.time_restores(argv, 1).await
+                });
+            }
+        }
+
+        if self.wants(Scenario::Concurrent) {
+            let case = format!("{count} at once");
+            let row = |subject| (Scenario::Concurrent, subject, case.as_str());
+            crowds.add(row(Subject::Thawbox), Unit::Milliseconds, || self.start(&self.config, argv, count));
+            if let Some(peer) = &self.peer {
+                crowds.add(row(Subject::Firecracker), Unit::Milliseconds, || peer.time_restores(argv, count));
+            }
+        }
+        for (case, config) in sized.iter().filter(|_| self.wants(Scenario::Size)) {
+            sizes.add((Scenario::Size, Subject::Thawbox, case), Unit::Milliseconds, || {
+                self.start(config, argv, 1)
+            });
+        }
+
+        let mut rows = Vec::new();
+        for rounds in [warm, boots, uncached, crowds, sizes] {
+            rows.extend(rounds.run(self.plan.runs, progress).await?);
+        }
+        Ok(rows)
+    }
+
+    /// Starts `count` sandboxes at once, and removes none until all have answered.
+    async fn start(&self, config: &Config, argv: &[String], count: usize) -> Result<Vec<Sample>, Error> {
+        let (command, began) = (Command::new(argv), Instant::now());
+        let started = try_join_all((0..count).map(|_| self.start_one(config, &command, began))).await?;
+        let mut samples = Vec::new();
+        for (mut sample, sandbox, process) in started {
+            finish(process, argv).await?;
+            sample.counters = Some(sandbox.counters().await?);
+            sandbox.remove().await?;
+            samples.push(sample);
+        }
+        Ok(samples)
+    }
+
+    async fn start_one(
+        &self,
+        config: &Config,
+        command: &Command,
+        began: Instant,
+    ) -> Result<(Sample, Sandbox, Process), Error> {
+        let (sandbox, mut process) = self.host.run(config, command).await?;
+        let total = first_output(&mut process).await? - began;
+        let start = sandbox.start().expect("this process supervises it");
+        let guest = total.saturating_sub(start.prepare + start.machine);
+        let sample =
+            Sample::time(total, &[("prepare", start.prepare), ("machine", start.machine), ("guest", guest)]);
+        Ok((sample, sandbox, process))
+    }
+
+    /// Takes the template's staged pages, its layers and its image out of the host's memory.
+    pub(super) async fn evict_template(&self) -> Result<(), Error> {
+        let blueprint = self.host.blueprint(&self.config).await?;
+        let manifest =
+            Template::provide(&self.platform, &blueprint, &Console::default()).await?.snapshot.manifest;
+        Monitor::errand(&self.platform, &Job::Unstage(manifest.encode().into())).await?;
+        manifest.files().try_for_each(|digest| evict(&self.platform.cache.blobs().path(digest)))
+    }
+}
+
+fn evict(path: &Path) -> Result<(), Error> {
+    let file = File::open(path).doing("open", path)?;
+    file.sync_all().doing("sync", path)?;
+    Ok(fadvise(&file, 0, None, Advice::DontNeed).doing("evict", path)?)
+}

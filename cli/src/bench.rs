@@ -1,0 +1,71 @@
+//! `bench`.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{self, PathBuf};
+
+use anyhow::Context;
+use clap::Args;
+use thawbox_bench::{Plan, Scenario};
+use thawbox_sandbox::Host;
+
+use crate::args::{Format, SandboxOptions, word};
+use crate::signals::Signals;
+use crate::stdio::print_line;
+
+#[derive(Args)]
+pub struct BenchOptions {
+    /// Any of warm, file, cold, uncached, concurrent, size, exec, stream, save, fork, teardown, memory and
+    /// native, with commas between [default: all]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = word::<Scenario>)]
+    scenario: Vec<Scenario>,
+    /// How many samples of each measurement to take
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    /// How many sandboxes start at once in the concurrent scenario
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u8).range(1..=64))]
+    concurrency: u8,
+    /// Firecracker's program, to measure side by side
+    #[arg(long, value_name = "PATH")]
+    firecracker: Option<PathBuf>,
+    /// Also draw the times in this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+    #[arg(long, hide = true)]
+    inside: Option<String>,
+    /// A command to time instead of echo, python3 and git
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    command: Vec<String>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+}
+
+pub async fn bench(host: &Host, options: BenchOptions) -> anyhow::Result<u8> {
+    if let Some(order) = &options.inside {
+        print_line(&thawbox_bench::run_inside(host, order).await?)?;
+        return Ok(0);
+    }
+    let plan = Plan {
+        config: options.sandbox.into_config()?,
+        scenarios: if options.scenario.is_empty() { Scenario::ALL.into() } else { options.scenario },
+        runs: options.runs.into(),
+        concurrency: options.concurrency.into(),
+        command: options.command,
+        firecracker: options.firecracker.map(path::absolute).transpose()?,
+    };
+    // A bad path is found before the minutes that the measurements take.
+    let create =
+        |path: PathBuf| File::create(&path).with_context(|| format!("cannot create {}", path.display()));
+    let chart = options.svg.map(create).transpose()?;
+    let report = match Signals::catch()?.interrupt(thawbox_bench::run(host, plan)).await {
+        Ok(report) => report?,
+        Err(status) => return Ok(status),
+    };
+    if let Some(mut file) = chart {
+        file.write_all(report.chart().as_bytes()).context("cannot write the chart")?;
+    }
+    print_line(&if options.format.json { format!("{:#}", report.json()) } else { report.table()? })?;
+    Ok(0)
+}
