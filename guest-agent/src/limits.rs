@@ -15,7 +15,7 @@ const MIB: u64 = 1 << 20;
 const PROCESS_BYTES: u64 = 128 << 10;
 const MOST_PROCESSES: u64 = 16384;
 
-const SYSCTLS: [(&str, &str); 12] = [
+const SYSCTLS: [(&str, &str); 13] = [
     // These three scale with memory. The commands' cgroup should be what refuses, or the agent is refused too.
     ("kernel/threads-max", "65536"),
     ("fs/file-max", "1048576"),
@@ -25,6 +25,8 @@ const SYSCTLS: [(&str, &str); 12] = [
     ("net/ipv4/ip_unprivileged_port_start", "0"),
     ("net/ipv4/ping_group_range", "0 2147483647"),
     ("vm/max_map_count", "1048576"),
+    // Runtimes reserve far more than they use. Memory then runs out in one way only, which is reported.
+    ("vm/overcommit_memory", "1"),
     // A table of all processes on the console would take seconds.
     ("vm/oom_dump_tasks", "0"),
     // Each of these would wake an idle guest.

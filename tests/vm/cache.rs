@@ -15,12 +15,11 @@ fn a_template_is_built_once_rebuilt_if_damaged_and_not_needed_by_snapshots() {
 }
 
 fn race_to_build(host: &Host) {
-    let reports = ["a", "b", "c"];
-    let runs = reports.map(|report| host.call(&format!("run {SMALL} --report {report} -- echo ok")).start());
-    for run in runs {
-        assert_eq!(run.exits(0).text(), "ok\n");
-    }
-    let builders = reports.iter().filter(|report| host.json(report)["start"] == "cold");
+    let runs = [(); 3].map(|()| host.call(&format!("run {SMALL} -- echo ok")).start());
+    let outcomes = runs.map(|run| run.exits(0));
+    assert!(outcomes.iter().all(|outcome| outcome.text() == "ok\n"));
+    let builders =
+        outcomes.iter().filter(|outcome| String::from_utf8_lossy(&outcome.stderr).contains("booting once"));
     assert_eq!(builders.count(), 1);
     assert_eq!(store::products(&host.cache().join("template")).len(), 1);
 }

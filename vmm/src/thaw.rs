@@ -39,7 +39,7 @@ pub fn restore(job: &Restore, link: &Link) -> Result<(Machine, MemoryBackend), E
 pub fn stage(job: &Restore) -> Result<(), Error> {
     let (manifest, state) = decode(&job.manifest)?;
     let kvm = open_kvm()?;
-    state.vcpus.iter().try_for_each(|vcpu| vcpu.check_host(&kvm))?;
+    state.vcpus.iter().take(1).try_for_each(|vcpu| vcpu.check_host(&kvm))?;
     let extent = extent_for(choose_pager(job.backend)?.as_ref());
     Ok(shared_stage()?.prepare(&manifest, extent, &mut Stack::open(&job.memory_layers)?)?)
 }

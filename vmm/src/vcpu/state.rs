@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cpuid;
 use crate::error::{Error, HostContext};
+use crate::machine::create_vm;
 
 const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
@@ -83,7 +84,11 @@ impl VcpuState {
 
     /// Fails if this host cannot run the vCPU. It is too slow for every restore.
     pub fn check_host(&self, kvm: &Kvm) -> Result<(), Error> {
-        cpuid::check(&self.cpuid, &cpuid::supported(kvm)?)
+        // Some kinds of KVM give a vCPU more features than they list, so a new vCPU is asked.
+        let sample = create_vm(kvm)?.create_vcpu(0).host("create a vCPU")?;
+        cpuid::set(&sample, &cpuid::supported(kvm)?)?;
+        let offered = sample.get_cpuid2(KVM_MAX_CPUID_ENTRIES).host("read a vCPU's features")?;
+        cpuid::check(&self.cpuid, offered.as_slice())
     }
 
     /// KVM checks each part against those before it, so the order matters.
