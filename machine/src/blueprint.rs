@@ -16,6 +16,8 @@ use crate::{Console, Error, Identity, Machine, Monitor, Platform, Snapshot, unbl
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Each byte on the console is an exit.
     "quiet",
+    // The guest keeps time by kvm-clock, so there is no need to wake it twice a second to check the TSC.
+    "tsc=nowatchdog",
     // No device needs bounce buffers, which would take 64 MiB of a guest with memory above 4 GiB.
     "swiotlb=noforce",
     // The monitor frees memory in blocks of 2 MiB.

@@ -3,14 +3,12 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use thawbox_protocol::link::Channel;
-use thawbox_store::IoContext;
 use tokio::io::AsyncReadExt;
 
-use crate::{Error, printable, unblock};
+use crate::{printable, unblock};
 
 const TAIL_BYTES: usize = 8 << 10;
 const TAIL_LINES: usize = 40;
@@ -25,9 +23,9 @@ pub struct Console {
 }
 
 impl Console {
-    /// A console that replaces the content of the file at `path`.
-    pub fn to_file(path: &Path) -> Result<Self, Error> {
-        Ok(Self { file: Some(Arc::new(File::create(path).doing("create", path)?)), ..Self::default() })
+    /// A console that is copied to `file`.
+    pub fn writing_to(file: File) -> Self {
+        Self { file: Some(Arc::new(file)), ..Self::default() }
     }
 
     /// The console of another guest, which shares the file.

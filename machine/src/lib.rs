@@ -20,8 +20,9 @@ pub use error::{Error, printable};
 pub use machine::{Identity, Machine};
 pub use monitor::Monitor;
 pub use platform::{Platform, hardware_refusal};
+pub use save::After;
 pub use snapshot::Snapshot;
-pub use template::{REHEARSALS, SETTLING_TIME, Template};
+pub use template::{REHEARSALS, Template};
 
 /// Receives one line for a person about each step of a slow job.
 pub type Reporter = Arc<dyn Fn(&str) + Send + Sync>;

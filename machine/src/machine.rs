@@ -12,7 +12,7 @@ use thawbox_store::Blobs;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::{Error, Monitor, Snapshot, printable};
+use crate::{After, Error, Monitor, Snapshot, printable};
 
 /// How long the agent may take over an operation that is quick unless the guest is wedged.
 const AGENT_PATIENCE: Duration = Duration::from_secs(120);
@@ -75,15 +75,6 @@ impl Machine {
         }
     }
 
-    /// Stores what has changed since the last save in `blobs`, which also gets whatever else the snapshot
-    /// needs. The commands are left frozen, as they are in the snapshot, until [`Op::Thaw`].
-    ///
-    /// It must not be cancelled. If it fails, the next save still has all the changes.
-    pub async fn freeze_and_save(&self, blobs: &Blobs) -> Result<Snapshot, Error> {
-        self.ask(Op::Freeze).await?;
-        self.save(blobs).await
-    }
-
     /// The pages that a guest has touched since it was restored for recording, as the set for `program`.
     pub async fn working_set(&self, program: &str) -> Result<WorkingSet, Error> {
         match self.monitor.ask_paused(Command::WorkingSet).await? {
@@ -97,10 +88,11 @@ impl Machine {
         }
     }
 
-    /// As [`Self::freeze_and_save`], for a guest that runs no command.
-    pub async fn save(&self, blobs: &Blobs) -> Result<Snapshot, Error> {
+    /// Stores what has changed since the last save in `blobs`, which also gets whatever else the snapshot
+    /// needs. It must not be cancelled. If it fails, the next save still has all the changes.
+    pub async fn save(&self, blobs: &Blobs, after: After) -> Result<Snapshot, Error> {
         let mut parent = self.parent.lock().await;
-        *parent = crate::save::save(&self.monitor, &parent, blobs).await?;
+        *parent = crate::save::save(&self.monitor, &parent, blobs, after).await?;
         Ok(parent.clone())
     }
 }

@@ -109,6 +109,20 @@ impl Monitor {
         self.explain(exchange.await).await
     }
 
+    /// Lets a guest that stayed paused after a save run again.
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.order(&[Command::Resume]).await
+    }
+
+    /// Sends commands that have no answer.
+    pub(crate) async fn order(&self, commands: &[Command]) -> Result<(), Error> {
+        let mut control = self.control().await;
+        for command in commands {
+            self.explain(send(&mut *control, command).await).await?;
+        }
+        Ok(())
+    }
+
     /// The sole use of the control channel.
     pub(crate) async fn control(&self) -> OwnedMutexGuard<Channel> {
         Arc::clone(&self.control).lock_owned().await

@@ -11,7 +11,7 @@ use thawbox_emulator::{Emulator, SCRATCH_FOLDER, immutable_path};
 use thawbox_protocol::agent::{self, Op, Reply, Request};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::HostPath;
-use thawbox_store::{Blob, Cache, Digest, IoContext};
+use thawbox_store::{Blob, Cache, Digest, IoContext, create_private};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
@@ -94,6 +94,8 @@ impl Platform {
     }
 
     fn spawn_native(&self) -> Result<(UnixStream, Option<Child>), Error> {
+        // It may have been cleared, and the guest's writes go there.
+        create_private(self.cache.folder())?;
         let connect = || {
             let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
             ours.set_nonblocking(true)?;

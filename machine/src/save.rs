@@ -14,9 +14,23 @@ use crate::{Error, Monitor, Snapshot, unblock};
 /// A longer chain is merged into one layer, since each layer costs a descriptor and a little time.
 const MAX_LAYERS: usize = 64;
 
-pub(crate) async fn save(monitor: &Monitor, parent: &Snapshot, blobs: &Blobs) -> Result<Snapshot, Error> {
+/// What a guest does once it has been saved, or has failed to be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum After {
+    /// It runs again, as soon as its pages have been sent.
+    Resume,
+    /// It waits for [`Monitor::resume`].
+    Stay,
+}
+
+pub(crate) async fn save(
+    monitor: &Monitor,
+    parent: &Snapshot,
+    blobs: &Blobs,
+    after: After,
+) -> Result<Snapshot, Error> {
     let (control, parent, blobs) = (monitor.control().await, parent.clone(), blobs.clone());
-    match unblock(move || save_child(&control, &parent, &blobs)).await {
+    match unblock(move || save_child(&control, &parent, &blobs, after)).await {
         Ok(saved) => saved,
         Err(broken) => {
             // Nothing more that this monitor says could be understood.
@@ -26,13 +40,16 @@ pub(crate) async fn save(monitor: &Monitor, parent: &Snapshot, blobs: &Blobs) ->
     }
 }
 
-/// The outer error is the channel's. After the inner one, the guest is running as before.
+/// The outer error is the channel's. After the inner one, the guest is unharmed.
 fn save_child(
     mut control: &Channel,
     parent: &Snapshot,
     blobs: &Blobs,
+    after: After,
 ) -> io::Result<Result<Snapshot, Error>> {
-    for command in [Command::Pause, Command::Save, Command::Resume] {
+    for command in
+        [Command::Pause, Command::Save].into_iter().chain((after == After::Resume).then_some(Command::Resume))
+    {
         message::send(&mut control, &command)?;
     }
     let mut writers = Writers::new(blobs, parent.manifest.shape);

@@ -6,20 +6,21 @@ use std::io::Write;
 use std::time::Duration;
 
 use thawbox_protocol::agent::{Bytes, Exec, Op, Reply};
-use thawbox_protocol::monitor::{Job, Preload};
-use thawbox_snapshot::Manifest;
+use thawbox_protocol::monitor::{Command, Job, Preload};
+use thawbox_snapshot::{Manifest, WorkingSet};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::time::timeout;
 
-use crate::{Blueprint, Console, Error, Identity, Machine, Monitor, Platform, Snapshot, unblock};
+use crate::{After, Blueprint, Console, Error, Identity, Machine, Monitor, Platform, Snapshot, unblock};
 
 const KIND: &str = "template";
 /// Commands that run before a template is saved, so that the guest's caches hold what they need, and again
 /// in a clone, to record a working set for the programs whose names begin as given.
 pub const REHEARSALS: [(&str, &[&str]); 2] =
     [("", &["sh", "-c", "/bin/echo ready"]), ("python", &["python3", "-c", "print('ready')"])];
-/// Lets the guest finish the work that its last command left to timers, so that no clone has to.
-pub const SETTLING_TIME: Duration = Duration::from_millis(300);
+/// A booted guest has work left to timers, which every clone would repeat. Above all, it reports its free memory
+/// in up to 17 passes, two seconds apart. So its clock is moved on this often, by this much, with this pause.
+const AGEING: (u32, Duration, Duration) = (24, Duration::from_millis(2500), Duration::from_millis(5));
 
 /// A template in the cache.
 pub struct Template {
@@ -97,20 +98,49 @@ async fn build(platform: &Platform, blueprint: &Blueprint, console: &Console) ->
         }
     }
     original.ask(Op::Settle).await?;
-    tokio::time::sleep(SETTLING_TIME).await;
-    let mut snapshot = original.save(&platform.cache.blobs()).await?;
+    age(&original).await?;
+    let mut snapshot = original.save(&platform.cache.blobs(), After::Stay).await?;
     drop(original);
 
     let mut working_sets = Vec::new();
-    for (program, argv) in rehearsals {
+    for &(program, argv) in &rehearsals {
         let clone = snapshot.restore(platform, None, Preload::Record, &identity, console).await?;
         rehearse(&clone, argv, blueprint.patience).await?;
         working_sets.push(clone.working_set(program).await?);
     }
-    // Without userfaultfd, the recording had to stage the unfinished template.
-    Monitor::errand(platform, &Job::Unstage(snapshot.manifest.encode().into())).await?;
-    snapshot.manifest.working_sets = working_sets;
+    revise(platform, &mut snapshot, working_sets.clone()).await?;
+
+    // A recording cannot see a write that is undone again, and a guest at full speed allocates other pages.
+    for (set, (program, argv)) in working_sets.iter_mut().zip(rehearsals) {
+        let clone =
+            snapshot.restore(platform, None, Preload::Review(program.into()), &identity, console).await?;
+        rehearse(&clone, argv, blueprint.patience).await?;
+        clone.working_set(program).await?.written.runs().for_each(|run| set.written.add(run));
+    }
+    revise(platform, &mut snapshot, working_sets).await?;
     Ok(snapshot)
+}
+
+async fn age(machine: &Machine) -> Result<(), Error> {
+    let (steps, leap, pause) = AGEING;
+    for _ in 0..steps {
+        machine.monitor.order(&[Command::Pause, Command::SkipTime(leap), Command::Resume]).await?;
+        // However slow the guest is, it gets time for its timers in proportion.
+        for _ in 0..2 {
+            tokio::time::sleep(pause).await;
+            machine.ask(Op::Ping).await?;
+        }
+    }
+    machine.ask(Op::Settle).await?;
+    tokio::time::sleep(steps * pause).await;
+    Ok(())
+}
+
+/// Replaces the working sets, and drops what was staged for the old ones.
+async fn revise(platform: &Platform, snapshot: &mut Snapshot, sets: Vec<WorkingSet>) -> Result<(), Error> {
+    Monitor::errand(platform, &Job::Unstage(snapshot.manifest.encode().into())).await?;
+    snapshot.manifest.working_sets = sets;
+    Ok(())
 }
 
 /// Runs a command to its end, and tells whether it could be started.

@@ -45,6 +45,11 @@ pub fn receive_body(reader: &mut impl Read) -> io::Result<Vec<u8>> {
     Ok(body)
 }
 
+/// Whether `bytes` start with a whole message.
+pub fn is_whole(bytes: &[u8]) -> bool {
+    bytes.split_first_chunk().is_some_and(|(prefix, rest)| u32::from_le_bytes(*prefix) as usize <= rest.len())
+}
+
 fn body_buffer(prefix: [u8; PREFIX]) -> io::Result<Vec<u8>> {
     Ok(vec![0; checked_length(u32::from_le_bytes(prefix) as usize)?])
 }

@@ -8,6 +8,7 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -117,6 +118,8 @@ pub enum Preload {
     For(String),
     /// Nothing, so that [`Command::WorkingSet`] can tell what the guest touches.
     Record,
+    /// As `For`, but with no huge pages, so that [`Command::WorkingSet`] can tell what else the guest writes.
+    Review(String),
 }
 
 /// An order to a running monitor.
@@ -135,6 +138,8 @@ pub enum Command {
     Counters,
     /// Answered by a paused machine with [`Answer::WorkingSet`].
     WorkingSet,
+    /// Moves a paused machine's clock on, so that its timers fire. It has no answer.
+    SkipTime(Duration),
 }
 
 /// What the monitor sends on the control channel.

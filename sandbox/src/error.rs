@@ -28,6 +28,9 @@ pub enum Error {
     /// Another process is still starting the sandbox.
     #[error("sandbox {0} is still starting")]
     Starting(String),
+    /// The sandbox's supervisor exists, but says nothing.
+    #[error("the process that supervises sandbox {0} does not answer; it may have been stopped with Ctrl-Z")]
+    Unresponsive(String),
     /// The sandbox has ended, for this reason.
     #[error("sandbox {0} has stopped: {1}")]
     Stopped(String, String),

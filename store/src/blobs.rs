@@ -14,10 +14,7 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::{AtFlags, CWD, linkat};
 
 use crate::draft::sync_parent;
-use crate::{Digest, Draft, Error, IoContext, create_private, shared_memory_folder};
-
-/// How many earlier checks of one mapped file are remembered.
-const MAX_STAMPS: usize = 15;
+use crate::{Digest, Draft, Error, IoContext, checked, create_private};
 
 /// A folder of content-addressed files.
 #[derive(Clone, Debug)]
@@ -89,7 +86,8 @@ impl Blobs {
         }
         create_private(&self.folder)?;
         let source = format!("/proc/self/fd/{}", blob.file.as_raw_fd());
-        if linkat(CWD, &source, CWD, &path, AtFlags::SYMLINK_FOLLOW).is_ok() {
+        let link = || linkat(CWD, &source, CWD, &path, AtFlags::SYMLINK_FOLLOW);
+        if checked::rename(&blob.digest, &blob.file, link).is_ok() {
             return sync_parent(&path);
         }
         let draft = self.draft()?;
@@ -103,16 +101,10 @@ impl Blobs {
     /// through once after each boot of the host, and again whenever its inode has changed.
     pub fn open_for_mapping(&self, digest: &Digest) -> Result<Blob, Error> {
         let blob = self.open(digest)?;
-        let metadata = blob.file.metadata().doing("inspect", &blob.path)?;
-        let folder = shared_memory_folder()?.join("checked");
-        let (note, stamp) = (folder.join(digest.to_string()), Digest::of_inode(&metadata).0);
-        let mut stamps = fs::read(&note).unwrap_or_default();
-        if !stamps.as_chunks().0.contains(&stamp) {
+        if !checked::is_checked(digest, &blob.file) {
             // Breaking the seal of a damaged file makes every other user of it notice too.
             check_content(&blob).inspect_err(|_| drop(blob.file.set_modified(SystemTime::now())))?;
-            // One file can have copies in several folders. Without the note, the check is only repeated.
-            stamps.truncate(MAX_STAMPS * stamp.len());
-            let _ = Draft::write_whole(&note, &[&stamp[..], &stamps].concat());
+            checked::set_checked(digest, &blob.file);
         }
         Ok(blob)
     }
@@ -143,9 +135,11 @@ impl Blobs {
     pub fn retain(&self, keep: impl Fn(&Digest) -> bool) -> Result<(), Error> {
         Draft::sweep(&self.folder);
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().and_then(Digest::parse).is_some_and(|digest| !keep(&digest)) {
-                fs::remove_file(entry.path()).doing("remove", entry.path())?;
-            }
+            let digest = entry.file_name().to_str().and_then(Digest::parse);
+            let Some(digest) = digest.filter(|digest| !keep(digest)) else { continue };
+            let remove = || fs::remove_file(entry.path()).doing("remove", entry.path());
+            File::open(entry.path())
+                .map_or_else(|_| remove(), |file| checked::rename(&digest, &file, remove))?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod blobs;
 mod cache;
+mod checked;
 mod digest;
 mod draft;
 mod folders;

@@ -51,6 +51,7 @@ pub fn serve(machine: Machine, mut control: &Channel) -> Result<(), Error> {
                 machine.space.ram.keep();
                 machine.devices.disk().keep();
             }
+            (Command::SkipTime(time), true) => machine.skip_time(time)?,
             (Command::Counters, true) => send(control, &Answer::Counters(machine.counters()?))?,
             (Command::WorkingSet, true) => {
                 let (read, written) = machine.space.ram.touched()?;

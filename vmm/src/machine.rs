@@ -1,6 +1,7 @@
 //! The whole machine: how it is put together, paused and saved.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip,
@@ -112,6 +113,14 @@ impl Machine {
             clock: vm.get_clock().host("read the guest's clock")?.clock,
             irqchips: IRQCHIPS.into_iter().map(irqchip).collect::<Result<_, _>>()?,
         }))
+    }
+
+    /// The vCPUs must be paused.
+    pub fn skip_time(&self, time: Duration) -> Result<(), Error> {
+        let clock =
+            self.vm.get_clock().host("read the guest's clock")?.clock.saturating_add(time.as_nanos() as u64);
+        self.vm.set_clock(&kvm_clock_data { clock, ..Default::default() }).host("set the guest's clock")?;
+        self.vcpus.expire_timers()
     }
 
     /// The vCPUs must be paused.

@@ -29,7 +29,9 @@ pub fn restore(job: &Restore, link: &Link) -> Result<(Machine, MemoryBackend), E
     let (chassis, devices) = Chassis::new(&open_kvm()?, space, manifest.shape.cpus, attach)?;
     chassis.restore(&state)?;
     let working_set = match &job.preload {
-        Preload::For(program) => manifest.working_set_for(program).cloned().unwrap_or_default(),
+        Preload::For(program) | Preload::Review(program) => {
+            manifest.working_set_for(program).cloned().unwrap_or_default()
+        }
         Preload::Record => WorkingSet::default(),
     };
     Ok((chassis.start(devices, move |vcpu| preload(space, &working_set, vcpu))?, backend))
@@ -78,9 +80,8 @@ fn map_memory(
     pager: Option<Pager>,
 ) -> Result<&'static AddressSpace, Error> {
     let (bytes, image) = (manifest.shape.memory, job.storage.image.as_ref());
-    let recording = matches!(job.preload, Preload::Record);
     match pager {
-        Some(pager) if recording => {
+        Some(pager) if matches!(job.preload, Preload::Record) => {
             let ram = Memory::restore_slowly(bytes, pager, Stack::open(&job.memory_layers)?, fail)?;
             AddressSpace::new(ram, page_image(image)?)
         }
@@ -89,7 +90,7 @@ fn map_memory(
                 shared_stage()?.open(manifest, extent_for(pager.as_ref())).ok_or(Error::NotStaged)?;
             let source = pager.map(|pager| Stack::open(&job.memory_layers).map(|stack| (pager, stack)));
             let ram = Memory::restore(bytes, &staged, source.transpose()?, fail)?;
-            if recording {
+            if !matches!(job.preload, Preload::For(_)) {
                 ram.refuse_huge_pages();
             }
             AddressSpace::new(ram, map_image(image)?)

@@ -7,13 +7,13 @@ mod process;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::try_join_all;
 pub use probe::ProbePeer;
 use process::{Place, Process};
 use serde_json::{Value, json};
-use thawbox_machine::{Blueprint, Platform, REHEARSALS, SETTLING_TIME};
+use thawbox_machine::{Blueprint, Platform, REHEARSALS};
 use thawbox_protocol::agent::{self, Bytes, Exec, Op, Reply, Request, Wake};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_sandbox::Exit;
@@ -26,6 +26,8 @@ use crate::Error;
 use crate::plan::{ECHO, owned};
 use crate::report::Sample;
 
+/// Lets the guest go idle. It has no free memory to report, since it has no balloon.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
 const DISK: &str = "disk";
 const VSOCK: &str = "vsock";
 
@@ -105,14 +107,11 @@ impl Peer {
         Ok(samples)
     }
 
-    /// Times a diff snapshot after `argv` has run, until the guest runs again. It does not cover the disk.
+    /// Times a diff snapshot after `argv` has run.
     pub async fn time_diff(&self, argv: &[String]) -> Result<[Sample; 1], Error> {
         let mut process = self.restore(self.place_for_restore()?, true).await?;
         run(&process, argv, 1).await?;
-        let began = Instant::now();
-        process.save("Diff").await?;
-        process.call("PATCH", "/vm", &json!({ "state": "Resumed" })).await?;
-        let sample = Sample::time(began.elapsed(), &[]);
+        let sample = process.time_diff().await?;
         process.end().await.map(|()| [sample])
     }
 

@@ -21,14 +21,7 @@ pub struct ProbePeer {
 
 impl ProbePeer {
     pub async fn prepare(program: &Path, blueprint: &Blueprint, parent: &Path) -> Result<Self, Error> {
-        let place = Place::new(parent)?;
-        place.configure(&json!({
-            "boot-source": { "kernel_image_path": blueprint.kernel.path },
-            "machine-config": { "vcpu_count": 1, "mem_size_mib": blueprint.shape.memory >> 20 },
-            "drives": [],
-        }))?;
-        let mut process = place.spawn(program, Stdio::piped())?;
-        first_output(&mut process).await?;
+        let mut process = boot(program, blueprint, parent, false).await?;
         // A full pipe would keep the vCPU from pausing.
         if let Some(mut serial) = process.child.stdout.take() {
             tokio::spawn(async move { tokio::io::copy(&mut serial, &mut tokio::io::sink()).await });
@@ -52,9 +45,23 @@ impl ProbePeer {
         process.explain(spoken)?;
         process.end().await.map(|()| [sample])
     }
+
+    pub async fn time_diff(&self, blueprint: &Blueprint) -> Result<[Sample; 1], Error> {
+        let mut process = boot(&self.program, blueprint, &self.parent, true).await?;
+        let sample = process.time_diff().await?;
+        process.end().await.map(|()| [sample])
+    }
 }
 
-async fn first_output(process: &mut Process) -> Result<(), Error> {
+/// Returns once the guest has written to its console.
+async fn boot(program: &Path, blueprint: &Blueprint, parent: &Path, track: bool) -> Result<Process, Error> {
+    let place = Place::new(parent)?;
+    place.configure(&json!({
+        "boot-source": { "kernel_image_path": blueprint.kernel.path },
+        "machine-config": { "vcpu_count": 1, "mem_size_mib": blueprint.shape.memory >> 20, "track_dirty_pages": track },
+        "drives": [],
+    }))?;
+    let mut process = place.spawn(program, Stdio::piped())?;
     let byte = process.child.stdout.as_mut().expect("it is piped").read_u8().await;
-    process.explain(byte).map(drop)
+    process.explain(byte).map(|_| process)
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::fs::inotify;
 use serde_json::{Value, json};
@@ -18,6 +18,7 @@ use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use crate::Error;
+use crate::report::Sample;
 
 const API: &str = "api";
 const CONFIG: &str = "config.json";
@@ -144,6 +145,14 @@ impl Process {
         self.call("PATCH", "/vm", &json!({ "state": "Paused" })).await?;
         let body = json!({ "snapshot_type": kind, "snapshot_path": "state", "mem_file_path": "memory" });
         self.call("PUT", "/snapshot/create", &body).await
+    }
+
+    /// Times a diff snapshot, until the guest runs again. It does not cover the disk.
+    pub async fn time_diff(&mut self) -> Result<Sample, Error> {
+        let began = Instant::now();
+        self.save("Diff").await?;
+        self.call("PATCH", "/vm", &json!({ "state": "Resumed" })).await?;
+        Ok(Sample::time(began.elapsed(), &[]))
     }
 
     /// Kills it, and waits until it is gone.

@@ -1,16 +1,18 @@
-//! A monitor's own share of a restore: from its spawn to the first output of a guest that does nothing else.
+//! A monitor's own share of a restore, from its spawn to the guest's first output, and of a save.
 //!
-//! The guest is three instructions, so it also runs on a `/dev/kvm` that cannot boot Linux.
+//! The guests are a few instructions, so they also run on a `/dev/kvm` that cannot boot Linux.
 
 use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use thawbox_machine::{Blueprint, Console, Identity, Machine, Monitor, Platform, Snapshot};
+use tempfile::TempDir;
+use thawbox_machine::{After, Blueprint, Console, Identity, Machine, Monitor, Platform, Snapshot};
 use thawbox_protocol::monitor::{Job, Preload};
 use thawbox_sandbox::{Accel, Host};
 use thawbox_snapshot::Shape;
-use thawbox_store::{Cache, IoContext};
+use thawbox_store::{Blobs, Cache, Draft, IoContext};
 
 use crate::firecracker::ProbePeer;
 use crate::report::{Sample, Subject, Unit};
@@ -18,9 +20,14 @@ use crate::rounds::Rounds;
 use crate::{Error, Plan, Row, Scenario};
 
 pub const SHAPE: Shape = Shape { cpus: 1, memory: 256 << 20, disk: 16 << 20 };
-const CASE: &str = "probe guest";
+const CASE: &str = "restore";
+const SAVE_CASE: &str = "save, 32 MiB dirtied";
 /// `mov dx, 0x3f8; mov al, '\n'; again: out dx, al; jmp again`
-const CODE: [u8; 9] = [0x66, 0xba, 0xf8, 0x03, 0xb0, 0x0a, 0xee, 0xeb, 0xfd];
+const TALKER: &[u8] = b"\x66\xba\xf8\x03\xb0\x0a\xee\xeb\xfd";
+/// `mov edi, 32 MiB; again: mov [rdi], edi; add edi, 4096; cmp edi, 64 MiB; jb again`,
+/// and then `mov dx, 0x3f8; mov al, '\n'; out dx, al; hlt`
+const DIRTIER: &[u8] = b"\xbf\0\0\0\x02\x89\x3f\x81\xc7\0\x10\0\0\x81\xff\0\0\0\x04\x72\xf0\
+    \x66\xba\xf8\x03\xb0\x0a\xee\xf4";
 const LOAD_ADDRESS: u64 = 16 << 20;
 /// The least that a monitor accepts.
 const IMAGE_BYTES: usize = 2 << 20;
@@ -45,8 +52,9 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
             .and_then(|()| platform.cache.copy_of(&path))
             .map(Arc::new)
     };
-    let (kernel, image) = (blob("kernel", &kernel())?, blob("image", &vec![0; IMAGE_BYTES])?);
+    let (kernel, image) = (blob("kernel", &elf(TALKER))?, blob("image", &vec![0; IMAGE_BYTES])?);
     let blueprint = Blueprint { shape: SHAPE, kernel, image, arguments: String::new(), patience: PATIENCE };
+    let dirtier = Blueprint { kernel: blob("dirtier", &elf(DIRTIER))?, ..blueprint.clone() };
     let snapshot = prepare(&platform, &blueprint).await?;
     let peer = match &plan.firecracker {
         Some(program) => Some(ProbePeer::prepare(program, &blueprint, folder.path()).await?),
@@ -68,14 +76,35 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     }
     let rows = rounds.run(plan.runs * SAMPLES_PER_RUN, &*platform.progress).await;
     Monitor::errand(&platform, &Job::Unstage(snapshot.manifest.encode().into())).await?;
-    rows
+
+    let mut saves = Rounds::default();
+    let row = |subject| (Scenario::Native, subject, SAVE_CASE);
+    saves.add(row(Subject::Thawbox), Unit::Milliseconds, || time_save(&platform, &dirtier, folder.path()));
+    if let Some(peer) = &peer {
+        saves.add(row(Subject::Firecracker), Unit::Milliseconds, || peer.time_diff(&dirtier));
+    }
+    Ok([rows?, saves.run(plan.runs, &|_| {}).await?].concat())
+}
+
+/// Times a save into a new folder, until the layers and a record are synced.
+async fn time_save(platform: &Platform, blueprint: &Blueprint, parent: &Path) -> Result<[Sample; 1], Error> {
+    let folder = TempDir::new_in(parent).doing("create a folder in", parent)?;
+    let machine = blueprint.power_on(platform, &identity(), &Console::default()).await?;
+    machine.monitor.wait_for_console(PATIENCE).await?;
+    let began = Instant::now();
+    let snapshot = machine.save(&Blobs::new(folder.path().into()), After::Resume).await?;
+    Draft::write_whole(&folder.path().join("record"), &snapshot.manifest.encode())?;
+    let sample = Sample::time(began.elapsed(), &[]);
+    machine.monitor.kill();
+    machine.monitor.stopped().await;
+    Ok([sample])
 }
 
 /// Saves the probe and records its working set, as for a template.
 async fn prepare(platform: &Platform, blueprint: &Blueprint) -> Result<Snapshot, Error> {
     let original = blueprint.power_on(platform, &identity(), &Console::default()).await?;
     original.monitor.wait_for_console(PATIENCE).await?;
-    let mut snapshot = original.save(&platform.cache.blobs()).await?;
+    let mut snapshot = original.save(&platform.cache.blobs(), After::Stay).await?;
     drop(original);
     let working_set = restore(platform, &snapshot, Preload::Record).await?.working_set("").await?;
     snapshot.manifest.working_sets.push(working_set);
@@ -92,12 +121,12 @@ fn identity() -> Identity {
     Identity { hostname: "probe".into(), sudo: false }
 }
 
-/// An ELF file with one segment, which holds [`CODE`].
-fn kernel() -> Vec<u8> {
+/// An ELF file with one segment, which holds `code`.
+fn elf(code: &[u8]) -> Vec<u8> {
     const HEADER: u16 = 64;
     const SEGMENT: u16 = 56;
     let (executable, x86_64, loadable, readable_code) = (2_u16, 62_u16, 1_u32, 5_u32);
-    let (offset, length) = (u64::from(HEADER + SEGMENT), CODE.len() as u64);
+    let (offset, length) = (u64::from(HEADER + SEGMENT), code.len() as u64);
     [
         &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0"[..],
         [executable, x86_64, 1, 0].map(u16::to_le_bytes).as_flattened(),
@@ -105,7 +134,7 @@ fn kernel() -> Vec<u8> {
         [0, 0, HEADER, SEGMENT, 1, 0, 0, 0].map(u16::to_le_bytes).as_flattened(),
         [loadable, readable_code].map(u32::to_le_bytes).as_flattened(),
         [offset, LOAD_ADDRESS, LOAD_ADDRESS, length, length, 1].map(u64::to_le_bytes).as_flattened(),
-        &CODE,
+        code,
     ]
     .concat()
 }

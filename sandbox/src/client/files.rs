@@ -1,6 +1,6 @@
 //! Copies files into and out of a sandbox.
 
-use std::io::{self, BufReader};
+use std::io::BufReader;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -65,7 +65,7 @@ impl Sandbox {
     async fn open_transfer(&self, op: Op) -> Result<(UnixStream, HangUp), Error> {
         let mut stream = self.route.request(op).await?;
         self.route.reply(&mut stream).await?;
-        let blocking = |stream: UnixStream| io::Result::Ok(stream.set_nonblocking(false).map(|()| stream)?);
+        let blocking = |stream: UnixStream| stream.set_nonblocking(false).map(|()| stream);
         let stream = stream.into_std().and_then(blocking).map_err(Error::system("set up a transfer"))?;
         let hang_up = HangUp(share(&stream)?);
         Ok((stream, hang_up))

@@ -14,8 +14,8 @@ use crate::supervisor::detached::{self, Task};
 use crate::supervisor::{self, Origin};
 use crate::{Command, Config, Error, Process, Sandbox};
 
-/// How long a listing waits for one supervisor.
-const STATUS_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a supervisor may take to greet a client.
+const STATUS_PATIENCE: Duration = Duration::from_secs(15);
 
 /// A line of [`Host::list`].
 #[derive(Clone, Debug, Serialize)]
@@ -97,7 +97,8 @@ impl Host {
     /// Connects to a running sandbox, whichever process supervises it.
     pub async fn open(&self, id_or_name: &str) -> Result<Sandbox, Error> {
         let folder = self.registry().find(id_or_name)?;
-        match Remote::watch(folder.clone()).await {
+        let watched = timeout(STATUS_PATIENCE, Remote::watch(folder.clone())).await;
+        match watched.map_err(|_| Error::Unresponsive(folder.id.clone()))? {
             Ok(remote) => Ok(Sandbox::remote(folder.id, remote)),
             Err(_) if folder.is_paused() => Err(Error::Paused(folder.id)),
             // It may have ended just now.

@@ -1,5 +1,6 @@
 //! The file that stands for a saved snapshot or a paused sandbox.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs;
 use std::path::Path;
@@ -30,6 +31,10 @@ pub struct Notes {
     pub size: u64,
     /// The settings that a sandbox which starts from it inherits.
     pub config: Config,
+    /// The commands that clients had started and that may still be running, which count for the lease.
+    pub commands: BTreeSet<u32>,
+    /// For a paused sandbox, the command with whose end it is removed.
+    pub remove_after: Option<u32>,
 }
 
 impl Record {

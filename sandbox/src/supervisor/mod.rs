@@ -2,27 +2,28 @@
 
 mod calls;
 pub mod detached;
+mod expiry;
 mod lease;
+mod relay;
 mod saving;
 mod start;
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use lease::Lease;
 pub use start::{Origin, Start, start};
 use thawbox_machine::{Machine, Template};
-use thawbox_protocol::agent::{Op, Reply};
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 
-use crate::state::{Entry, Library};
-use crate::{Config, Error, Host, OnExpiry};
+use crate::state::{Entry, Library, Notes};
+use crate::{Config, Error, Host};
 
-/// How soon a lease that should have ended is looked at again: because a command runs, or a pause has failed.
-const RECHECK: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_secs(60);
+/// How long to wait for a descriptor to become free.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long clients get to read what a sandbox that has ended still has for them.
 const FAREWELL: Duration = Duration::from_secs(5);
 
@@ -36,6 +37,10 @@ pub struct Supervisor {
     /// Gone once the sandbox has ended.
     entry: Mutex<Option<Entry>>,
     lease: Lease,
+    /// The commands that clients have started, and that are not known to have ended.
+    commands: Mutex<BTreeSet<u32>>,
+    /// The command with whose end the sandbox is removed.
+    purpose: OnceLock<u32>,
     /// Held from a freeze to its thaw.
     saving: tokio::sync::Mutex<()>,
     /// Why the sandbox has ended. Each connection holds a receiver.
@@ -63,6 +68,8 @@ impl Supervisor {
             machine,
             entry: Mutex::new(Some(entry)),
             lease: Lease::new(length, extension),
+            commands: Mutex::default(),
+            purpose: OnceLock::new(),
             saving: tokio::sync::Mutex::default(),
             ending: watch::Sender::new(None),
         });
@@ -88,32 +95,8 @@ impl Supervisor {
             match listener.accept().await {
                 Ok((connection, _)) => self.admit(connection),
                 // The process is out of descriptors, until a connection ends.
-                Err(_) => tokio::time::sleep(RECHECK).await,
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
-        }
-    }
-
-    async fn enforce_lease(&self) -> Infallible {
-        loop {
-            self.lease.due().await;
-            // A guest that does not answer has no claim to more time.
-            if let Ok(Reply::Processes(commands)) = self.machine.ask(Op::List).await {
-                for command in commands {
-                    self.lease.note_use(command.ended.map_or(Duration::ZERO, |(_, ago)| ago));
-                    if command.ended.is_none() {
-                        self.lease.postpone(RECHECK);
-                    }
-                }
-            }
-            if !self.lease.is_due() {
-                continue;
-            }
-            match self.config.on_expiry.unwrap_or(OnExpiry::Remove) {
-                OnExpiry::Remove => self.end("its lease ran out"),
-                // A sandbox that was to be kept is not given up because the disk is full for now.
-                OnExpiry::Pause => drop(self.pause().await),
-            }
-            self.lease.postpone(RETRY_PAUSE);
         }
     }
 
@@ -140,6 +123,16 @@ impl Supervisor {
         self.ended().await;
         self.machine.monitor.stopped().await;
         let _ = tokio::time::timeout(FAREWELL, self.ending.closed()).await;
+    }
+
+    /// Takes over what the supervisor that saved this sandbox knew.
+    fn inherit(self: &Arc<Self>, notes: Notes) {
+        self.commands().extend(notes.commands);
+        notes.remove_after.into_iter().for_each(|pid| self.remove_after(pid));
+    }
+
+    fn commands(&self) -> MutexGuard<'_, BTreeSet<u32>> {
+        self.commands.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn with_entry(&self, change: impl FnOnce(&Entry) -> Result<(), Error>) -> Result<(), Error> {

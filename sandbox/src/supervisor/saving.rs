@@ -1,5 +1,6 @@
 //! Saves and pauses.
 
+use thawbox_machine::{After, Snapshot};
 use thawbox_protocol::agent::Op;
 
 use super::Supervisor;
@@ -11,9 +12,13 @@ impl Supervisor {
     pub(super) async fn save(&self) -> Result<Record, Error> {
         let _turn = self.saving.lock().await;
         let _pin = self.library.pin().await?;
-        let saved = self.freeze_and_save().await;
+        // No command may run in a copy before that has been woken.
+        let saved = match self.machine.ask(Op::Freeze).await {
+            Ok(_) => self.machine.save(&self.library.blobs(), After::Resume).await,
+            Err(error) => Err(error),
+        };
         let thawed = self.machine.ask(Op::Thaw).await;
-        let record = saved?;
+        let record = self.record(saved?, None)?;
         thawed?;
         Ok(record)
     }
@@ -22,22 +27,30 @@ impl Supervisor {
     pub(super) async fn pause(&self) -> Result<(), Error> {
         let _turn = self.saving.lock().await;
         let pin = self.library.pin().await?;
-        let stored = self
-            .freeze_and_save()
-            .await
-            .and_then(|record| self.with_entry(|entry| entry.set_paused(&record)));
+        // A guest cannot refuse to be paused.
+        let _ = self.machine.ask(Op::Freeze).await;
+        // It must not run again, or it could confirm an upload that the snapshot does not hold.
+        let saved = self.machine.save(&self.library.blobs(), After::Stay).await.map_err(Error::from);
+        let record = saved.and_then(|snapshot| self.record(snapshot, self.purpose.get().copied()));
+        let stored = record.and_then(|record| self.with_entry(|entry| entry.set_paused(&record)));
         drop(pin);
-        match stored {
-            Ok(()) => self.end("it was paused"),
-            Err(_) => drop(self.machine.ask(Op::Thaw).await),
+        if stored.is_ok() {
+            self.end("it was paused");
+        } else if self.machine.monitor.resume().await.is_ok() {
+            let _ = self.machine.ask(Op::Thaw).await;
         }
         stored
     }
 
-    async fn freeze_and_save(&self) -> Result<Record, Error> {
-        let snapshot = self.machine.freeze_and_save(&self.library.blobs()).await?;
-        let (image, config) = (self.image.clone(), self.config.clone());
-        let notes = Notes { created: state::now(), image, size: snapshot.added_bytes, config };
+    fn record(&self, snapshot: Snapshot, remove_after: Option<u32>) -> Result<Record, Error> {
+        let notes = Notes {
+            created: state::now(),
+            image: self.image.clone(),
+            size: snapshot.added_bytes,
+            config: self.config.clone(),
+            commands: self.commands().clone(),
+            remove_after,
+        };
         let record = Record { manifest: snapshot.manifest, notes };
         self.with_entry(|entry| entry.set_base(&record))?;
         Ok(record)

@@ -1,5 +1,6 @@
 //! From settings to a running machine.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,10 +8,11 @@ use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template};
 use thawbox_protocol::agent::Op;
 use thawbox_protocol::monitor::Preload;
 use thawbox_snapshot::Shape;
+use thawbox_store::IoContext;
 
 use super::Supervisor;
 use crate::config::DEFAULT_IMAGE;
-use crate::state::{self, Entry, Label, Record};
+use crate::state::{self, Entry, Label, Notes, Record};
 use crate::{Accel, Config, Error, Host, MemoryBackend};
 
 /// How a sandbox was started.
@@ -56,6 +58,7 @@ struct Started {
     machine: Machine,
     template: Option<Template>,
     asked: Instant,
+    notes: Option<Notes>,
 }
 
 /// Starts a sandbox that this process supervises. It is woken by the first request to its agent.
@@ -137,7 +140,14 @@ impl<'a> Launch<'a> {
     }
 
     fn console(&self) -> Result<Console, Error> {
-        Ok(self.config.console.as_deref().map(Console::to_file).transpose()?.unwrap_or_default())
+        let Some(path) = &self.config.console else { return Ok(Console::default()) };
+        if !self.entry.folder.is_paused() {
+            return Ok(Console::writing_to(File::create(path).doing("create", path)?));
+        }
+        // No flag can move the console of a paused sandbox, so it must be able to resume without one.
+        let file = File::options().append(true).create(true).open(path).doing("open", path);
+        let warn = |error| (self.platform.progress)(&format!("{error}; the console will not be kept"));
+        Ok(file.map_err(warn).map(Console::writing_to).unwrap_or_default())
     }
 
     async fn fresh(&self) -> Result<Started, Error> {
@@ -146,14 +156,14 @@ impl<'a> Launch<'a> {
         if self.config.cold == Some(true) {
             let asked = Instant::now();
             let machine = blueprint.boot(&self.platform, &self.identity(), &console).await?;
-            return Ok(Started { machine, template: None, asked });
+            return Ok(Started { machine, template: None, asked, notes: None });
         }
         let mut may_rebuild = true;
         loop {
             let template = Template::provide(&self.platform, &blueprint, &console).await?;
             let asked = Instant::now();
             match self.clone_of(&template.snapshot, &console).await {
-                Ok(machine) => return Ok(Started { machine, template: Some(template), asked }),
+                Ok(machine) => return Ok(Started { machine, template: Some(template), asked, notes: None }),
                 Err(error) if error.is_bad_snapshot() && may_rebuild => {
                     (self.platform.progress)(&format!("discarding a template: {error}"));
                     template.discard();
@@ -169,7 +179,8 @@ impl<'a> Launch<'a> {
         let snapshot = Snapshot::open(record.manifest.clone(), &self.host.library().blobs())?;
         self.entry.set_base(record)?;
         let asked = Instant::now();
-        Ok(Started { machine: self.clone_of(&snapshot, &self.console()?).await?, template: None, asked })
+        let machine = self.clone_of(&snapshot, &self.console()?).await?;
+        Ok(Started { machine, template: None, asked, notes: Some(record.notes.clone()) })
     }
 
     async fn clone_of(
@@ -181,7 +192,7 @@ impl<'a> Launch<'a> {
         snapshot.restore(&self.platform, self.config.memory_backend, preload, &self.identity(), console).await
     }
 
-    fn finish(self, Started { machine, template, asked }: Started) -> Result<Arc<Supervisor>, Error> {
+    fn finish(self, Started { machine, template, asked, notes }: Started) -> Result<Arc<Supervisor>, Error> {
         let start = Start {
             cold: machine.backend.is_none() || template.as_ref().is_some_and(|template| template.is_new),
             memory_backend: machine.backend,
@@ -189,6 +200,9 @@ impl<'a> Launch<'a> {
             prepare: asked - self.began,
             machine: asked.elapsed(),
         };
-        Supervisor::spawn(self.host, self.config, self.label.image, self.entry, machine, template, start)
+        let Self { host, config, label, entry, .. } = self;
+        let supervisor = Supervisor::spawn(host, config, label.image, entry, machine, template, start)?;
+        notes.into_iter().for_each(|notes| supervisor.inherit(notes));
+        Ok(supervisor)
     }
 }

@@ -27,8 +27,8 @@ use crate::{ChangeSink, Error, PAGE, Page, Pages, Stack, is_zero};
 
 /// The pages in a block. The size of memory is a whole number of blocks.
 pub const BLOCK_PAGES: u64 = 512;
-/// A block that has faulted this often is in heavy use, and is served in groups from then on.
-const FAULTS_BEFORE_GROUPS: u8 = 8;
+/// A group of pages in which this many have faulted is in heavy use, and the rest of it is served at once.
+const FAULTS_BEFORE_GROUP: u8 = 3;
 const GROUP_PAGES: u64 = 16;
 
 /// A guest's memory, as one range of pages from zero.
@@ -119,13 +119,13 @@ impl Memory {
             self.ledger().set_blank(run, false);
         }
         let ledger = Arc::clone(&self.ledger);
-        let mut heat = vec![0_u8; self.ledger().blank.len()];
+        let mut heat = BTreeMap::<u64, u8>::new();
         let mut content = [0; PAGE];
         let serve = move |fault: &Fault| {
             lock(&ledger).faults += 1;
-            let heat = &mut heat[(fault.page / BLOCK_PAGES) as usize];
+            let heat = heat.entry(fault.page / GROUP_PAGES).or_default();
             *heat = heat.saturating_add(1);
-            let size = if in_groups && *heat > FAULTS_BEFORE_GROUPS { GROUP_PAGES } else { 1 };
+            let size = if in_groups && *heat >= FAULTS_BEFORE_GROUP { GROUP_PAGES } else { 1 };
             let first = fault.page - fault.page % size;
             // The wanted page comes last, so that its thread does not wake only to fault on a neighbour.
             for number in (first..first + size).filter(|number| *number != fault.page).chain([fault.page]) {

@@ -27,13 +27,16 @@ const HIDDEN_LEAVES: [u32; 13] = [
     0x8000_0022,
 ];
 /// The registers that list instructions and saved state, as leaf, subleaf and the masks of eax to edx.
-const FEATURES: [(u32, u32, [u32; 4]); 6] = [
+const FEATURES: [(u32, u32, [u32; 4]); 9] = [
     (1, 0, [0, 0, !bits([27]), !bits([28])]),
     (7, 0, [0, !0, !bits([4]), !0]),
     (7, 1, [!0, 0, 0, !0]),
+    (7, 2, [0, 0, 0, !0]),
     (0xd, 0, [!0, 0, 0, !0]),
     (0xd, 1, [!0, 0, !0, !0]),
     (0x8000_0001, 0, [0, 0, !0, !0]),
+    (0x8000_0008, 0, [0, !0, 0, 0]),
+    (0x8000_0021, 0, [!0, 0, 0, 0]),
 ];
 
 const fn bits<const N: usize>(numbers: [u32; N]) -> u32 {
@@ -121,6 +124,10 @@ pub fn check(promised: &[Leaf], supported: &[Leaf]) -> Result<(), Error> {
     };
     if registers(promised, 0, 0)[1..] != registers(supported, 0, 0)[1..] {
         return Err(Error::ForeignHost("a CPU from the same vendor".into()));
+    }
+    let address_bits = |leaves| registers(leaves, 0x8000_0008, 0)[0] & 0xff;
+    if address_bits(promised) > address_bits(supported) {
+        return Err(Error::ForeignHost(format!("physical addresses of {} bits", address_bits(promised))));
     }
     for (function, index, masks) in FEATURES {
         let (wanted, offered) = (registers(promised, function, index), registers(supported, function, index));

@@ -57,6 +57,11 @@ impl Vcpus {
         self.0.iter().map(|thread| VcpuState::save(&thread.vcpu())).collect()
     }
 
+    /// They must be paused.
+    pub fn expire_timers(&self) -> Result<(), Error> {
+        self.0.iter().try_for_each(|thread| state::expire_timer(&thread.vcpu()))
+    }
+
     /// The sums of some of KVM's counters. The vCPUs must be paused.
     pub fn statistics<const N: usize>(&self, names: [&str; N]) -> Result<[u64; N], Error> {
         let mut sums = [0; N];

@@ -12,6 +12,7 @@ use super::cpuid;
 use crate::error::{Error, HostContext};
 use crate::machine::create_vm;
 
+const TSC_DEADLINE: u32 = 0x6e0;
 const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 
@@ -29,18 +30,18 @@ const MSRS: [u32; 24] = [
     MISC_ENABLE,
     0x277, // PAT
     MTRR_DEFAULT_TYPE,
-    0x4b56_4d01, // kvm-clock's page
-    0x4b56_4d04, // paravirtual EOI
-    0xc000_0081, // STAR
-    0xc000_0082, // LSTAR
-    0xc000_0083, // CSTAR
-    0xc000_0084, // SYSCALL_MASK
-    0xc000_0102, // KERNEL_GS_BASE
-    0xc000_0103, // TSC_AUX
-    0xc001_0015, // HWCR
-    0xc001_011f, // VIRT_SPEC_CTRL
-    0xc001_1029, // DE_CFG
-    0x6e0,       // TSC_DEADLINE, which means nothing until the TSC and the local APIC are back
+    0x4b56_4d01,  // kvm-clock's page
+    0x4b56_4d04,  // paravirtual EOI
+    0xc000_0081,  // STAR
+    0xc000_0082,  // LSTAR
+    0xc000_0083,  // CSTAR
+    0xc000_0084,  // SYSCALL_MASK
+    0xc000_0102,  // KERNEL_GS_BASE
+    0xc000_0103,  // TSC_AUX
+    0xc001_0015,  // HWCR
+    0xc001_011f,  // VIRT_SPEC_CTRL
+    0xc001_1029,  // DE_CFG
+    TSC_DEADLINE, // it means nothing until the TSC and the local APIC are back
 ];
 /// Only the guest's timers depend on the TSC's rate, and they do not mind being out by this fraction.
 const TSC_TOLERANCE: u32 = 100;
@@ -74,8 +75,9 @@ impl VcpuState {
                 xsave: vcpu.get_xsave()?,
                 xcrs: vcpu.get_xcrs()?,
                 debug_regs: vcpu.get_debug_regs()?,
-                lapic: vcpu.get_lapic()?,
                 msrs: MSRS.into_iter().filter_map(|index| Some((index, read_msr(vcpu, index)?))).collect(),
+                // A timer that fires meanwhile leaves its deadline for the local APIC, so that is read second.
+                lapic: vcpu.get_lapic()?,
                 events: vcpu.get_vcpu_events()?,
             })
         };
@@ -125,6 +127,11 @@ impl VcpuState {
 pub fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
     let misc = read_msr(vcpu, MISC_ENABLE).unwrap_or(0);
     write_msrs(vcpu, &[(MISC_ENABLE, misc | 1), (MTRR_DEFAULT_TYPE, 1 << 11 | 6)])
+}
+
+/// Makes the local APIC's timer fire at once.
+pub fn expire_timer(vcpu: &VcpuFd) -> Result<(), Error> {
+    write_msrs(vcpu, &[(TSC_DEADLINE, 1)])
 }
 
 /// Sets XCR0 as Linux will. Under QEMU's emulation KVM never learns of the guest's own XSETBV, and the guest
