@@ -12,7 +12,7 @@ mod signals;
 mod stdio;
 mod terminal;
 
-use std::{io, process};
+use std::{env, io, process};
 
 use args::{Action, SnapshotAction};
 use clap::Parser;
@@ -24,10 +24,13 @@ use thawbox_sandbox::{Error, Health, Host, KernelRecipe, Scope};
 const FAILURE: u8 = 125;
 
 fn main() {
-    let action = Action::try_parse().unwrap_or_else(|error| {
-        let _ = error.print();
-        process::exit(if error.use_stderr() { FAILURE.into() } else { 0 })
-    });
+    // A supervisor lives long, and would keep the memory that the parser takes.
+    let is_supervisor = env::args_os().skip(1).eq(["supervise"]);
+    let action =
+        if is_supervisor { Ok(Action::Supervise) } else { Action::try_parse() }.unwrap_or_else(|error| {
+            let _ = error.print();
+            process::exit(if error.use_stderr() { FAILURE.into() } else { 0 })
+        });
     let status = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => {
             let status = runtime.block_on(perform(action)).unwrap_or_else(|error| fail(&error));

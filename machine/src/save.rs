@@ -2,6 +2,7 @@
 
 use std::io::{self, BufReader, Read};
 use std::sync::Arc;
+use std::thread;
 
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::{self, CHUNK};
@@ -113,10 +114,17 @@ impl Writers {
 
     fn finish(self, parent: &Snapshot, machine: Vec<u8>, blobs: &Blobs) -> Result<Snapshot, Error> {
         let shape = parent.manifest.shape;
-        let memory = extend(&parent.memory, self.memory, shape.memory, blobs)?;
-        let disk = extend(&parent.disk, self.disk, shape.disk, blobs)?;
-        blobs.adopt(&parent.image)?;
-        let image = Arc::new(blobs.open(&parent.image.digest)?);
+        // Each waits for the disk several times, so they wait together.
+        let (memory, rest) = thread::scope(|scope| {
+            let rest = scope.spawn(|| {
+                blobs.adopt(&parent.image)?;
+                let image = Arc::new(blobs.open(&parent.image.digest)?);
+                Ok::<_, Error>((image, extend(&parent.disk, self.disk, shape.disk, blobs)?))
+            });
+            let memory = extend(&parent.memory, self.memory, shape.memory, blobs);
+            (memory, rest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let (memory, (image, disk)) = (memory?, rest?);
         let digests = |layers: &[Arc<Blob>]| layers.iter().map(|layer| layer.digest).collect();
         let manifest =
             Manifest { memory: digests(&memory), disk: digests(&disk), machine, ..parent.manifest.clone() };
@@ -150,4 +158,35 @@ fn extend(
         merged.change(number, &page)?;
     }
     Ok(merged.finish()?.into_iter().map(Arc::new).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_chain_is_merged_and_reads_the_same() {
+        const PAGES: u64 = 2 * MAX_LAYERS as u64;
+        let folder = tempfile::tempdir().unwrap();
+        let (blobs, bytes) = (Blobs::new(folder.path().into()), PAGES * PAGE as u64);
+        let mut chain = Vec::new();
+        // Each generation discards one page that an earlier one wrote, and writes one of its own.
+        for generation in 1..=MAX_LAYERS as u64 + 2 {
+            let mut top = LayerWriter::new(&blobs, bytes).unwrap();
+            top.discard(generation / 2..generation / 2 + 1).unwrap();
+            top.change(generation, &[generation as u8; PAGE]).unwrap();
+            chain = extend(&chain, top, bytes, &blobs).unwrap();
+        }
+        assert_eq!(chain.len(), 2);
+        let mut stack = Stack::open(&[&chain[0].path, &chain[1].path]).unwrap();
+        for number in 0..PAGES {
+            let mut page = [0; PAGE];
+            stack.read(number, &mut page).unwrap();
+            assert_eq!(
+                page,
+                [if (34..=66).contains(&number) { number as u8 } else { 0 }; PAGE],
+                "page {number}"
+            );
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! `fork`, `pause` and `resume`.
 
 use std::collections::HashSet;
+use std::fs;
 use std::path::PathBuf;
 
 use crate::harness::{Host, Sandbox, eventually, store};
@@ -129,4 +130,36 @@ fn a_lease_can_end_in_a_pause() {
     eventually("the sandbox is paused", || is_paused(&vm));
     vm.call("resume ID").succeeds();
     assert_eq!(vm.sh("cat /dev/shm/note"), "kept\n");
+}
+
+#[test]
+fn an_upload_that_is_confirmed_during_a_pause_is_kept() {
+    let host = Host::new();
+    let vm = host.create("");
+    host.write("note", "kept");
+    let mut pause = vm.call("pause ID").start();
+    let mut confirmed = Vec::new();
+    for number in 0.. {
+        if pause.has_exited() {
+            break;
+        } else if vm.call(&format!("cp note ID:note-{number}")).finish().code() == Some(0) {
+            confirmed.push(format!("note-{number}"));
+        }
+    }
+    pause.exits(0);
+    vm.call("resume ID").succeeds();
+    assert_eq!(vm.sh(&format!("cat /dev/null {}", confirmed.join(" "))), "kept".repeat(confirmed.len()));
+}
+
+#[test]
+fn a_detached_run_still_ends_with_its_command_after_a_pause_that_loses_its_console() {
+    let host = Host::new();
+    let id = host.call("run -d --lease none").sh("until [ -e done ]; do sleep 0.1; done").succeeds();
+    let vm = host.sandbox(id.trim_end());
+    vm.call("pause ID").succeeds();
+    fs::remove_file(host.path("console-1")).unwrap();
+    fs::create_dir(host.path("console-1")).unwrap();
+    vm.call("resume ID").exits(0).says("console");
+    vm.sh("touch done");
+    eventually("the sandbox is removed", || vm.row().is_none());
 }

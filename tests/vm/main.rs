@@ -7,6 +7,7 @@
 //! | `THAWBOX_TEST_STARTS` | how many warm starts must succeed in a row | 10 |
 //! | `THAWBOX_TEST_GENERATIONS` | the length of a chain of snapshots | 4 |
 
+mod bench;
 mod cache;
 mod commands;
 mod crashes;

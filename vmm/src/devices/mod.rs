@@ -73,6 +73,10 @@ impl Devices {
             virtio
                 .push(Arc::new(Mutex::new(Transport::new(device, &space.dma, doorbell, interrupt, state)?)));
         }
+        // Acknowledging an interrupt changes nothing, so for the busiest device KVM absorbs the write itself.
+        let acknowledge = IoEventAddress::Mmio(address_of(0) + virtio::ACKNOWLEDGE);
+        let ignored = Doorbell::new()?;
+        vm.register_ioevent(ignored.event(), &acknowledge, NoDatamatch).host("connect a device")?;
         let serial =
             Serial::new(link.clone(), interrupt_line(vm, SERIAL_IRQ), saved.map(|saved| &saved.serial))?;
         Ok(Self { serial: Mutex::new(serial), virtio, disk })

@@ -10,7 +10,7 @@ mod transport;
 use std::task::Context;
 
 pub use queue::{Broken, Queue, Request};
-pub use transport::{NOTIFY, Transport, TransportState, read_register, write_register};
+pub use transport::{ACKNOWLEDGE, NOTIFY, Transport, TransportState, read_register, write_register};
 
 use crate::error::Error;
 

@@ -22,6 +22,8 @@ use crate::error::Error;
 
 /// The register that the guest writes when it has added to a queue.
 pub const NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+/// The register that it writes when it has handled an interrupt.
+pub const ACKNOWLEDGE: u64 = VIRTIO_MMIO_INTERRUPT_ACK as u64;
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const EVENT_INDEX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 const COMMON_FEATURES: u64 = VERSION_1 | EVENT_INDEX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
@@ -71,7 +73,7 @@ pub fn read_register(transport: &Mutex<Transport>, offset: u64, data: &mut [u8])
 /// Writes `data` to the register at `offset`.
 pub fn write_register(transport: &Mutex<Transport>, offset: u64, data: &[u8]) {
     if let Ok(word) = data.try_into()
-        && offset != u64::from(VIRTIO_MMIO_INTERRUPT_ACK)
+        && offset != ACKNOWLEDGE
     {
         lock(transport).write(offset as u32, u32::from_le_bytes(word));
     }

@@ -1,0 +1,38 @@
+//! `thawbox bench` reports what it has measured. How fast that was is not for a test to judge.
+
+use serde_json::Value;
+
+use crate::harness::{Host, SMALL};
+
+#[test]
+fn a_benchmark_reports_samples_percentiles_and_targets_and_leaves_nothing_behind() {
+    let host = Host::new();
+    let line = format!(
+        "bench {SMALL} --scenario warm,concurrent,exec --runs 2 --concurrency 2 --json --svg chart.svg"
+    );
+    let report: Value =
+        serde_json::from_str(&host.call(&line).args(["--", "echo", "<&>"]).succeeds()).unwrap();
+    let results = report["results"].as_array().unwrap();
+    let counts: Vec<_> = results
+        .iter()
+        .map(|row| (row["scenario"].as_str().unwrap(), row["samples"].as_array().unwrap().len()))
+        .collect();
+    assert_eq!(counts, [("warm", 2), ("concurrent", 4), ("exec", 2)]);
+
+    let warm = &results[0];
+    let [median, tail] = ["p50", "p99"].map(|key| warm[key].as_f64().unwrap());
+    assert!(0.0 < median && median <= tail && warm["counters"]["exits"].as_u64() > Some(0), "{warm}");
+    assert_eq!(report["hardware_targets"][0]["value"], warm["p50"]);
+    let targets = report["targets"].as_array().unwrap();
+    assert_eq!(targets.len(), 6);
+    assert!(targets.iter().all(|target| target["value"].is_null() && target["limit"].is_number()));
+    assert!(host.read("chart.svg").contains("echo &lt;&amp;&gt;"));
+    host.assert_no_sandboxes();
+}
+
+#[test]
+fn a_benchmark_refuses_settings_that_it_cannot_keep_to() {
+    let host = Host::new();
+    host.call("bench --name one").fails("name");
+    host.call("bench --scenario sprint").exits(125).says("warm");
+}
