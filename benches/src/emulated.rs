@@ -15,16 +15,16 @@ use thawbox_store::{Blob, Cache, Digest, IoContext};
 use crate::{Error, Plan, Row, scenarios};
 
 /// Copies the first three arguments, if they are there, to the folder in the fourth, and runs the first.
-const INSTALL: &str = r#"set -e; mkdir -p "$4"; cd "$4"
-    cp -f "$1" thawbox; cp -f "$2" thawbox-vmm; [ -z "$3" ] || cp -f "$3" firecracker
-    sync; exec ./thawbox bench --inside "$5""#;
+const INSTALL: &str = r#"set -e; mkdir -p "$4"
+    cp -f "$1" "$4/thawbox"; cp -f "$2" "$4/thawbox-vmm"; [ -z "$3" ] || cp -f "$3" "$4/firecracker"
+    sync; exec "$4/thawbox" bench --inside "$5""#;
 
 #[derive(Serialize, Deserialize)]
 struct Order {
     plan: Plan,
-    /// The real cache, and the image in it.
+    /// The real cache, and the default image in it if that is used.
     cache: PathBuf,
-    image: Digest,
+    image: Option<Digest>,
 }
 
 pub(crate) async fn run_there(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
@@ -38,15 +38,22 @@ pub(crate) async fn run_there(host: &Host, plan: &Plan) -> Result<Vec<Row>, Erro
     inner.config.kernel = Some(immutable_path(&blueprint.kernel.path));
     inner.config.boot_timeout = Some(thawbox_sandbox::Time(blueprint.patience));
     inner.config.accel = Some(Accel::Kvm);
-    let order =
-        Order { plan: inner, cache: immutable_path(platform.cache.folder()), image: blueprint.image.digest };
+    let image = blueprint.image.path.starts_with(platform.cache.folder()).then_some(blueprint.image.digest);
+    let order = Order { plan: inner, cache: immutable_path(platform.cache.folder()), image };
     let order = serde_json::to_string(&order).map_err(Error::system("pass on the plan"))?;
 
     let own = copy(&env::current_exe().map_err(Error::system("find this program"))?)?;
     let firecracker = plan.firecracker.as_deref().map(copy).transpose()?.unwrap_or_default();
     let paths = [own, copy(&platform.monitor)?, firecracker, programs, order.into()];
     let argv = ["sh", "-c", INSTALL, "sh"].map(PathBuf::from).into_iter().chain(paths);
-    let mut process = host.emulate(&Command::new(argv).env("XDG_CACHE_HOME", folder)).await?;
+    let mut process = host
+        .emulate(
+            &Command::new(argv)
+                .env("XDG_CACHE_HOME", folder)
+                .env("THAWBOX_HOME", host.home())
+                .dir(env::current_dir().unwrap_or_default()),
+        )
+        .await?;
     let mut rows = Vec::new();
     loop {
         match process.next().await? {
@@ -65,7 +72,7 @@ pub(crate) async fn run_there(host: &Host, plan: &Plan) -> Result<Vec<Row>, Erro
 pub async fn run_inside(host: &Host, order: &str) -> Result<String, Error> {
     let Order { plan, cache, image } = serde_json::from_str(order).map_err(Error::system("read the plan"))?;
     let platform = host.platform(Accel::Kvm)?;
-    platform.cache.import(&Cache::new(cache), &image)?;
+    image.map_or(Ok(()), |image| platform.cache.import(&Cache::new(cache), &image))?;
     let rows = scenarios::with_guests(host, &plan).await;
     if let Some(programs) = platform.monitor.parent().filter(|folder| folder.starts_with(SCRATCH_FOLDER)) {
         fs::remove_dir_all(programs).doing("remove", programs)?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 use tabwriter::TabWriter;
 use thawbox_sandbox::{
-    Check, Health, ProcessInfo, Reason, SandboxInfo, Size, SnapshotInfo, State, Time, printable,
+    Check, Health, ImageInfo, ProcessInfo, Reason, SandboxInfo, Size, SnapshotInfo, State, Time, printable,
 };
 
 use crate::FAILURE;
@@ -68,13 +68,27 @@ pub fn snapshots(snapshots: &[SnapshotInfo], format: Format) -> anyhow::Result<(
             snapshot.image.clone(),
             snapshot.cpus.to_string(),
             Size(snapshot.memory).to_string(),
-            format!("{:.1}MiB", snapshot.size as f64 / f64::from(1 << 20)),
+            mebibytes(snapshot.size),
             date(&snapshot.created),
         ]
     };
     print_table(["NAME", "IMAGE", "CPUS", "MEMORY", "ADDED", "CREATED"], snapshots.iter().map(row))?;
     for SnapshotInfo { name, damage, .. } in snapshots {
         damage.iter().for_each(|damage| say(&format!("snapshot {name} cannot be used: {damage}")));
+    }
+    Ok(())
+}
+
+pub fn images(images: &[ImageInfo], format: Format) -> anyhow::Result<()> {
+    if format.json {
+        return print_json(&images);
+    }
+    let row = |image: &ImageInfo| {
+        [image.name.clone(), mebibytes(image.size), date(&image.created), image.source.clone()]
+    };
+    print_table(["NAME", "SIZE", "CREATED", "SOURCE"], images.iter().map(row))?;
+    for ImageInfo { name, damage, .. } in images {
+        damage.iter().for_each(|damage| say(&format!("image {name} cannot be used: {damage}")));
     }
     Ok(())
 }
@@ -111,6 +125,10 @@ fn print_table<const N: usize>(
 /// How JSON spells a variant.
 fn word(variant: impl Serialize) -> String {
     json!(variant).as_str().unwrap_or_default().to_owned()
+}
+
+fn mebibytes(bytes: u64) -> String {
+    format!("{:.1}MiB", bytes as f64 / f64::from(1 << 20))
 }
 
 fn seconds(count: u64) -> String {

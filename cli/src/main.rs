@@ -14,7 +14,7 @@ mod terminal;
 
 use std::{env, io, process};
 
-use args::{Action, SnapshotAction};
+use args::{Action, ImageAction, SnapshotAction};
 use clap::Parser;
 use signals::Signals;
 use stdio::{print_line, say};
@@ -76,6 +76,9 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         Action::Snapshot(SnapshotAction::Rm { names }) => {
             return Ok(each(&names, async |name| host.remove_snapshot(name).await).await);
         }
+        Action::Image(ImageAction::Rm { names }) => {
+            return Ok(each(&names, async |name| host.remove_image(name).await).await);
+        }
         Action::Cp { user, source, destination } => {
             let copy = copy::copy(&host, &source, &destination, user.as_deref());
             return Signals::catch()?.interrupt(copy).await.map_or_else(Ok, |copied| copied.map(|()| 0));
@@ -101,8 +104,8 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         Action::Ls { format, .. } => listings::sandboxes(&host.list().await?, format)?,
         Action::Pause { id } => host.open(&id).await?.pause().await?,
         Action::Resume { id } => drop(host.resume(&id).await?),
-        Action::Fork { id, count } => {
-            let forks = host.fork(&host.open(&id).await?, count.into()).await?;
+        Action::Fork { id, count, share_writes } => {
+            let forks = host.fork(&host.open(&id).await?, count.into(), share_writes).await?;
             forks.iter().try_for_each(|fork| print_line(fork.id()))?;
         }
         Action::Snapshot(SnapshotAction::Save { id, name, force }) => {
@@ -111,6 +114,11 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         Action::Snapshot(SnapshotAction::Ls(format)) => {
             listings::snapshots(&host.snapshots().await?, format)?
         }
+        Action::Image(ImageAction::Import { name, source, force }) => {
+            host.import_image(&name, &source, force).await?
+        }
+        Action::Image(ImageAction::Ls(format)) => listings::images(&host.images()?, format)?,
+        Action::Diff { id, target } => copy::diff(&host.open(&id).await?, target.as_deref()).await?,
         Action::Supervise => {
             let _ = rustix::thread::set_name(c"thawbox");
             Signals::catch()?.interrupt(host.supervise()).await.unwrap_or(Ok(()))?;

@@ -23,6 +23,19 @@ pub fn print_line(line: &str) -> io::Result<()> {
     write_all(stdout(), format!("{line}\n").as_bytes())
 }
 
+/// Takes data that a thread writes.
+pub struct Stdout;
+
+impl io::Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        write_all(stdout(), bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// Passes on a command's output, without holding up the sandbox's other clients if its reader is slow.
 pub async fn write(stream: Stream, bytes: Vec<u8>) -> io::Result<()> {
     let target = if stream == Stream::Stdout { stdout() } else { stderr() };

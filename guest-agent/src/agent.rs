@@ -15,6 +15,7 @@ use crate::connection::Connection;
 use crate::failure::Refusal;
 use crate::limits::{self, Budget};
 use crate::names::NameFiles;
+use crate::shares::Shares;
 use crate::wake::Waker;
 use crate::{copy, reaper, splice, threads};
 
@@ -35,11 +36,12 @@ pub struct Agent {
     waker: Waker,
     launcher: Launcher,
     registry: Registry,
+    shares: Option<Shares>,
 }
 
 impl Agent {
     /// Call it once, after `system::mount_kernel_filesystems`. From then on the agent reaps every child.
-    pub fn start(role: Role) -> io::Result<Arc<Self>> {
+    pub fn start(role: Role, shares: Option<Shares>) -> io::Result<Arc<Self>> {
         let sandbox = role == Role::Sandbox;
         limits::set_rlimits()?;
         reaper::start()?;
@@ -52,6 +54,7 @@ impl Agent {
             launcher: Launcher::new(cgroups.clone())?,
             registry: Registry::new(budget.history),
             cgroups,
+            shares,
         }))
     }
 
@@ -98,7 +101,9 @@ impl Agent {
 
     fn perform(&self, request: Request, connection: &mut Connection) -> Result<Outcome, Refusal> {
         if let Some(wake) = &request.wake {
-            self.waker.apply(wake, &self.cgroups)?;
+            let owner = || Ok(self.accounts.resolve(wake.owner.as_deref())?.credentials);
+            let mount = || self.shares.as_ref().map_or(Ok(()), |shares| shares.apply(&wake.mounts, owner));
+            self.waker.apply(wake, &self.cgroups, mount)?;
         }
         match request.op {
             Op::Exec(exec) => {
@@ -121,6 +126,11 @@ impl Agent {
                     &location.path,
                     &self.accounts.resolve(location.user.as_deref())?,
                 )?;
+                return Ok(Outcome::Answered);
+            }
+            Op::Changes(share) => {
+                let shares = self.shares.as_ref().ok_or_else(|| unsupported("only a sandbox has shares"))?;
+                shares.send_changes(&share, connection, |connection| connection.send(&Reply::Done))?;
                 return Ok(Outcome::Answered);
             }
             Op::Splice { program } if self.role == Role::Host => {
@@ -151,6 +161,8 @@ impl Agent {
     fn settle(&self) -> io::Result<()> {
         self.registry.forget_finished();
         self.accounts.remember();
+        // A kernel without virtio-fs is at fault only once a share is asked for.
+        let _ = self.shares.as_ref().map(Shares::prepare);
         rustix::fs::sync();
         self.launcher.prepare()
     }

@@ -13,6 +13,7 @@ use thawbox_protocol::agent::READY_PORT;
 use crate::agent::{Agent, Role};
 use crate::failure::Context;
 use crate::listener::Listener;
+use crate::shares::Shares;
 use crate::system::{self, INERT, mount};
 use crate::{limits, sys};
 
@@ -25,6 +26,7 @@ const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
 pub fn run() -> io::Result<()> {
     system::mount_devices()?;
     mount_root("/merged")?;
+    let shares = Shares::new(fs::File::open("/disk").cannot("open the disk")?.into());
     system::switch_root("/merged")?;
     system::mount_kernel_filesystems()?;
     mount_scratch_space()?;
@@ -33,7 +35,7 @@ pub fn run() -> io::Result<()> {
     // A short command then runs to its end before the agent looks, and one packet reports all about it.
     sys::scheduling::stop_preempting()?;
 
-    Listener::start(Agent::start(Role::Sandbox)?)?;
+    Listener::start(Agent::start(Role::Sandbox, Some(shares))?)?;
     // A host that does not wait for this refuses it.
     let _ = sys::vsock::connect_to_host(READY_PORT);
     loop {

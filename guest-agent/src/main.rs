@@ -18,6 +18,7 @@ mod limits;
 mod listener;
 mod names;
 mod reaper;
+mod shares;
 mod splice;
 mod sys;
 mod system;

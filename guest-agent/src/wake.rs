@@ -35,8 +35,14 @@ impl Waker {
         Ok(Self { random, names, applied: Mutex::default() })
     }
 
-    pub fn apply(&self, wake: &Wake, cgroups: &Cgroups) -> io::Result<()> {
-        let Wake { id, time, entropy, ref hostname, sudo } = *wake;
+    /// `mount` sets up the shares, before any command runs again.
+    pub fn apply(
+        &self,
+        wake: &Wake,
+        cgroups: &Cgroups,
+        mount: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let Wake { id, time, entropy, ref hostname, sudo, mounts: _, owner: _ } = *wake;
         let mut applied = lock(&self.applied);
         if applied.as_ref().is_some_and(|applied| applied.id == id) {
             return Ok(());
@@ -50,6 +56,7 @@ impl Waker {
             // What root has done to these files must not keep a snapshot from ever waking.
             let _ = names.rename(hostname);
         }
+        mount()?;
         cgroups.set_frozen(false)?;
         *applied = Some(Applied { id, sudo });
         Ok(())

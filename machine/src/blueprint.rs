@@ -88,7 +88,7 @@ impl Blueprint {
             kernel: platform.path_of(&self.kernel),
             initramfs: platform.path_of(&initramfs),
             arguments: self.all_arguments(),
-            storage: unborn.storage(platform),
+            storage: unborn.storage(platform, &identity.shares),
         });
         let (monitor, Answer::Started { .. }) = Monitor::start(platform, &job, console).await? else {
             return Err(Error::Nonsense("monitor"));

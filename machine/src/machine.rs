@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use thawbox_protocol::agent::{self, Op, Reply, Request, Wake};
+use thawbox_protocol::agent::{self, Mount, Op, Reply, Request, Wake};
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::asynchronous::{receive, send};
-use thawbox_protocol::monitor::{Answer, Command, MemoryBackend};
+use thawbox_protocol::monitor::{Answer, Command, MemoryBackend, Share};
 use thawbox_snapshot::WorkingSet;
 use thawbox_store::Blobs;
 use tokio::sync::Mutex;
@@ -18,12 +18,18 @@ use crate::{After, Error, Monitor, Snapshot, printable};
 const AGENT_PATIENCE: Duration = Duration::from_secs(120);
 
 /// What sets one clone apart from the others.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Identity {
     /// The guest's hostname.
     pub hostname: String,
     /// Whether commands may gain privileges.
     pub sudo: bool,
+    /// The host's folders that its monitor serves.
+    pub shares: Vec<Share>,
+    /// Where they appear in the guest.
+    pub mounts: Vec<Mount>,
+    /// Who seems to own their files. The default is the agent's default user.
+    pub owner: Option<String>,
 }
 
 /// A running guest. Dropping it stops the guest.
@@ -48,8 +54,9 @@ impl Machine {
         for bytes in [&mut id[..], &mut entropy] {
             getrandom(bytes, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
         }
-        let Identity { hostname, sudo } = identity.clone();
-        let wake = Wake { id: u64::from_ne_bytes(id), time: Duration::ZERO, entropy, hostname, sudo };
+        let Identity { hostname, sudo, shares: _, mounts, owner } = identity.clone();
+        let wake =
+            Wake { id: u64::from_ne_bytes(id), time: Duration::ZERO, entropy, hostname, sudo, mounts, owner };
         Ok(Self { monitor, backend, wake, parent: Mutex::new(parent) })
     }
 

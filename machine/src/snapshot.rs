@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use thawbox_protocol::agent;
-use thawbox_protocol::monitor::{Answer, FailureKind, Job, MemoryBackend, Preload, Restore, Storage};
+use thawbox_protocol::monitor::{Answer, FailureKind, Job, MemoryBackend, Preload, Restore, Share, Storage};
 use thawbox_snapshot::{Layer, Manifest};
 use thawbox_store::{Blob, Blobs, Digest};
 
@@ -59,7 +59,7 @@ impl Snapshot {
         identity: &Identity,
         console: &Console,
     ) -> Result<Machine, Error> {
-        let job = self.job(platform, backend, preload);
+        let job = self.job(platform, backend, preload, &identity.shares);
         let mut stagings = 0;
         loop {
             match Monitor::start(platform, &Job::Restore(job.clone()), console).await {
@@ -78,26 +78,32 @@ impl Snapshot {
 
     /// Does ahead of time what the first restore would.
     pub async fn stage(&self, platform: &Platform, backend: Option<MemoryBackend>) -> Result<(), Error> {
-        let job = Job::Stage(self.job(platform, backend, Preload::For(String::new())));
+        let job = Job::Stage(self.job(platform, backend, Preload::For(String::new()), &[]));
         Monitor::errand(platform, &job).await.map(drop)
     }
 
-    /// The job that restores it.
-    pub fn job(&self, platform: &Platform, backend: Option<MemoryBackend>, preload: Preload) -> Restore {
+    fn job(
+        &self,
+        platform: &Platform,
+        backend: Option<MemoryBackend>,
+        preload: Preload,
+        shares: &[Share],
+    ) -> Restore {
         Restore {
             manifest: self.manifest.encode().into(),
             memory_layers: self.memory.iter().map(|layer| platform.path_of(layer)).collect(),
-            storage: self.storage(platform),
+            storage: self.storage(platform, shares),
             backend,
             preload,
         }
     }
 
-    pub(crate) fn storage(&self, platform: &Platform) -> Storage {
+    pub(crate) fn storage(&self, platform: &Platform, shares: &[Share]) -> Storage {
         Storage {
             image: platform.path_of(&self.image),
             disk_layers: self.disk.iter().map(|layer| platform.path_of(layer)).collect(),
             scratch: platform.scratch(),
+            shares: shares.into(),
         }
     }
 }

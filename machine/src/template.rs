@@ -57,6 +57,14 @@ impl Template {
         Ok(Self { snapshot, is_new: true, key, cache })
     }
 
+    /// Forgets the templates of an image, and the cache's link to it.
+    pub fn forget_image(cache: &Cache, image: &Digest) {
+        let manifest = |product: &Digest| read_manifest(&cache.blobs().open(product).ok()?);
+        cache.forget_if(KIND, |product| manifest(product).is_some_and(|manifest| manifest.image == *image));
+        let _ = fs::remove_file(cache.blobs().path(image));
+        prune(cache);
+    }
+
     /// Forgets a template that has proved damaged, so that the next start builds it again.
     pub fn discard(&self) {
         // Another process may have replaced it already.
@@ -88,7 +96,7 @@ fn prune(cache: &Cache) {
 }
 
 async fn build(platform: &Platform, blueprint: &Blueprint, console: &Console) -> Result<Snapshot, Error> {
-    let identity = Identity { hostname: "template".into(), sudo: true };
+    let identity = Identity { hostname: "template".into(), sudo: true, ..Identity::default() };
     let original = blueprint.boot(platform, &identity, console).await?;
     let mut rehearsals = Vec::new();
     for (program, argv) in REHEARSALS {

@@ -29,7 +29,7 @@ pub struct Request {
 }
 
 /// What makes a restored guest a machine of its own. Applying it also thaws frozen commands.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Wake {
     /// Random, and different for each start.
     pub id: u64,
@@ -41,6 +41,10 @@ pub struct Wake {
     pub hostname: String,
     /// Whether commands may gain privileges through setuid programs such as sudo.
     pub sudo: bool,
+    /// The shares to mount, outer ones first. Any others that the guest has mounted are removed.
+    pub mounts: Vec<Mount>,
+    /// Who appears to own the files in shares, as [`Exec::user`].
+    pub owner: Option<String>,
 }
 
 /// An operation. Any of them may be answered with [`Reply::Failed`].
@@ -97,6 +101,8 @@ pub enum Op {
         /// The program's absolute path.
         program: Bytes,
     },
+    /// Answers [`Reply::Done`], and then sends the [`Change`]s of the copy-on-write mount of this share.
+    Changes(String),
 }
 
 /// A command to start.
@@ -261,4 +267,56 @@ pub enum FailureKind {
     DiskFull,
     /// The agent does not know this protocol version or operation.
     Unsupported,
+}
+
+/// A share, and where it appears in the guest.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    /// The share's name in the root of the virtio-fs device.
+    pub share: String,
+    /// For a single file, its name in the share.
+    pub file: Option<Bytes>,
+    /// An absolute path.
+    pub target: Bytes,
+    /// What happens to writes.
+    pub mode: MountMode,
+}
+
+/// What happens to writes under a mount. The host enforces it too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MountMode {
+    /// They reach the host.
+    Writable,
+    /// They fail.
+    ReadOnly,
+    /// They land on the guest's disk.
+    CopyOnWrite,
+}
+
+/// How a copy-on-write mount may differ from its share. Paths are relative to the share, and each folder
+/// comes before what it holds. What is not mentioned is as in the share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    /// Whatever the share has at this path is gone, except for what later changes put back.
+    Cleared(Bytes),
+    /// A regular file is at this path, in the place of whatever was. `size` bytes follow this message, unframed.
+    File {
+        /// Where it is.
+        path: Bytes,
+        /// Whether its owner may run it.
+        executable: bool,
+        /// Its length.
+        size: u64,
+    },
+    /// A symbolic link is at this path, in the place of whatever was.
+    Link {
+        /// Where it is.
+        path: Bytes,
+        /// What it points to.
+        target: Bytes,
+    },
+    /// The agent gave up, for this reason.
+    Failed(String),
+    /// That was all.
+    End,
 }

@@ -6,3 +6,4 @@ pub mod agent;
 pub mod link;
 pub mod message;
 pub mod monitor;
+pub mod shares;

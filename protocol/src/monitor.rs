@@ -99,6 +99,28 @@ pub struct Storage {
     pub disk_layers: Vec<HostPath>,
     /// A folder in which to keep the guest's writes, in a file with no name.
     pub scratch: HostPath,
+    /// The host's folders that the guest may use.
+    pub shares: Vec<Share>,
+}
+
+/// A folder of the host, and the limits on its use.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    /// Its name in the root of the virtio-fs device. A restored guest keeps the files that it has open in a
+    /// share of the same name.
+    pub name: String,
+    /// An absolute path with no symbolic link in it.
+    pub folder: HostPath,
+    /// If only one file in the folder is shared, its name.
+    pub file: Option<ByteBuf>,
+    /// Whether the guest may change anything.
+    pub writable: bool,
+    /// The most bytes that it may hold.
+    pub quota: Option<u64>,
+    /// Relative paths that the guest can neither see nor create, with no `.` or `..` in them.
+    pub hidden: Vec<HostPath>,
+    /// The same kind of paths, which it can read but not change.
+    pub read_only: Vec<HostPath>,
 }
 
 /// How a restored guest's memory arrives.

@@ -28,6 +28,8 @@ pub enum Call {
     Pause,
     /// Answered with [`Answer::Counters`].
     Counters,
+    /// Answered with [`Answer::Config`].
+    Config,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,4 +47,6 @@ pub enum Answer {
     /// A stored [`crate::state::Record`], whose files are in the home folder.
     Saved(ByteBuf),
     Counters(Counters),
+    /// The sandbox's settings, as JSON.
+    Config(String),
 }

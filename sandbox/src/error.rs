@@ -13,10 +13,10 @@ pub enum Error {
     /// A setting, a name or a config file is not valid.
     #[error("{0}")]
     Invalid(String),
-    /// No sandbox or snapshot has this id or name.
+    /// No sandbox, snapshot or image has this id or name.
     #[error("there is no {0} {1:?}")]
     NotFound(&'static str, String),
-    /// A sandbox or a snapshot already has this name.
+    /// A sandbox, a snapshot or an image already has this name.
     #[error("there is already a {0} named {1:?}")]
     NameTaken(&'static str, String),
     /// The sandbox has to be resumed first.
@@ -99,6 +99,7 @@ host_errors!(
     thawbox_emulator::Error,
     thawbox_kernel::Error,
     thawbox_machine::Error,
+    thawbox_patch::Error,
     thawbox_rootfs::Error,
     thawbox_snapshot::Error,
     thawbox_store::Error,

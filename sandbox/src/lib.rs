@@ -19,12 +19,13 @@ mod state;
 mod supervisor;
 
 pub use client::{Command, Controls, Event, Exit, Output, Process, ProcessInfo, Reason, Sandbox, Stdin};
-pub use config::{Accel, Config, Lease, OnExpiry, Size, Time};
+pub use config::{Accel, Config, Lease, OnExpiry, Size, Time, Volume};
 pub use error::Error;
-pub use host::{Check, Health, Host, SandboxInfo, SnapshotInfo, State};
+pub use host::{Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
 pub use supervisor::Start;
 pub use thawbox_kernel::Recipe as KernelRecipe;
 pub use thawbox_machine::printable;
+pub use thawbox_patch::Summary as Patched;
 pub use thawbox_protocol::agent::{Scope, Stream, TerminalSize};
 pub use thawbox_protocol::monitor::{Counters, MemoryBackend};
 pub use thawbox_transfer::Summary as Copied;

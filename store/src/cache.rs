@@ -74,6 +74,15 @@ impl Cache {
         let _ = fs::remove_file(self.entry(kind, key));
     }
 
+    /// Forgets each entry of `kind` whose product `is_unwanted`.
+    pub fn forget_if(&self, kind: &str, is_unwanted: impl Fn(&Digest) -> bool) {
+        let links =
+            fs::read_dir(self.folder.join(kind)).into_iter().flatten().flatten().map(|link| link.path());
+        for link in links.filter(|link| target_of(link).is_some_and(|product| is_unwanted(&product))) {
+            let _ = fs::remove_file(link);
+        }
+    }
+
     /// The product for `key`, built first if need be. Of several processes that ask at once, one builds it.
     ///
     /// `build` gets an empty folder to work in, and returns a file that it has added to [`Self::blobs`].

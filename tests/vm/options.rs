@@ -45,7 +45,7 @@ fn a_mistake_on_the_command_line_is_named() {
         ("run --memory plenty -- true", "plenty"),
         ("run --timeout soon -- true", "soon"),
         ("run --accel magic -- true", "magic"),
-        ("run --image unheard-of -- true", "unheard-of"),
+        ("run --image NoReference -- true", "NoReference"),
         ("run --from unheard-of -- true", "unheard-of"),
         ("exec stranger -- true", "stranger"),
         ("ps stranger", "stranger"),

@@ -18,6 +18,8 @@ pub enum Error {
     File(#[from] thawbox_store::Error),
     #[error(transparent)]
     Snapshot(#[from] thawbox_snapshot::Error),
+    #[error(transparent)]
+    Shares(#[from] thawbox_shares::Error),
     #[error("no machine can have {0}")]
     Shape(&'static str),
     #[error("cannot load the kernel, which must be an uncompressed x86-64 ELF file that fits in memory: {0}")]

@@ -192,7 +192,7 @@ async fn request(process: &Process, op: Op, wake: u64) -> io::Result<BufReader<U
     let mut stream = BufReader::new(UnixStream::connect(process.place.socket(VSOCK)).await?);
     stream.write_all(format!("CONNECT {}\n", agent::PORT).as_bytes()).await?;
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let wake = Wake { id: wake, time, entropy: [0; 32], hostname: format!("peer{wake}"), sudo: true };
+    let wake = Wake { id: wake, time, entropy: [0; 32], hostname: format!("peer{wake}"), ..Wake::default() };
     send(&mut stream, &Request { version: agent::VERSION, wake: Some(wake), op }).await?;
     stream.read_line(&mut String::new()).await?;
     Ok(stream)

@@ -30,7 +30,9 @@ struct Bench<'a> {
 pub async fn with_guests(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     let platform = host.platform(Accel::Kvm)?;
     let folder = work_folder(&platform)?;
-    let host = host.clone().with_home(&folder.path().join("home"))?;
+    host.blueprint(&plan.config).await?;
+    let (users, host) = (host, host.clone().with_home(&folder.path().join("home"))?);
+    host.copy_image(users, plan.config.image.as_deref())?;
     let mut config = plan.config.clone();
     // Sandboxes that an interrupted benchmark leaves behind still go in the end.
     config.lease = config.lease.or(Some(Lease(Some(Duration::from_secs(1800)))));

@@ -89,7 +89,7 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
 /// Times a save into a new folder, until the layers and a record are synced.
 async fn time_save(platform: &Platform, blueprint: &Blueprint, parent: &Path) -> Result<[Sample; 1], Error> {
     let folder = TempDir::new_in(parent).doing("create a folder in", parent)?;
-    let machine = blueprint.power_on(platform, &identity(), &Console::default()).await?;
+    let machine = blueprint.power_on(platform, &Identity::default(), &Console::default()).await?;
     machine.monitor.wait_for_console(PATIENCE).await?;
     let began = Instant::now();
     let snapshot = machine.save(&Blobs::new(folder.path().into()), After::Resume).await?;
@@ -102,7 +102,7 @@ async fn time_save(platform: &Platform, blueprint: &Blueprint, parent: &Path) ->
 
 /// Saves the probe and records its working set, as for a template.
 async fn prepare(platform: &Platform, blueprint: &Blueprint) -> Result<Snapshot, Error> {
-    let original = blueprint.power_on(platform, &identity(), &Console::default()).await?;
+    let original = blueprint.power_on(platform, &Identity::default(), &Console::default()).await?;
     original.monitor.wait_for_console(PATIENCE).await?;
     let mut snapshot = original.save(&platform.cache.blobs(), After::Stay).await?;
     drop(original);
@@ -112,13 +112,10 @@ async fn prepare(platform: &Platform, blueprint: &Blueprint) -> Result<Snapshot,
 }
 
 async fn restore(platform: &Platform, snapshot: &Snapshot, preload: Preload) -> Result<Machine, Error> {
-    let machine = snapshot.restore(platform, None, preload, &identity(), &Console::default()).await?;
+    let machine =
+        snapshot.restore(platform, None, preload, &Identity::default(), &Console::default()).await?;
     machine.monitor.wait_for_console(PATIENCE).await?;
     Ok(machine)
-}
-
-fn identity() -> Identity {
-    Identity { hostname: "probe".into(), sudo: false }
 }
 
 /// An ELF file with one segment, which holds `code`.

@@ -89,7 +89,7 @@ impl Bench<'_> {
 
     async fn fork(&self) -> Result<[Sample; 1], Error> {
         let (sandbox, began) = (self.used_sandbox().await?, Instant::now());
-        let forks = self.host.fork(&sandbox, 1).await?;
+        let forks = self.host.fork(&sandbox, 1, false).await?;
         let sample = Sample::time(began.elapsed(), &[]);
         for sandbox in forks.into_iter().chain([sandbox]) {
             sandbox.remove().await?;

@@ -92,6 +92,13 @@ pub enum Action {
         #[arg(value_name = "DST")]
         destination: OsString,
     },
+    /// Print what a sandbox has written over a :cow volume, as a patch for `git apply`
+    Diff {
+        /// A sandbox's id or name
+        id: String,
+        /// The volume's path in the guest, if there is more than one
+        target: Option<PathBuf>,
+    },
     /// List sandboxes
     Ls {
         /// Print only their ids
@@ -123,10 +130,16 @@ pub enum Action {
         /// How many
         #[arg(short = 'n', long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
         count: u16,
+        /// Let them write to the volumes that the original writes to
+        #[arg(long)]
+        share_writes: bool,
     },
     /// Save, list and remove snapshots
     #[command(subcommand)]
     Snapshot(SnapshotAction),
+    /// Import, list and remove images
+    #[command(subcommand)]
+    Image(ImageAction),
     /// Measure starts, saves, transfers and memory, alone or beside Firecracker
     Bench(crate::bench::BenchOptions),
     /// Run a command on the emulated host, which has KVM and sees this machine's files
@@ -157,6 +170,28 @@ pub enum SnapshotAction {
     },
 }
 
+#[derive(Subcommand)]
+pub enum ImageAction {
+    /// Store an image, for --image
+    Import {
+        /// The name to store it under
+        name: String,
+        /// A registry reference, an OCI layout, a `docker save` archive, a tar archive or a folder
+        source: OsString,
+        /// Replace an image that has this name
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// List the imported images
+    Ls(Format),
+    /// Remove images. Snapshots and sandboxes that started from them stay whole
+    Rm {
+        /// Their names
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub struct Emulate {
@@ -175,8 +210,8 @@ pub struct Emulate {
 
 #[derive(Args)]
 pub struct Argv {
-    /// The program and its arguments. No shell is involved
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    /// The program and its arguments. No shell is involved [default: the image's ENTRYPOINT and CMD]
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
     pub argv: Vec<OsString>,
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
-use thawbox_sandbox::{Accel, Config, Lease, MemoryBackend, OnExpiry, Size, Time};
+use thawbox_sandbox::{Accel, Config, Lease, MemoryBackend, OnExpiry, Size, Time, Volume};
 
 #[derive(Args)]
 #[command(next_help_heading = "Sandbox options")]
@@ -16,7 +16,7 @@ pub struct SandboxOptions {
     /// A name that serves wherever the id does
     #[arg(long)]
     name: Option<String>,
-    /// The image to start from [default: default]
+    /// A stored image, or a registry reference to pull [default: default]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
     /// A saved snapshot to start from
@@ -40,6 +40,12 @@ pub struct SandboxOptions {
     /// What happens when the lease runs out [default: remove]
     #[arg(long, value_name = "remove|pause", value_parser = word::<OnExpiry>)]
     on_expiry: Option<OnExpiry>,
+    /// Share a folder or a file; with :cow, writes stay in the sandbox
+    #[arg(short = 'v', long = "volume", value_name = "HOST:GUEST[:ro|:cow]")]
+    volumes: Vec<Volume>,
+    /// Share even the system's folders, the home folder, its keys or thawbox's own files
+    #[arg(long)]
+    allow_sensitive: bool,
     /// Keep commands from gaining privileges through sudo or any other setuid program
     #[arg(long)]
     no_sudo: bool,
@@ -85,11 +91,14 @@ impl SandboxOptions {
             boot_timeout: flags.boot_timeout,
             memory_backend: flags.memory_backend,
             accel: flags.accel,
+            volumes: flags.volumes,
+            allow_sensitive: _,
             config: _,
             no_sudo: _,
             cold: _,
         } = self;
         (flags.sudo, flags.cold) = (self.no_sudo.then_some(false), self.cold.then_some(true));
+        flags.allow_sensitive = self.allow_sensitive.then_some(true);
         Ok(flags.or(self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default()))
     }
 }

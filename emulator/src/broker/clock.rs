@@ -22,7 +22,11 @@ pub(super) async fn set(entrance: &Entrance) -> io::Result<()> {
     getrandom(&mut entropy, GetRandomFlags::empty())?;
     let hostname = hostname();
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    ping(entrance, Some(Wake { id: time.as_nanos() as u64, time, entropy, hostname, sudo: true })).await
+    ping(
+        entrance,
+        Some(Wake { id: time.as_nanos() as u64, time, entropy, hostname, sudo: true, ..Wake::default() }),
+    )
+    .await
 }
 
 pub(super) async fn keep_set(entrance: &Entrance) -> Infallible {

@@ -24,7 +24,7 @@ pub fn run() -> io::Result<()> {
     load_modules()?;
     filesystems::mount_all()?;
     system::bring_up_loopback()?;
-    let agent = Agent::start(Role::Host)?;
+    let agent = Agent::start(Role::Host, None)?;
     Relay::new(Side::Child, open_port()?)?.run(|connection| view::serve(&agent, connection))
 }
 

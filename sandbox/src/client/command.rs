@@ -11,7 +11,8 @@ use thawbox_protocol::agent::{Bytes, Exec, Op, TerminalSize, Tie};
 pub struct Command(Exec);
 
 impl Command {
-    /// The program, which is looked up in the guest's `PATH`, and its arguments.
+    /// The program, which is looked up in the guest's `PATH`, and its arguments. With neither, it is the
+    /// image's ENTRYPOINT and CMD.
     pub fn new(argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         Self(Exec { argv: argv.into_iter().map(bytes).collect(), ..Exec::default() })
     }

@@ -62,7 +62,7 @@ impl Sandbox {
     }
 
     /// Returns a connection for a thread, once the agent has agreed.
-    async fn open_transfer(&self, op: Op) -> Result<(UnixStream, HangUp), Error> {
+    pub(super) async fn open_transfer(&self, op: Op) -> Result<(UnixStream, HangUp), Error> {
         let mut stream = self.route.request(op).await?;
         self.route.reply(&mut stream).await?;
         let blocking = |stream: UnixStream| stream.set_nonblocking(false).map(|()| stream);
@@ -73,7 +73,7 @@ impl Sandbox {
 }
 
 /// Ends a transfer's threads when it is dropped, which makes the transfer safe to cancel.
-struct HangUp(UnixStream);
+pub(super) struct HangUp(UnixStream);
 
 impl Drop for HangUp {
     fn drop(&mut self) {

@@ -1,6 +1,7 @@
 //! Using a sandbox, whichever process supervises it.
 
 mod command;
+mod diff;
 mod exit;
 mod files;
 mod process;

@@ -22,10 +22,20 @@ impl Config {
             .doing("read", path)?;
         let parsed = parse(&bytes).map_err(|cause| format!("{}: {cause}", path.display()));
         let mut config = parsed.map_err(|message| Error::Invalid(printable(&message)))?;
-        for setting in [&mut config.kernel, &mut config.console].into_iter().flatten() {
+        let sources = config.volumes.iter_mut().map(|volume| &mut volume.source);
+        for setting in [&mut config.kernel, &mut config.console].into_iter().flatten().chain(sources) {
             *setting = resolve(setting, path.parent().unwrap_or(Path::new("")));
         }
         Ok(config)
+    }
+
+    /// How settings pass between processes.
+    pub(crate) fn to_json(&self) -> Result<String, Error> {
+        serde_json::to_string(self).map_err(Error::system("pass on the sandbox's settings"))
+    }
+
+    pub(crate) fn from_json(json: &str) -> Result<Self, Error> {
+        serde_json::from_str(json).map_err(Error::system("read the sandbox's settings"))
     }
 }
 

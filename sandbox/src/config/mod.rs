@@ -2,6 +2,7 @@
 
 mod file;
 mod units;
+mod volume;
 
 use std::ops::RangeInclusive;
 use std::path::{self, PathBuf};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use thawbox_snapshot::{BLOCK_PAGES, PAGE, Shape};
 use thawbox_store::IoContext;
 pub use units::{Lease, Size, Time};
+pub use volume::Volume;
 
 use crate::{Error, MemoryBackend};
 
@@ -28,7 +30,7 @@ const MAX_NAME: usize = 64;
 pub struct Config {
     /// Serves wherever the sandbox's id does.
     pub name: Option<String>,
-    /// The image to start from.
+    /// The image to start from: a stored one, or a registry reference to pull.
     pub image: Option<String>,
     /// A saved snapshot to start from, which decides the image, the size and the kernel.
     pub from: Option<String>,
@@ -44,6 +46,10 @@ pub struct Config {
     pub lease_extend: Option<Time>,
     /// What happens when the lease runs out.
     pub on_expiry: Option<OnExpiry>,
+    /// The host's folders and files that the guest gets.
+    pub volumes: Vec<Volume>,
+    /// Whether a volume may expose the system's folders, the home folder, its keys or thawbox's own files.
+    pub allow_sensitive: Option<bool>,
     /// Whether commands may gain privileges through sudo and other setuid programs.
     pub sudo: Option<bool>,
     /// Whether to boot the kernel, instead of restoring a template.
@@ -85,9 +91,13 @@ pub enum Accel {
 }
 
 impl Config {
-    /// These settings, with those of `fallback` in the place of each `None`.
-    pub fn or(self, fallback: Self) -> Self {
+    /// These settings, with those of `fallback` in the place of each `None`. Its volumes are added, except
+    /// where these have one with the same target.
+    pub fn or(self, mut fallback: Self) -> Self {
+        fallback.volumes.retain(|theirs| self.volumes.iter().all(|ours| ours.target != theirs.target));
         Self {
+            volumes: [fallback.volumes, self.volumes].concat(),
+            allow_sensitive: self.allow_sensitive.or(fallback.allow_sensitive),
             name: self.name.or(fallback.name),
             image: self.image.or(fallback.image),
             from: self.from.or(fallback.from),
@@ -133,7 +143,13 @@ impl Config {
         }
         let absolute = |path: &PathBuf| path::absolute(path).doing("locate", path);
         let kernel = self.kernel.as_ref().map(absolute).transpose()?;
-        Ok(Self { kernel, console: self.console.as_ref().map(absolute).transpose()?, ..self.clone() })
+        let volumes = Volume::check_all(&self.volumes)?;
+        Ok(Self {
+            kernel,
+            volumes,
+            console: self.console.as_ref().map(absolute).transpose()?,
+            ..self.clone()
+        })
     }
 
     /// The size to boot with.

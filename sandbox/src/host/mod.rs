@@ -1,7 +1,9 @@
 //! This machine, as a place to run sandboxes.
 
+mod images;
 mod parts;
 mod sandboxes;
+mod sensitive;
 mod setup;
 mod snapshots;
 
@@ -9,6 +11,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use images::ImageInfo;
 pub use sandboxes::{SandboxInfo, State};
 pub use setup::{Check, Health};
 pub use snapshots::SnapshotInfo;
@@ -62,6 +65,11 @@ impl Host {
     /// Keeps sandboxes and snapshots in this folder instead.
     pub fn with_home(self, folder: &Path) -> Result<Self, Error> {
         Ok(Self { home: std::path::absolute(folder).doing("locate", folder)?, ..self })
+    }
+
+    /// The folder for sandboxes, snapshots and images.
+    pub fn home(&self) -> &Path {
+        &self.home
     }
 
     /// Has `report` called with a line for a person about each slow or surprising step.

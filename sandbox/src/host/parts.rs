@@ -6,11 +6,11 @@ use std::time::Duration;
 use thawbox_emulator::Emulator;
 use thawbox_machine::{Blueprint, Monitor, Platform, hardware_refusal, unblock};
 use thawbox_protocol::monitor::Job;
+use thawbox_rootfs::Settings;
 use thawbox_snapshot::Manifest;
 use thawbox_store::Blob;
 
 use super::Host;
-use crate::config::DEFAULT_IMAGE;
 use crate::{Accel, Config, Error};
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,32 +55,26 @@ impl Host {
     /// Finds the kernel and the image that `config` asks for, and builds them if need be.
     #[doc(hidden)]
     pub async fn blueprint(&self, config: &Config) -> Result<Blueprint, Error> {
-        let (image, kernel) = (Arc::new(self.image(config).await?), Arc::new(self.kernel(config).await?));
+        Ok(self.parts(config).await?.0)
+    }
+
+    /// As [`Self::blueprint`], with the image's settings.
+    pub(crate) async fn parts(&self, config: &Config) -> Result<(Blueprint, Settings), Error> {
+        let (image, settings) = self.image(config.image.as_deref()).await?;
+        let (image, kernel) = (Arc::new(image), Arc::new(self.kernel(config).await?));
         // Somebody who watches a boot wants to see it.
         let loud = config.cold == Some(true) && config.console.is_some();
         let arguments = [loud.then_some("loglevel=7"), config.kernel_args.as_deref()];
         let patience =
             if config.accel == Some(Accel::Emulated) { EMULATED_BOOT_TIMEOUT } else { BOOT_TIMEOUT };
-        Ok(Blueprint {
+        let blueprint = Blueprint {
             shape: config.shape(),
             kernel,
             image,
             arguments: arguments.into_iter().flatten().collect::<Vec<_>>().join(" "),
             patience: config.boot_timeout.map_or(patience, |time| time.0),
-        })
-    }
-
-    async fn image(&self, config: &Config) -> Result<Blob, Error> {
-        if let Some(name) = config.image.as_ref().filter(|name| *name != DEFAULT_IMAGE) {
-            return Err(Error::NotFound("image", name.clone()));
-        }
-        let cached = thawbox_rootfs::cached_default_image(&self.cache);
-        if let Some(image) = cached.and_then(|image| self.cache.blobs().open_for_mapping(&image.digest).ok())
-        {
-            return Ok(image);
-        }
-        let Self { cache, progress, .. } = self.clone();
-        Ok(unblock(move || thawbox_rootfs::default_image(&cache, &*progress)).await?)
+        };
+        Ok((blueprint, settings))
     }
 
     async fn kernel(&self, config: &Config) -> Result<Blob, Error> {

@@ -77,12 +77,12 @@ impl Host {
 
     /// Starts a sandbox with a supervisor process of its own. It lives until it is removed or its lease ends.
     pub async fn create(&self, config: &Config) -> Result<Sandbox, Error> {
-        let config = config.checked()?;
+        let config = self.admit(config)?;
         if config.from.is_none() {
             // A build takes minutes, and belongs in the process that the user can interrupt.
             self.blueprint(&config).await?;
         }
-        self.open(&detached::launch(self, Task::Create(Box::new(config)), "").await?).await
+        self.open(&detached::launch(self, Task::Create(config.to_json()?)).await?).await
     }
 
     /// Starts a paused sandbox again, with a supervisor process of its own and a new lease.
@@ -91,7 +91,7 @@ impl Host {
         if !folder.is_paused() {
             return Err(Error::NotPaused(folder.id));
         }
-        self.open(&detached::launch(self, Task::Resume(folder.id), "").await?).await
+        self.open(&detached::launch(self, Task::Resume(folder.id)).await?).await
     }
 
     /// Connects to a running sandbox, whichever process supervises it.

@@ -40,7 +40,7 @@ impl Host {
     /// Builds what the first sandbox would have to wait for, and starts one to prove it.
     /// With a `recipe`, the kernel that it describes is the one that sandboxes use from then on.
     pub async fn setup(&self, recipe: Option<KernelRecipe>, config: &Config) -> Result<(), Error> {
-        let config = Config { accel: Some(self.choose_accel(config.accel)?), ..config.checked()? };
+        let config = Config { accel: Some(self.choose_accel(config.accel)?), ..self.admit(config)? };
         if let Some(recipe) = recipe {
             let Self { cache, progress, .. } = self.clone();
             unblock(move || thawbox_kernel::setup(&cache, &recipe, &*progress)).await?;

@@ -51,9 +51,21 @@ impl Host {
 
     /// Starts `count` copies of a sandbox as it is now, each as [`Self::create`] would, with the original's
     /// settings and no name. The original carries on. If one of them fails, none is left.
-    pub async fn fork(&self, sandbox: &Sandbox, count: usize) -> Result<Vec<Sandbox>, Error> {
+    ///
+    /// Unless they are to `share_writes`, the copies can only read the volumes that the original can change.
+    pub async fn fork(
+        &self,
+        sandbox: &Sandbox,
+        count: usize,
+        share_writes: bool,
+    ) -> Result<Vec<Sandbox>, Error> {
         let _pin = self.library().pin().await?;
-        let record = sandbox.save().await?;
+        let mut record = sandbox.save().await?;
+        for volume in
+            record.notes.config.volumes.iter_mut().filter(|volume| volume.is_writable() && !share_writes)
+        {
+            (volume.read_only, volume.quota) = (true, None);
+        }
         let forks = self.start_forks(&record, count).await;
         self.unstage(&record.manifest).await;
         forks
@@ -63,10 +75,10 @@ impl Host {
         let Config { accel, memory_backend, .. } = record.notes.config;
         let snapshot = Snapshot::open(record.manifest.clone(), &self.library().blobs())?;
         snapshot.stage(&self.platform(accel.unwrap_or(Accel::Kvm))?, memory_backend).await?;
-        let task = Task::Fork(record.encode()?);
+        let task = Task::Fork(record.encode()?.into());
         let start = |_| {
             let (host, task) = (self.clone(), task.clone());
-            async move { host.open(&detached::launch(&host, task, "").await?).await }
+            async move { host.open(&detached::launch(&host, task).await?).await }
         };
         let (mut forks, mut failure) = (Vec::new(), None);
         for fork in (0..count).map(start).collect::<JoinSet<_>>().join_all().await {

@@ -1,13 +1,13 @@
 //! Saved snapshots, and the files that they share with each other and with sandboxes.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use thawbox_machine::unblock;
 use thawbox_store::{Blobs, Draft, IoContext, create_private};
 
-use super::{Record, Registry};
+use super::{Images, Record, Registry};
 use crate::Error;
 use crate::config::check_name;
 
@@ -61,22 +61,14 @@ impl Library {
 
     /// Removes a snapshot's record, and leaves its files for [`Self::collect`].
     pub fn remove(&self, name: &str) -> Result<(), Error> {
-        let path = self.path(name)?;
-        match fs::remove_file(&path).doing("remove", &path) {
-            Err(error) if error.is_not_found() => Err(Error::NotFound("snapshot", name.into())),
-            removed => Ok(removed?),
-        }
+        super::remove_record(&self.path(name)?, "snapshot", name)
     }
 
-    pub fn names(&self) -> Result<BTreeSet<String>, Error> {
-        let folder = self.folder();
-        let entries = fs::read_dir(&folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let entries = match entries.doing("list", &folder) {
-            Err(error) if error.is_not_found() => Vec::new(),
-            entries => entries?,
-        };
-        let names = entries.into_iter().filter_map(|entry| entry.file_name().into_string().ok());
-        Ok(names.filter(|name| check_name("snapshot", name).is_ok()).collect())
+    pub fn names(&self) -> Result<Vec<String>, Error> {
+        Ok(super::file_names(&self.folder())?
+            .into_iter()
+            .filter(|name| check_name("snapshot", name).is_ok())
+            .collect())
     }
 
     /// Waits until nothing is pinned, and removes the files that nothing needs. It blocks.
@@ -105,8 +97,13 @@ impl Library {
             records.push(Record::read(&self.path(&name)?));
         }
         let Ok(records) = records.into_iter().collect::<Result<Vec<_>, _>>() else { return Ok(()) };
-        let needed: BTreeSet<_> =
-            records.iter().flatten().flat_map(|record| record.manifest.files()).collect();
+        let mut needed: BTreeSet<_> =
+            records.iter().flatten().flat_map(|record| record.manifest.files()).copied().collect();
+        let images = Images::new(&self.home);
+        for name in images.names()? {
+            let Ok(record) = images.load(&name) else { return Ok(()) };
+            needed.extend(record.map(|record| record.digest));
+        }
         Ok(self.blobs().retain(|digest| needed.contains(digest))?)
     }
 

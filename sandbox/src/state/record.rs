@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use thawbox_rootfs::Settings;
 use thawbox_snapshot::{Kind, Manifest};
 use thawbox_store::IoContext;
 
@@ -27,6 +28,9 @@ pub struct Notes {
     pub created: String,
     /// The name that the image had.
     pub image: String,
+    /// How the image wants commands to be run.
+    #[serde(default)]
+    pub settings: Settings,
     /// Bytes of the layers that this save added.
     pub size: u64,
     /// The settings that a sandbox which starts from it inherits.

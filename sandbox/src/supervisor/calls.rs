@@ -3,13 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
+use thawbox_protocol::agent::Op;
+use thawbox_protocol::link::Channel;
 use thawbox_protocol::message;
 use thawbox_protocol::message::asynchronous::{receive_body, send};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
-use super::Supervisor;
 use super::relay::Topic;
+use super::{Supervisor, defaults};
 use crate::Error;
 use crate::control::{Answer, Call, VERSION};
 
@@ -35,10 +37,11 @@ impl Supervisor {
         let _use = (!matches!(call, Call::Watch)).then(|| self.lease.start_use());
         let outcome = match call {
             Call::Watch => return self.watch(client).await,
-            Call::Agent(op) => match (Topic::of(&op), self.machine.request(op).await) {
+            Call::Agent(op) => match (Topic::of(&op), self.request(op).await) {
                 (topic, Ok(guest)) => return self.relay(client, guest, topic).await,
-                (_, Err(error)) => Err(error.into()),
+                (_, Err(error)) => Err(error),
             },
+            Call::Config => self.config.to_json().map(Answer::Config),
             Call::Remove => {
                 self.end("it was removed");
                 self.machine.monitor.stopped().await;
@@ -57,6 +60,10 @@ impl Supervisor {
         };
         send(&mut client, &outcome.unwrap_or_else(|error| Answer::Failed(self.blame(error).to_string())))
             .await
+    }
+
+    async fn request(&self, op: Op) -> Result<Channel, Error> {
+        Ok(self.machine.request(defaults::apply(&self.image.settings, op)?).await?)
     }
 
     /// Once a sandbox has been ended, whatever else fails does so for that reason.

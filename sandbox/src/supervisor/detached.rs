@@ -7,12 +7,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream as BlockingStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use thawbox_protocol::message::asynchronous::{receive, send};
+use thawbox_protocol::monitor::HostPath;
 use thawbox_store::IoContext;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
@@ -22,20 +23,20 @@ use super::Origin;
 use crate::state::Record;
 use crate::{Config, Error, Host, Sandbox};
 
-/// It travels as JSON, as settings do everywhere.
 #[derive(Serialize, Deserialize)]
 struct Order {
-    home: PathBuf,
-    cache: PathBuf,
+    home: HostPath,
+    cache: HostPath,
     task: Task,
-    program: String,
 }
 
 /// An [`Origin`] that can be sent.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Task {
-    Create(Box<Config>),
-    Fork(Vec<u8>),
+    /// With these settings, as JSON.
+    Create(String),
+    /// From this stored record.
+    Fork(ByteBuf),
     Resume(String),
 }
 
@@ -46,11 +47,9 @@ enum Report {
     Failed(String),
 }
 
-/// Starts a supervisor, and returns its sandbox's id once that is awake. `program` is as for [`super::start`].
-pub async fn launch(host: &Host, task: Task, program: &str) -> Result<String, Error> {
-    let order =
-        Order { home: host.home.clone(), cache: host.cache.folder().into(), task, program: program.into() };
-    let order = serde_json::to_string(&order).map_err(Error::system("pass on the sandbox's settings"))?;
+/// Starts a supervisor, and returns its sandbox's id once that is awake.
+pub async fn launch(host: &Host, task: Task) -> Result<String, Error> {
+    let order = Order { home: host.home.as_path().into(), cache: host.cache.folder().into(), task };
     let (ours, theirs) = BlockingStream::pair().map_err(Error::system("create a socket pair"))?;
     let mut command = Command::new(&host.program);
     command.arg0("thawbox").arg("supervise");
@@ -82,14 +81,12 @@ pub async fn supervise(mut host: Host) -> Result<(), Error> {
     };
     let mut caller =
         io::stdin().as_fd().try_clone_to_owned().and_then(|stdin| adopt(stdin.into())).map_err(by_hand)?;
-    let order: String = receive(&mut caller).await.map_err(by_hand)?;
-    let Order { home, cache, task, program } =
-        serde_json::from_str(&order).map_err(|cause| by_hand(cause.into()))?;
+    let Order { home, cache, task } = receive(&mut caller).await.map_err(by_hand)?;
     let (progress, mut lines) = mpsc::unbounded_channel();
-    (host.home, host.cache) = (home, thawbox_store::Cache::new(cache));
+    (host.home, host.cache) = (home.as_ref().into(), thawbox_store::Cache::new(cache.as_ref().into()));
     host.progress = Arc::new(move |line| drop(progress.send(line.to_owned())));
 
-    let mut starting = Box::pin(start(&host, task, &program));
+    let mut starting = Box::pin(start(&host, task));
     let started = loop {
         tokio::select! {
             biased;
@@ -113,14 +110,14 @@ pub async fn supervise(mut host: Host) -> Result<(), Error> {
     Ok(())
 }
 
-async fn start(host: &Host, task: Task, program: &str) -> Result<Sandbox, Error> {
+async fn start(host: &Host, task: Task) -> Result<Sandbox, Error> {
     let origin = match task {
-        Task::Create(config) => Origin::Settings(config),
+        Task::Create(config) => Origin::Settings(Box::new(Config::from_json(&config)?)),
         Task::Fork(record) => Origin::Fork(Box::new(Record::decode(&record, &"the fork")?)),
         // It has been woken already, and from here on must not be given up.
-        Task::Resume(key) => return super::start(host, Origin::Paused(key), program).await.map(Sandbox::own),
+        Task::Resume(key) => return super::start(host, Origin::Paused(key), "").await.map(Sandbox::own),
     };
-    let sandbox = Sandbox::own(super::start(host, origin, program).await?);
+    let sandbox = Sandbox::own(super::start(host, origin, "").await?);
     sandbox.ping().await?;
     Ok(sandbox)
 }

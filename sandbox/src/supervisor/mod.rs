@@ -1,6 +1,7 @@
 //! The supervisor of one sandbox. It owns the machine, the folder and the lease, and every use goes through it.
 
 mod calls;
+mod defaults;
 pub mod detached;
 mod expiry;
 mod lease;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use lease::Lease;
 pub use start::{Origin, Start, start};
 use thawbox_machine::{Machine, Template};
+use thawbox_rootfs::Settings;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 
@@ -27,11 +29,16 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long clients get to read what a sandbox that has ended still has for them.
 const FAREWELL: Duration = Duration::from_secs(5);
 
+struct Image {
+    name: String,
+    settings: Settings,
+}
+
 pub struct Supervisor {
     pub id: String,
     pub start: Start,
     config: Config,
-    image: String,
+    image: Image,
     library: Library,
     machine: Machine,
     /// Gone once the sandbox has ended.
@@ -51,7 +58,7 @@ impl Supervisor {
     fn spawn(
         host: &Host,
         config: Config,
-        image: String,
+        image: Image,
         entry: Entry,
         machine: Machine,
         template: Option<Template>,

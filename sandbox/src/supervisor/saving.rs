@@ -45,7 +45,8 @@ impl Supervisor {
     fn record(&self, snapshot: Snapshot, remove_after: Option<u32>) -> Result<Record, Error> {
         let notes = Notes {
             created: state::now(),
-            image: self.image.clone(),
+            image: self.image.name.clone(),
+            settings: self.image.settings.clone(),
             size: snapshot.added_bytes,
             config: self.config.clone(),
             commands: self.commands().clone(),

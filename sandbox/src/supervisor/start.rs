@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template};
 use thawbox_protocol::agent::Op;
 use thawbox_protocol::monitor::Preload;
+use thawbox_rootfs::Settings;
 use thawbox_snapshot::Shape;
 use thawbox_store::IoContext;
 
-use super::Supervisor;
+use super::{Image, Supervisor};
 use crate::config::DEFAULT_IMAGE;
 use crate::state::{self, Entry, Label, Notes, Record};
-use crate::{Accel, Config, Error, Host, MemoryBackend};
+use crate::{Accel, Config, Error, Host, MemoryBackend, Volume};
 
 /// How a sandbox was started.
 #[derive(Clone, Debug)]
@@ -58,6 +59,7 @@ struct Started {
     machine: Machine,
     template: Option<Template>,
     asked: Instant,
+    settings: Settings,
     notes: Option<Notes>,
 }
 
@@ -69,14 +71,14 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
     };
     let (launch, started) = match origin {
         Origin::Settings(config) if config.from.is_none() => {
-            let config = config.checked()?;
+            let config = host.admit(&config)?;
             let (shape, image) = (config.shape(), config.image.clone().unwrap_or(DEFAULT_IMAGE.into()));
             let launch = launch(config, shape, &image, None)?;
             let started = launch.fresh().await?;
             (launch, started)
         }
         Origin::Settings(config) => {
-            let config = config.checked()?;
+            let config = host.admit(&config)?;
             let _pin = host.library().pin().await?;
             let record = host.library().load(config.from.as_deref().unwrap_or_default())?;
             let (shape, image) = (record.manifest.shape, &record.notes.image);
@@ -135,8 +137,25 @@ impl<'a> Launch<'a> {
         Ok(Self { host, platform: host.platform(accel)?, config, entry, label, program, began })
     }
 
-    fn identity(&self) -> Identity {
-        Identity { hostname: self.entry.folder.id.clone(), sudo: self.config.sudo.unwrap_or(true) }
+    fn identity(&self, image: &Settings) -> Identity {
+        // Only a fork or a resumed sandbox can find a source gone. Its mount stays, and gives ESTALE.
+        let is_there = |volume: &&Volume| {
+            let is_there = volume.source.canonicalize().is_ok_and(|source| source == volume.source);
+            if !is_there {
+                (self.platform.progress)(&format!(
+                    "{:?} is gone, so {:?} cannot be used",
+                    volume.source, volume.target
+                ));
+            }
+            is_there
+        };
+        Identity {
+            hostname: self.entry.folder.id.clone(),
+            sudo: self.config.sudo.unwrap_or(true),
+            shares: self.config.volumes.iter().filter(is_there).map(Volume::share).collect(),
+            mounts: self.config.volumes.iter().map(Volume::mount).collect(),
+            owner: image.user.clone(),
+        }
     }
 
     fn console(&self) -> Result<Console, Error> {
@@ -152,18 +171,23 @@ impl<'a> Launch<'a> {
 
     async fn fresh(&self) -> Result<Started, Error> {
         let console = self.console()?;
-        let blueprint = self.host.blueprint(&self.config).await?;
+        // An imported image must not be collected before the monitor has opened it.
+        let _pin = if self.config.image.is_some() { Some(self.host.library().pin().await?) } else { None };
+        let (blueprint, settings) = self.host.parts(&self.config).await?;
+        let identity = self.identity(&settings);
         if self.config.cold == Some(true) {
             let asked = Instant::now();
-            let machine = blueprint.boot(&self.platform, &self.identity(), &console).await?;
-            return Ok(Started { machine, template: None, asked, notes: None });
+            let machine = blueprint.boot(&self.platform, &identity, &console).await?;
+            return Ok(Started { machine, template: None, asked, settings, notes: None });
         }
         let mut may_rebuild = true;
         loop {
             let template = Template::provide(&self.platform, &blueprint, &console).await?;
             let asked = Instant::now();
-            match self.clone_of(&template.snapshot, &console).await {
-                Ok(machine) => return Ok(Started { machine, template: Some(template), asked, notes: None }),
+            match self.clone_of(&template.snapshot, &identity, &console).await {
+                Ok(machine) => {
+                    return Ok(Started { machine, template: Some(template), asked, settings, notes: None });
+                }
                 Err(error) if error.is_bad_snapshot() && may_rebuild => {
                     (self.platform.progress)(&format!("discarding a template: {error}"));
                     template.discard();
@@ -179,20 +203,25 @@ impl<'a> Launch<'a> {
         let snapshot = Snapshot::open(record.manifest.clone(), &self.host.library().blobs())?;
         self.entry.set_base(record)?;
         let asked = Instant::now();
-        let machine = self.clone_of(&snapshot, &self.console()?).await?;
-        Ok(Started { machine, template: None, asked, notes: Some(record.notes.clone()) })
+        let settings = record.notes.settings.clone();
+        let machine = self.clone_of(&snapshot, &self.identity(&settings), &self.console()?).await?;
+        Ok(Started { machine, template: None, asked, settings, notes: Some(record.notes.clone()) })
     }
 
     async fn clone_of(
         &self,
         snapshot: &Snapshot,
+        identity: &Identity,
         console: &Console,
     ) -> Result<Machine, thawbox_machine::Error> {
         let preload = Preload::For(self.program.into());
-        snapshot.restore(&self.platform, self.config.memory_backend, preload, &self.identity(), console).await
+        snapshot.restore(&self.platform, self.config.memory_backend, preload, identity, console).await
     }
 
-    fn finish(self, Started { machine, template, asked, notes }: Started) -> Result<Arc<Supervisor>, Error> {
+    fn finish(
+        self,
+        Started { machine, template, asked, settings, notes }: Started,
+    ) -> Result<Arc<Supervisor>, Error> {
         let start = Start {
             cold: machine.backend.is_none() || template.as_ref().is_some_and(|template| template.is_new),
             memory_backend: machine.backend,
@@ -201,7 +230,15 @@ impl<'a> Launch<'a> {
             machine: asked.elapsed(),
         };
         let Self { host, config, label, entry, .. } = self;
-        let supervisor = Supervisor::spawn(host, config, label.image, entry, machine, template, start)?;
+        let supervisor = Supervisor::spawn(
+            host,
+            config,
+            Image { name: label.image, settings },
+            entry,
+            machine,
+            template,
+            start,
+        )?;
         notes.into_iter().for_each(|notes| supervisor.inherit(notes));
         Ok(supervisor)
     }

@@ -2,6 +2,7 @@
 
 mod balloon;
 mod block;
+mod fs;
 mod pmem;
 mod serial;
 mod signals;
@@ -54,11 +55,12 @@ impl Devices {
     ) -> Result<Self, Error> {
         let disk = Overlay::open(disk_bytes, &storage.disk_layers, storage.scratch.as_ref())?;
         let disk = Arc::new(Mutex::new(disk));
-        let list: [Box<dyn Device>; 4] = [
+        let list: [Box<dyn Device>; 5] = [
             Box::new(vsock::Vsock::new(link.clone())),
             Box::new(block::Block::new(Arc::clone(&disk))),
             Box::new(balloon::Balloon::new(&space.ram)),
             Box::new(pmem::Pmem { image: space.image_range(0..space.image.pages()) }),
+            Box::new(fs::Fs::new(&storage.shares)?),
         ];
         if saved.is_some_and(|saved| saved.virtio.len() != list.len()) {
             return Err(Error::BadState("devices"));

@@ -2,11 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT, Reader, Writer};
-use vm_memory::GuestMemoryMmap;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 pub(super) const MAX_SIZE: u16 = 256;
 /// The most requests that one queue yields in one turn, so that a guest cannot keep the event loop to itself.
 const TURN: u16 = MAX_SIZE;
+const MAX_RECEIPT_BUFFERS: usize = 8;
 
 /// The guest has corrupted a queue. The device stops until it is reset.
 #[derive(Debug)]
@@ -29,6 +30,14 @@ pub struct Queue {
 pub struct Request {
     chain: DescriptorChain<&'static GuestMemoryMmap>,
     memory: &'static GuestMemoryMmap,
+}
+
+/// What it takes to answer a request later, even in a restored copy.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Receipt {
+    head: u16,
+    /// The guest address and length of each buffer that may be written, unchecked.
+    buffers: Vec<(u64, u32)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -93,6 +102,17 @@ impl Queue {
         )?)
     }
 
+    /// Writes as much of `reply` as fits into a request that was set aside, and returns that to the guest.
+    pub fn answer(&mut self, receipt: Receipt, reply: &[u8]) -> Result<(), Broken> {
+        let mut rest = reply;
+        for (address, length) in receipt.buffers {
+            let part = rest.split_off(..rest.len().min(length as usize)).unwrap_or_default();
+            self.memory.write_slice(part, GuestAddress(address)).or(Err(Broken))?;
+        }
+        self.completed = true;
+        Ok(self.ring.add_used(self.memory, receipt.head, (reply.len() - rest.len()) as u32)?)
+    }
+
     /// Whether the turn ran out before the requests did.
     pub(super) fn wants_another_turn(&self) -> bool {
         self.taken == TURN
@@ -114,6 +134,13 @@ impl Request {
     /// The buffers that the device may write.
     pub fn writer(&self) -> Result<Writer<'static>, Broken> {
         Ok(Writer::new(self.memory, self.chain.clone())?)
+    }
+
+    /// Sets the request aside.
+    pub fn into_receipt(self) -> Receipt {
+        let head = self.chain.head_index();
+        let buffers = self.chain.writable().take(MAX_RECEIPT_BUFFERS);
+        Receipt { head, buffers: buffers.map(|descriptor| (descriptor.addr().0, descriptor.len())).collect() }
     }
 
     /// The guest address and length of each buffer, unchecked.

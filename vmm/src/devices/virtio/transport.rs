@@ -52,6 +52,7 @@ pub struct TransportState {
     device_id: u32,
     registers: Registers,
     queues: Vec<QueueState>,
+    #[serde(with = "serde_bytes")]
     device: Vec<u8>,
 }
 

@@ -1,0 +1,71 @@
+//! Fills in what a client leaves to the image: the command, its variables, its folder and its user.
+
+use thawbox_protocol::agent::{Bytes, Exec, Location, Op};
+use thawbox_rootfs::Settings;
+
+use crate::Error;
+
+pub(super) fn apply(image: &Settings, op: Op) -> Result<Op, Error> {
+    let locate = |Location { path, user }| Location {
+        path: from_workdir(image, path),
+        user: user.or(image.user.clone()),
+    };
+    Ok(match op {
+        Op::Exec(exec) => Op::Exec(complete(image, exec)?),
+        Op::Upload(location) => Op::Upload(locate(location)),
+        Op::Download(location) => Op::Download(locate(location)),
+        other => other,
+    })
+}
+
+fn complete(image: &Settings, mut exec: Exec) -> Result<Exec, Error> {
+    if exec.argv.is_empty() {
+        exec.argv = image
+            .entrypoint
+            .iter()
+            .chain(&image.cmd)
+            .map(|argument| Bytes::from(argument.as_str()))
+            .collect();
+    }
+    if exec.argv.is_empty() {
+        return Err(Error::Invalid("no command was given, and the image has no ENTRYPOINT or CMD".into()));
+    }
+    let variables =
+        image.env.iter().filter_map(|setting| setting.split_once('=')).filter(|(name, _)| !name.is_empty());
+    exec.env.splice(..0, variables.map(|(name, value)| (Bytes::from(name), Bytes::from(value))));
+    let dir =
+        exec.dir.map(|folder| from_workdir(image, folder)).or(image.workdir.as_deref().map(Bytes::from));
+    Ok(Exec { dir, user: exec.user.or(image.user.clone()), ..exec })
+}
+
+fn from_workdir(image: &Settings, path: Bytes) -> Bytes {
+    match image.workdir.as_ref().filter(|_| !path.starts_with(b"/")) {
+        Some(workdir) => [workdir.as_bytes(), &path].join(&b'/').into(),
+        None => path,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_client_gives_wins_over_the_image() {
+        let (env, entrypoint, cmd) = (vec!["A=1=2".into()], vec!["serve".into()], vec!["--fast".into()]);
+        let image = Settings { env, workdir: Some("/app".into()), user: Some("web".into()), entrypoint, cmd };
+        let bare = complete(&image, Exec::default()).unwrap();
+        assert_eq!(
+            (bare.argv, bare.dir),
+            (vec![Bytes::from("serve"), Bytes::from("--fast")], Some(Bytes::from("/app")))
+        );
+
+        let own = (Bytes::from("A"), Bytes::from("3"));
+        let (argv, dir, user) = (vec![Bytes::from("ls")], Some(Bytes::from("src")), Some("root".to_owned()));
+        let given = Exec { argv, env: vec![own.clone()], dir, user, ..Exec::default() };
+        let env = vec![(Bytes::from("A"), Bytes::from("1=2")), own];
+        assert_eq!(
+            complete(&image, given.clone()).unwrap(),
+            Exec { env, dir: Some(Bytes::from("/app/src")), ..given }
+        );
+    }
+}

@@ -1,0 +1,121 @@
+//! Reading and changing what describes a file.
+
+use std::os::fd::AsFd;
+
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
+use rustix::io::Errno;
+
+use crate::abi::{AttrOut, Name, SetattrIn, StatfsOut, change};
+use crate::host::{self, Stat};
+use crate::nodes::Place;
+use crate::quota::BLOCK;
+use crate::volume::Found;
+use crate::{Result, Server};
+
+/// What the guest may set. No file becomes setuid or setgid; on a folder, setgid only passes on its group.
+pub(crate) fn permitted(mode: u32, kind: FileType) -> Mode {
+    Mode::from_raw_mode(mode & if kind.is_dir() { 0o3777 } else { 0o1777 })
+}
+
+impl Server {
+    pub(crate) fn getattr(&mut self, id: u64, handle: Option<u64>) -> Result<AttrOut> {
+        let stat = match self.handle_for(id, handle)? {
+            Some(handle) => self.stat_handle(handle)?,
+            None => self.locate(id)?.stat,
+        };
+        self.describe(id, &stat)
+    }
+
+    /// The handle that a request names, or else any through which its file can be reached without a name.
+    fn handle_for(&mut self, id: u64, named: Option<u64>) -> Result<Option<u64>> {
+        if let Some(handle) =
+            named.filter(|handle| self.handles.get(handle).is_some_and(|open| open.node == id))
+        {
+            return Ok(Some(handle));
+        }
+        self.node(id)?;
+        let node = &self.nodes.all[&id];
+        let mut open = node.live.handles.iter().copied().filter(|handle| self.handles[handle].is_open());
+        Ok(open.next().filter(|_| matches!(node.place, Place::Named(_))))
+    }
+
+    /// A change of owner is accepted and has no effect, so that tar and `cp -a` work for root.
+    pub(crate) fn setattr(&mut self, id: u64, request: &SetattrIn) -> Result<AttrOut> {
+        let has = |field| request.valid & field != 0;
+        let handle = self.handle_for(id, has(change::HANDLE).then_some(request.handle))?;
+        let found = match handle {
+            Some(handle) => self.found_by(handle)?,
+            None => self.locate(id)?,
+        };
+        self.volumes[found.volume].check_content(&found.path)?;
+        if has(change::SIZE) {
+            let handle = handle.filter(|handle| self.handles[handle].is_writable());
+            self.truncate(id, &found, handle, request.size)?;
+        }
+        if has(change::MODE) {
+            // Older kernels would follow the link.
+            if found.stat.kind().is_symlink() {
+                return Err(Errno::OPNOTSUPP);
+            }
+            fs::chmod(host::alias(found.file.as_fd()), permitted(request.mode, found.stat.kind()))?;
+        }
+        let time = |index: usize, is_set, is_now| match (has(is_set), has(is_now)) {
+            (_, true) => Timespec { tv_sec: 0, tv_nsec: UTIME_NOW },
+            (true, _) => {
+                Timespec { tv_sec: request.seconds[index], tv_nsec: request.nanoseconds[index].into() }
+            }
+            _ => Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        };
+        if has(change::ATIME | change::MTIME | change::ATIME_NOW | change::MTIME_NOW) {
+            let last_access = time(0, change::ATIME, change::ATIME_NOW);
+            let times =
+                Timestamps { last_access, last_modification: time(1, change::MTIME, change::MTIME_NOW) };
+            fs::utimensat(&found.file, c"", &times, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        let stat = match handle {
+            Some(handle) => self.stat_handle(handle)?,
+            None => self.volumes[found.volume].stat(found.file.as_fd())?,
+        };
+        self.describe(id, &stat)
+    }
+
+    fn truncate(&mut self, id: u64, found: &Found, handle: Option<u64>, length: u64) -> Result<()> {
+        let file = match handle {
+            Some(handle) => rustix::io::fcntl_dupfd_cloexec(self.file(handle)?, 0)?,
+            None => host::open_regular(found.file.as_fd(), &found.stat, OFlags::WRONLY)?,
+        };
+        disarm(found)?;
+        self.resize(id, found.stat.size, length, || fs::ftruncate(&file, length).map(|()| length))
+    }
+
+    pub(crate) fn readlink(&mut self, id: u64) -> Result<Vec<u8>> {
+        Ok(fs::readlinkat(self.locate(id)?.file, c"", Vec::new())?.into_bytes())
+    }
+
+    pub(crate) fn statfs(&mut self, id: u64) -> Result<StatfsOut> {
+        let index = self.node(id)?.volume;
+        let volume = &mut self.volumes[index];
+        let space = fs::fstatvfs(&volume.root)?;
+        volume.charge(0)?;
+        let blocks = |count: u64, most: u64| count.saturating_mul(space.f_frsize).min(most) / BLOCK;
+        Ok(StatfsOut {
+            blocks: blocks(space.f_blocks, volume.quota.limit.unwrap_or(u64::MAX)),
+            free: blocks(space.f_bfree, volume.quota.room()),
+            available: blocks(space.f_bavail, volume.quota.room()),
+            files: space.f_files,
+            free_files: space.f_ffree,
+            block_size: BLOCK as u32,
+            max_name: Name::MAX_BYTES as u32,
+            fragment_size: BLOCK as u32,
+            ..StatfsOut::default()
+        })
+    }
+}
+
+/// Takes the setuid and setgid bits from a file that the guest is about to write. For root, Linux would not.
+pub(crate) fn disarm(Found { file, stat, .. }: &Found) -> Result<()> {
+    if !Stat::is_set_id(stat) {
+        return Ok(());
+    }
+    fs::chmod(host::alias(file.as_fd()), permitted(stat.mode, FileType::RegularFile))
+}

@@ -1,0 +1,105 @@
+//! One share: its folder, and what may be done where in it.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{self, CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use thawbox_protocol::monitor::{HostPath, Share};
+
+use crate::abi::Name;
+use crate::host::{self, Stat};
+use crate::quota::Quota;
+
+pub struct Volume {
+    pub name: String,
+    pub root: OwnedFd,
+    device: u64,
+    /// If only one file is shared, its name.
+    pub file: Option<Vec<u8>>,
+    writable: bool,
+    hidden: Vec<Vec<u8>>,
+    read_only: Vec<Vec<u8>>,
+    pub quota: Quota,
+}
+
+/// A file that has just been found from its share's root, by a path that is allowed.
+pub struct Found {
+    pub volume: usize,
+    /// Names with slashes between them. It is empty for the root.
+    pub path: Vec<u8>,
+    pub file: OwnedFd,
+    pub stat: Stat,
+}
+
+impl Found {
+    pub fn child_path(&self, name: Name) -> Vec<u8> {
+        if self.path.is_empty() { name.bytes().into() } else { [&self.path, name.bytes()].join(&b'/') }
+    }
+}
+
+impl Volume {
+    pub fn open(share: &Share) -> Result<Self, Errno> {
+        let Share { name, folder, file, writable, quota, hidden, read_only } = share;
+        // A guest with another share could have put a link in its place, since the supervisor looked.
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = fs::openat2(CWD, folder.as_ref(), flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        let bytes = |path: &HostPath| Path::as_os_str(path.as_ref()).as_bytes().to_vec();
+        Ok(Self {
+            name: name.clone(),
+            device: fs::fstat(&root)?.st_dev,
+            root,
+            file: file.as_ref().map(|name| name.to_vec()),
+            writable: *writable,
+            hidden: hidden.iter().map(bytes).collect(),
+            read_only: read_only.iter().map(bytes).collect(),
+            quota: Quota::new(*quota),
+        })
+    }
+
+    pub fn stat(&self, file: BorrowedFd) -> Result<Stat, Errno> {
+        Stat::of(file, self.device)
+    }
+
+    pub fn is_hidden(&self, path: &[u8]) -> bool {
+        match &self.file {
+            Some(file) => !path.is_empty() && path != file,
+            None => self.hidden.iter().any(|hidden| is_within(path, hidden)),
+        }
+    }
+
+    /// Whether the content and the attributes of what is at `path` may be changed.
+    pub fn check_content(&self, path: &[u8]) -> Result<(), Errno> {
+        let is_borrowed_folder = self.file.is_some() && path.is_empty();
+        if !self.writable || is_borrowed_folder || self.read_only.iter().any(|kept| is_within(path, kept)) {
+            return Err(Errno::ROFS);
+        }
+        Ok(())
+    }
+
+    /// Whether a folder may be made at `path`.
+    pub fn check_new_folder(&self, path: &[u8]) -> Result<(), Errno> {
+        self.check_content(path)?;
+        if self.is_hidden(path) || self.file.is_some() { Err(Errno::ACCESS) } else { Ok(()) }
+    }
+
+    /// Whether something may be put at `path`, or taken from it. Moving a folder, or putting a link in its
+    /// place, would take the protection from what it holds.
+    pub fn check_name(&self, path: &[u8]) -> Result<(), Errno> {
+        self.check_new_folder(path)?;
+        let is_pinned = self.hidden.iter().chain(&self.read_only).any(|protected| is_within(protected, path));
+        if is_pinned { Err(Errno::ACCESS) } else { Ok(()) }
+    }
+
+    /// Takes `bytes` from the quota.
+    pub fn charge(&mut self, bytes: u64) -> Result<(), Errno> {
+        self.quota.charge(bytes, || host::find(self.root.as_fd(), self.file.as_deref().unwrap_or_default()))
+    }
+}
+
+/// The host's file system may ignore case.
+fn is_within(path: &[u8], folder: &[u8]) -> bool {
+    path.split_at_checked(folder.len())
+        .is_some_and(|(start, rest)| start.eq_ignore_ascii_case(folder) && matches!(rest, [] | [b'/', ..]))
+}
