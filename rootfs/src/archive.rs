@@ -6,12 +6,22 @@ use std::io::{self, BufReader, Read};
 use tar::{Entry, EntryType, Header};
 use thawbox_store::{Blob, Blobs};
 
+use crate::budget::Budget;
 use crate::erofs::{self, Writer};
 use crate::pax::{self, Records, Tap};
 use crate::tree::{Attributes, Content, Device, Node, Time, Tree};
 use crate::{Error, Problem};
 
 const MAX_SYMLINK_BYTES: usize = 4095;
+
+/// What a tar stream stands for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Files, and nothing else.
+    Plain,
+    /// Changes to the layers below. Some tools write no end marker, so only a digest shows that it is whole.
+    Layer,
+}
 
 /// Stores the files of an uncompressed tar stream as an erofs image. The same stream gives the same bytes.
 pub fn image_from_tar(stream: impl Read, blobs: &Blobs) -> Result<Blob, Error> {
@@ -23,18 +33,27 @@ pub fn image_from_tar(stream: impl Read, blobs: &Blobs) -> Result<Blob, Error> {
 /// Makes a whole image of one stream.
 pub(crate) fn convert(stream: impl Read, mut image: Writer) -> Result<(), Error> {
     let mut tree = Tree::new();
-    unpack(stream, &mut tree, &mut image)?;
+    unpack(stream, Kind::Plain, &mut tree, &mut image, &Budget::largest())?;
     image.finish(&tree)
 }
 
 /// Lays the members of `stream` over what `tree` already holds.
-fn unpack(stream: impl Read, tree: &mut Tree, image: &mut Writer) -> Result<(), Error> {
-    let tap = Tap::new(BufReader::new(stream));
+pub fn unpack(
+    stream: impl Read,
+    kind: Kind,
+    tree: &mut Tree,
+    image: &mut Writer,
+    budget: &Budget,
+) -> Result<(), Error> {
+    tree.begin_layer();
+    let tap = Tap::new(BufReader::new(budget.meter(stream)), kind == Kind::Plain);
     let mut archive = tar::Archive::new(&tap);
     let mut entries = archive.entries().map_err(Error::Archive)?;
     while let Some((entry, records)) = tap.next_member(|| entries.next()).map_err(Error::Archive)? {
         let mut member = Member { entry, records };
-        member.add_to(tree, image)?;
+        budget.add_entry(member.entry.size(), member.description_bytes())?;
+        member.add_to(kind, tree, image)?;
+        budget.check_tree(tree)?;
         io::copy(&mut member.entry, &mut io::sink()).map_err(Error::Archive)?;
     }
     // Its writer may still be sending the padding that ends an archive.
@@ -47,10 +66,20 @@ struct Member<'a, R: Read> {
 }
 
 impl<R: Read> Member<'_, R> {
-    fn add_to(&mut self, tree: &mut Tree, image: &mut Writer) -> Result<(), Error> {
+    /// Roughly how much memory its names and records take.
+    fn description_bytes(&self) -> usize {
+        let records =
+            self.records.iter().map(|(key, value)| size_of::<[Vec<u8>; 2]>() + key.len() + value.len());
+        self.entry.path_bytes().len() + self.link_target().len() + records.sum::<usize>()
+    }
+
+    fn add_to(&mut self, kind: Kind, tree: &mut Tree, image: &mut Writer) -> Result<(), Error> {
         let path = self.record("path").map_or_else(|| self.entry.path_bytes().into_owned(), Vec::from);
         let refuse = |problem| Error::Member { path: String::from_utf8_lossy(&path).into_owned(), problem };
         self.check_extent().map_err(refuse)?;
+        if kind == Kind::Layer && tree.apply_whiteout(&path).map_err(refuse)? {
+            return Ok(());
+        }
         let content = match self.entry.header().entry_type() {
             EntryType::XGlobalHeader => return Ok(()),
             EntryType::Link => return tree.hard_link(&path, &self.link_target()).map_err(refuse),

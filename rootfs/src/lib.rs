@@ -1,20 +1,28 @@
 //! The file systems that a sandbox starts from: read-only erofs images, and the empty disk laid over them.
 
 mod archive;
+mod budget;
 mod debian;
 mod disk;
 mod erofs;
+mod import;
 mod pax;
 mod programs;
+mod registry;
 mod tree;
 
-use std::io;
 use std::path::PathBuf;
+use std::{fmt, io};
 
 pub use archive::image_from_tar;
+pub use budget::Limit;
 pub use debian::{cached_default_image, default_image};
 pub use disk::{DISK_BYTES, format_disk};
+pub use import::{ImportError, Imported, Settings, import, pull};
 pub use programs::missing_packages;
+pub use registry::{RegistryError, is_reference};
+
+const MAX_SHOWN_CHARACTERS: usize = 500;
 
 /// Why an image or a disk could not be made.
 #[derive(Debug, thiserror::Error)]
@@ -55,10 +63,10 @@ pub enum Error {
     #[error("cannot format {}: it exists and is not an empty file", .0.display())]
     DiskExists(PathBuf),
     /// The stream is not a whole tar archive.
-    #[error("cannot read the tar archive: {0}")]
+    #[error("cannot read the tar archive: {}", shown(.0))]
     Archive(io::Error),
     /// One member of an archive cannot go into an image.
-    #[error("cannot put {path:?} into the image: {problem}")]
+    #[error("cannot put \"{}\" into the image: {problem}", shown(path))]
     Member {
         /// Its path in the archive.
         path: String,
@@ -68,6 +76,28 @@ pub enum Error {
     /// erofs has no address for so much data.
     #[error("the image would be larger than 16 TiB")]
     TooLarge,
+    /// The source unpacks to more than an image may hold.
+    #[error(transparent)]
+    Limit(#[from] Limit),
+    /// The source is not an image that can be used.
+    #[error(transparent)]
+    Import(#[from] ImportError),
+    /// A registry did not hand the image over.
+    #[error(transparent)]
+    Registry(#[from] RegistryError),
+}
+
+/// A stranger's text, made short and safe for a terminal.
+fn shown(text: impl fmt::Display) -> String {
+    let mut safe = String::new();
+    for (index, character) in text.to_string().chars().enumerate() {
+        match character {
+            _ if index == MAX_SHOWN_CHARACTERS => return safe + "...",
+            '"' | '\'' => safe.push(character),
+            _ => safe.extend(character.escape_debug()),
+        }
+    }
+    safe
 }
 
 /// What is wrong with one member of an archive.

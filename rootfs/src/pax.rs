@@ -19,11 +19,12 @@ pub type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 pub struct Tap<R> {
     stream: RefCell<R>,
     copy: RefCell<Option<Vec<u8>>>,
+    needs_end_marker: bool,
 }
 
 impl<R: Read> Tap<R> {
-    pub fn new(stream: R) -> Self {
-        Self { stream: RefCell::new(stream), copy: RefCell::new(None) }
+    pub fn new(stream: R, needs_end_marker: bool) -> Self {
+        Self { stream: RefCell::new(stream), copy: RefCell::new(None), needs_end_marker }
     }
 
     /// Adds its records to the member that `next` reads. The previous member must have been read to its end.
@@ -47,8 +48,12 @@ impl<R: Read> Tap<R> {
 
 impl<R: Read> Read for &Tap<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.stream.borrow_mut().read(buffer)?;
+        let mut count = self.stream.borrow_mut().read(buffer)?;
         if let Some(copy) = self.copy.borrow_mut().as_mut() {
+            if count == 0 && !self.needs_end_marker {
+                buffer.fill(0);
+                count = buffer.len();
+            }
             if copy.len() + count > MAX_HEADER_BYTES {
                 return Err(io::Error::other("a member has more than 1 MiB of headers"));
             }

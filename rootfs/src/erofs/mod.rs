@@ -12,7 +12,7 @@ mod layout;
 mod listing;
 mod xattrs;
 
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 use thawbox_store::{Draft, IoContext};
@@ -64,6 +64,20 @@ impl<'a> Writer<'a> {
                 return Ok((first_block, bytes));
             }
         }
+    }
+
+    /// Reads back what [`Self::add_data`] wrote. Only the latest reader may be used.
+    pub fn read_data(&self, first_block: u32, bytes: u64) -> Result<impl Read + use<'a>, Error> {
+        let mut file = self.draft.file();
+        file.seek(SeekFrom::Start(offset_of(first_block))).doing("read", self.draft.path())?;
+        // The file ends early if the last data was a hole.
+        Ok(file.chain(std::io::repeat(0)).take(bytes))
+    }
+
+    /// Whether some of the data belongs to no file that has a name in `tree`.
+    pub fn has_unused_data(&self, tree: &mut Tree) -> bool {
+        let used: u64 = tree.extents().map(|(_, bytes)| bytes.div_ceil(BLOCK_BYTES as u64)).sum();
+        1 + used < self.next_block.into()
     }
 
     /// Completes the image with the part of `tree` that can be reached from its root.

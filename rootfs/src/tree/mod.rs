@@ -1,6 +1,8 @@
 //! A file system's names and attributes, in memory. Files' data is already in the image.
 
-use std::collections::BTreeMap;
+mod whiteouts;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use crate::Problem;
@@ -15,6 +17,10 @@ pub const ROOT: NodeId = 0;
 /// Nodes that lose their last name stay here, but no walk from the root finds them.
 pub struct Tree {
     nodes: Vec<Node>,
+    /// The number of the layer that is being applied.
+    layer: usize,
+    /// Folders that hold nothing of the layers below it any more.
+    cleared: BTreeSet<NodeId>,
 }
 
 pub struct Node {
@@ -39,13 +45,24 @@ pub struct Time {
 }
 
 pub enum Content {
-    Folder(BTreeMap<Vec<u8>, NodeId>),
+    Folder(BTreeMap<Vec<u8>, Entry>),
     File { first_block: u32, bytes: u64 },
     Symlink(Vec<u8>),
     CharacterDevice(Device),
     BlockDevice(Device),
     Fifo,
 }
+
+/// What a name in a folder stands for.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    id: NodeId,
+    /// The last layer that had this name, or a path through it.
+    layer: usize,
+}
+
+/// One name of a path without symbolic links, and what is there.
+type Step = (Vec<u8>, Option<NodeId>);
 
 #[derive(Clone, Copy)]
 pub struct Device {
@@ -75,7 +92,13 @@ impl Index<NodeId> for Tree {
 
 impl Tree {
     pub fn new() -> Self {
-        Self { nodes: vec![Node::implied_folder()] }
+        Self { nodes: vec![Node::implied_folder()], layer: 0, cleared: BTreeSet::new() }
+    }
+
+    /// From now on, whiteouts apply to all that the tree holds so far.
+    pub fn begin_layer(&mut self) {
+        self.layer += 1;
+        self.cleared.clear();
     }
 
     /// One more than the highest id.
@@ -85,7 +108,31 @@ impl Tree {
 
     /// What a folder holds, in the order of the names' bytes.
     pub fn children(&self, id: NodeId) -> impl DoubleEndedIterator<Item = (&[u8], NodeId)> {
-        self.entries(id).into_iter().flatten().map(|(name, child)| (name.as_slice(), *child))
+        self.entries(id).into_iter().flatten().map(|(name, child)| (name.as_slice(), child.id))
+    }
+
+    /// What opening `path` would reach.
+    pub fn find(&self, path: &[u8]) -> Option<&Node> {
+        Some(&self[end_of(&self.resolve(&normalize(path).ok()?, |_| true).ok()?)?])
+    }
+
+    /// The first block and the length of each file that still has a name, in the order of their making.
+    pub fn extents(&mut self) -> impl Iterator<Item = (&mut u32, u64)> {
+        let mut named = vec![false; self.nodes.len()];
+        let mut ahead = vec![ROOT];
+        while let Some(id) = ahead.pop() {
+            named[id] = true;
+            ahead.extend(self.children(id).map(|(_, child)| child));
+        }
+        self.nodes.iter_mut().zip(named).filter_map(|(node, named)| match &mut node.content {
+            Content::File { first_block, bytes } if named => Some((first_block, *bytes)),
+            _ => None,
+        })
+    }
+
+    /// Makes the folders of `path` that are missing.
+    pub fn make_folder(&mut self, path: &[u8]) -> Result<(), Problem> {
+        self.enter(&normalize(path)?).map(drop)
     }
 
     /// Puts `node` in place of whatever is at `path`, except that a folder over a folder keeps the entries.
@@ -95,6 +142,9 @@ impl Tree {
         match existing {
             Some(id) if self[id].is_folder() && node.is_folder() => {
                 self.nodes[id].attributes = node.attributes;
+                if let Some((folder, name)) = place {
+                    self.name(folder, name, id);
+                }
             }
             _ => {
                 let (folder, name) = place.ok_or(Problem::RootNotFolder)?;
@@ -114,52 +164,68 @@ impl Tree {
     }
 
     /// The folder and last name of `path`, or nothing for the root.
-    ///
-    /// Missing folders are made. Symbolic links on the way lead where they will once the tree is mounted at `/`.
     fn locate<'a>(&mut self, path: &'a [u8]) -> Result<Option<(NodeId, &'a [u8])>, Problem> {
-        let mut names = Vec::new();
-        for name in names_in(path) {
-            if name == b".." {
-                names.pop().ok_or(Problem::Climbs)?;
-            } else {
-                names.push(checked(name)?);
-            }
-        }
-        let Some(last) = names.pop() else { return Ok(None) };
+        let names = normalize(path)?;
+        let Some((last, parents)) = names.split_last() else { return Ok(None) };
+        Ok(Some((self.enter(parents)?, last)))
+    }
 
-        let mut ahead: Vec<Vec<u8>> = names.into_iter().rev().map(Vec::from).collect();
+    /// The folder that `names` lead to. Missing folders are made.
+    fn enter(&mut self, names: &[&[u8]]) -> Result<NodeId, Problem> {
+        let mut folder = ROOT;
+        for (name, child) in self.resolve(names, |_| true)? {
+            folder = match child {
+                Some(child) if !self[child].is_folder() => return Err(Problem::NotInFolder),
+                Some(child) => {
+                    self.name(folder, &name, child);
+                    child
+                }
+                None => self.add(folder, &name, Node::implied_folder()),
+            };
+        }
+        Ok(folder)
+    }
+
+    /// Replaces the symbolic links that `follow` accepts. They lead where they will once the tree is at `/`.
+    fn resolve(&self, names: &[&[u8]], follow: impl Fn(Entry) -> bool) -> Result<Vec<Step>, Problem> {
+        let mut ahead: Vec<&[u8]> = names.iter().rev().copied().collect();
         let mut trail = Vec::new();
         let mut symlinks = 0;
         while let Some(name) = ahead.pop() {
+            let folder = end_of(&trail);
+            if folder.is_some_and(|id| !self[id].is_folder()) {
+                return Err(Problem::NotInFolder);
+            }
             if name == b".." {
                 trail.pop();
                 continue;
             }
-            let folder = trail.last().copied().unwrap_or(ROOT);
-            let child = self.child(folder, checked(&name)?);
-            let child = child.unwrap_or_else(|| self.add(folder, &name, Node::implied_folder()));
-            match &self[child].content {
-                Content::Folder(_) => trail.push(child),
-                Content::Symlink(_) if symlinks == MAX_SYMLINKS => return Err(Problem::LinkLoop),
-                Content::Symlink(target) => {
+            let entry = folder.and_then(|folder| self.entry(folder, name));
+            match entry.filter(|&entry| follow(entry)).map(|entry| &self[entry.id].content) {
+                Some(Content::Symlink(_)) if symlinks == MAX_SYMLINKS => return Err(Problem::LinkLoop),
+                Some(Content::Symlink(target)) => {
                     symlinks += 1;
                     if target.starts_with(b"/") {
                         trail.clear();
                     }
-                    ahead.extend(names_in(target).rev().map(Vec::from));
+                    ahead.extend(names_in(target).rev());
                 }
-                _ => return Err(Problem::NotInFolder),
+                _ => trail.push((checked(name)?.to_vec(), entry.map(|entry| entry.id))),
             }
         }
-        Ok(Some((trail.pop().unwrap_or(ROOT), last)))
+        Ok(trail)
     }
 
-    fn entries(&self, id: NodeId) -> Option<&BTreeMap<Vec<u8>, NodeId>> {
+    fn entries(&self, id: NodeId) -> Option<&BTreeMap<Vec<u8>, Entry>> {
         if let Content::Folder(entries) = &self[id].content { Some(entries) } else { None }
     }
 
-    fn child(&self, folder: NodeId, name: &[u8]) -> Option<NodeId> {
+    fn entry(&self, folder: NodeId, name: &[u8]) -> Option<Entry> {
         self.entries(folder)?.get(name).copied()
+    }
+
+    fn child(&self, folder: NodeId, name: &[u8]) -> Option<NodeId> {
+        Some(self.entry(folder, name)?.id)
     }
 
     fn add(&mut self, folder: NodeId, name: &[u8], node: Node) -> NodeId {
@@ -173,8 +239,25 @@ impl Tree {
         let Content::Folder(entries) = &mut self.nodes[folder].content else {
             unreachable!("paths are only followed into folders")
         };
-        entries.insert(name.to_vec(), id);
+        entries.insert(name.to_vec(), Entry { id, layer: self.layer });
     }
+}
+
+fn end_of(trail: &[Step]) -> Option<NodeId> {
+    trail.last().map_or(Some(ROOT), |step| step.1)
+}
+
+/// The names of `path`, without `.` and `..`.
+fn normalize(path: &[u8]) -> Result<Vec<&[u8]>, Problem> {
+    let mut names = Vec::new();
+    for name in names_in(path) {
+        if name == b".." {
+            names.pop().ok_or(Problem::Climbs)?;
+        } else {
+            names.push(checked(name)?);
+        }
+    }
+    Ok(names)
 }
 
 fn names_in(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {

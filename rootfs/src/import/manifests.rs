@@ -1,0 +1,96 @@
+//! Follows indexes to the manifest of the image for this platform.
+
+use std::io::Read;
+
+use thawbox_store::{Blobs, Progress};
+
+use super::documents::{self, Descriptor, Manifest};
+use super::layers::{self, Layer};
+use super::{Checksum, ImportError, Imported};
+use crate::Error;
+use crate::budget::Budget;
+use crate::registry::Repository;
+
+pub const MAX_INDEXES: usize = 8;
+
+/// Where content is looked up by digest. What it hands out is not verified yet.
+pub trait Source {
+    fn open_manifest(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error>;
+
+    fn open_blob(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error>;
+
+    /// The size against which the unpacked size is judged, given that of the layers.
+    fn packed_bytes(&self, layer_bytes: u64) -> u64 {
+        layer_bytes
+    }
+}
+
+impl Source for Repository<'_> {
+    fn open_manifest(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error> {
+        Ok(Box::new(self.manifest(&digest.to_string())?))
+    }
+
+    fn open_blob(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error> {
+        Ok(Box::new(self.blob(digest)?))
+    }
+}
+
+pub fn import(
+    source: &impl Source,
+    top: Manifest,
+    blobs: &Blobs,
+    progress: Progress,
+) -> Result<Imported, Error> {
+    let Manifest { config, layers, manifests: _ } = descend(source, top)?;
+    let config = config.ok_or(ImportError::UnknownManifest)?;
+    if !documents::is_configuration(&config.media_type) {
+        return Err(ImportError::UnknownMediaType(config.media_type).into());
+    }
+    if let Some(layer) = layers.iter().find(|layer| !is_layer(&layer.media_type)) {
+        return Err(ImportError::UnknownMediaType(layer.media_type.clone()).into());
+    }
+    let what = "the image's configuration";
+    let configuration = documents::read(what, source.open_blob(&config.digest)?)?;
+    config.digest.verify(what, &configuration)?;
+
+    let layer_bytes = layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
+    let budget = Budget::new(source.packed_bytes(layer_bytes));
+    let layers = layers.into_iter().map(|Descriptor { digest, size, .. }| {
+        Ok(Layer { stream: source.open_blob(&digest)?, size, digest: Some(digest) })
+    });
+    layers::import(&configuration, layers, budget, blobs, progress)
+}
+
+fn descend(source: &impl Source, mut manifest: Manifest) -> Result<Manifest, Error> {
+    let mut indexes = 0;
+    while let Some(entries) = &manifest.manifests {
+        indexes += 1;
+        if indexes > MAX_INDEXES {
+            return Err(ImportError::NestedTooDeep.into());
+        }
+        let digest = &choose(entries)?.digest;
+        let bytes = documents::read("the manifest", source.open_manifest(digest)?)?;
+        digest.verify("the manifest", &bytes)?;
+        manifest = documents::parse("the manifest", &bytes)?;
+    }
+    Ok(manifest)
+}
+
+/// Prefers the entry for our platform that asks least of the CPU, and then one that names no platform.
+fn choose(entries: &[Descriptor]) -> Result<&Descriptor, ImportError> {
+    let images = || entries.iter().filter(|entry| !entry.is_attachment());
+    let platforms = || images().filter_map(|entry| Some((entry, entry.platform.as_ref()?)));
+    let ours =
+        platforms().filter(|(_, platform)| platform.is_ours()).min_by_key(|(_, platform)| &platform.variant);
+    let chosen = ours.map(|(entry, _)| entry).or_else(|| images().find(|entry| entry.platform.is_none()));
+    chosen.ok_or_else(|| {
+        ImportError::WrongPlatform(platforms().map(|(_, platform)| platform.to_string()).collect())
+    })
+}
+
+fn is_layer(media_type: &str) -> bool {
+    ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."]
+        .iter()
+        .any(|start| media_type.starts_with(start))
+        && !media_type.ends_with("+encrypted")
+}

@@ -1,0 +1,136 @@
+//! Makes images of what other tools have built.
+
+mod assembly;
+mod bundle;
+mod checksum;
+mod compression;
+mod documents;
+mod error;
+mod folder;
+mod layers;
+mod manifests;
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use thawbox_store::{Blob, Blobs, IoContext, Progress};
+
+use crate::archive::Kind;
+use crate::budget::Budget;
+use crate::registry::{Reference, Repository};
+use crate::{Error, is_reference, shown};
+use assembly::Assembly;
+use bundle::Bundle;
+pub use checksum::Checksum;
+pub use error::ImportError;
+
+/// These are valid in a reference, but a mistyped file name should not be sent to a registry.
+const ARCHIVE_ENDINGS: [&str; 4] = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
+
+/// How an image wants its commands to be run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// Variables, each as `K=V`.
+    pub env: Vec<String>,
+    /// An absolute path, which is a folder in the image.
+    pub workdir: Option<String>,
+    /// `USER` or `USER:GROUP`, each a name or a number.
+    pub user: Option<String>,
+    /// The start of the command that runs when none is given.
+    pub entrypoint: Vec<String>,
+    /// The rest of that command.
+    pub cmd: Vec<String>,
+}
+
+/// An image that has been stored.
+#[derive(Debug)]
+pub struct Imported {
+    /// Its files, as erofs.
+    pub image: Blob,
+    /// All empty if the source was a plain archive or folder.
+    pub settings: Settings,
+}
+
+/// Imports an existing `PATH` or `PATH:TAG`, or else pulls a reference. A failure leaves nothing in `blobs`.
+pub fn import(source: &OsStr, blobs: &Blobs, progress: Progress) -> Result<Imported, Error> {
+    if let Some((path, tag)) = split_path(source) {
+        progress(&format!("reading {}", shown(path.display())));
+        let import = if path.is_dir() { import_folder } else { import_archive };
+        return import(path, tag, blobs, progress);
+    }
+    let names_archive =
+        |text: &str| text.split(':').any(|part| ARCHIVE_ENDINGS.iter().any(|end| part.ends_with(end)));
+    match source.to_str().filter(|text| is_reference(text) && !names_archive(text)) {
+        Some(reference) => pull(reference, blobs, progress),
+        None => Err(ImportError::NoSource(source.into()).into()),
+    }
+}
+
+/// Imports from a registry. A failure leaves nothing in `blobs`.
+pub fn pull(reference: &str, blobs: &Blobs, progress: Progress) -> Result<Imported, Error> {
+    let reference = Reference::parse(reference).ok_or_else(|| ImportError::BadReference(reference.into()))?;
+    progress(&format!("pulling {reference}"));
+    let repository = Repository::new(&reference, progress);
+    let version = reference.version();
+    let top = documents::read("the manifest", repository.manifest(&version)?)?;
+    if let Some(digest) = &reference.digest {
+        digest.verify("the manifest", &top)?;
+    }
+    manifests::import(&repository, documents::parse("the manifest", &top)?, blobs, progress)
+}
+
+fn split_path(source: &OsStr) -> Option<(&Path, Option<&str>)> {
+    if Path::new(source).exists() {
+        return Some((Path::new(source), None));
+    }
+    let bytes = source.as_bytes();
+    (0..bytes.len()).filter(|&index| bytes[index] == b':').find_map(|colon| {
+        let path = Path::new(OsStr::from_bytes(&bytes[..colon]));
+        let tag = str::from_utf8(&bytes[colon + 1..]).ok()?;
+        // A project's folder named `node` must not get in the way of `node:22`.
+        let may_have_tags = if path.is_dir() { Bundle::Folder(path).is_layout() } else { path.exists() };
+        may_have_tags.then_some((path, Some(tag)))
+    })
+}
+
+fn import_folder(
+    path: &Path,
+    tag: Option<&str>,
+    blobs: &Blobs,
+    progress: Progress,
+) -> Result<Imported, Error> {
+    if let Some(imported) = Bundle::Folder(path).import(tag, blobs, progress)? {
+        return Ok(imported);
+    }
+    let draft = blobs.draft()?;
+    let mut assembly = Assembly::new(&draft, Budget::largest());
+    folder::add(path, blobs.folder(), &mut assembly)?;
+    let image = blobs.add(assembly.finish(blobs)?.unwrap_or(draft))?;
+    Ok(Imported { image, settings: Settings::default() })
+}
+
+/// Only its members tell what an archive is, so it is unpacked first, as if it were the image itself.
+fn import_archive(
+    path: &Path,
+    tag: Option<&str>,
+    blobs: &Blobs,
+    progress: Progress,
+) -> Result<Imported, Error> {
+    let file = File::open(path).doing("open", path)?;
+    let metadata = file.metadata().doing("inspect", path)?;
+    let packed_bytes = if metadata.is_file() { metadata.len() } else { u64::MAX };
+    let draft = blobs.draft()?;
+    let mut assembly = Assembly::new(&draft, Budget::new(packed_bytes));
+    assembly.unpack(compression::decode(file)?, Kind::Plain)?;
+    if let Some(imported) =
+        (Bundle::Archive { files: &assembly, packed_bytes }).import(tag, blobs, progress)?
+    {
+        return Ok(imported);
+    }
+    let image = blobs.add(assembly.finish(blobs)?.unwrap_or(draft))?;
+    Ok(Imported { image, settings: Settings::default() })
+}

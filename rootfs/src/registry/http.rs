@@ -1,0 +1,189 @@
+//! HTTP with the rules for where requests and credentials may go.
+
+use std::io::Read;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde_json::Value;
+use ureq::http::{Response, StatusCode, Uri};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{Connector, DefaultConnector};
+use ureq::{Agent, Body, Proxy};
+
+use super::RegistryError;
+use super::idle::IdleLimit;
+
+pub const MAX_REDIRECTS: usize = 10;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a token or an error.
+const MAX_JSON_BYTES: u64 = 1 << 20;
+
+/// A client for one registry and the hosts that it refers to.
+pub struct Client {
+    origin: String,
+    registry_is_loopback: bool,
+    direct: Agent,
+    proxied: Agent,
+}
+
+pub struct Answer {
+    pub response: Response<Body>,
+    /// Whether redirects have left the origin that was asked.
+    pub from_elsewhere: bool,
+}
+
+impl Answer {
+    pub fn headers(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.response.headers().get_all(name).into_iter().filter_map(|value| value.to_str().ok())
+    }
+
+    /// Null if the body is anything else.
+    pub fn json(self) -> Value {
+        serde_json::from_reader(self.response.into_body().into_reader().take(MAX_JSON_BYTES))
+            .unwrap_or_default()
+    }
+}
+
+impl Client {
+    /// For a registry on loopback, finds out whether it speaks TLS.
+    pub fn new(authority: &str) -> Self {
+        let roots = rustls_native_certs::load_native_certs().certs;
+        let roots = RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned()));
+        let tls = TlsConfig::builder().root_certs(roots).build();
+        let (direct, proxied) = (agent(tls.clone(), None), agent(tls, Proxy::try_from_env()));
+
+        let probe = format!("http://{authority}/v2/");
+        let registry_is_loopback = probe.parse().is_ok_and(|uri| is_loopback(&uri));
+        // A TLS server answers plain HTTP with this status, or hangs up.
+        let is_plain = registry_is_loopback
+            && direct.get(probe).call().is_ok_and(|response| response.status() != StatusCode::BAD_REQUEST);
+        let origin = format!("{}://{authority}", if is_plain { "http" } else { "https" });
+        Self { origin, registry_is_loopback, direct, proxied }
+    }
+
+    /// The registry's `SCHEME://AUTHORITY`.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// Follows redirects. Once they leave the scheme, host and port of `url`, `authorization` stays behind.
+    pub fn get(&self, url: &str, accept: &str, authorization: Option<&str>) -> Result<Answer, RegistryError> {
+        let first = permitted(url, self.registry_is_loopback)?;
+        let (mut uri, mut from_elsewhere) = (first.clone(), false);
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = self.agent_for(&uri).get(&uri).header("accept", accept);
+            if let Some(authorization) = authorization.filter(|_| !from_elsewhere) {
+                request = request.header("authorization", authorization);
+            }
+            let answer = Answer { response: request.call().map_err(unreachable(&uri))?, from_elsewhere };
+            let location = answer.headers("location").next().map(|location| join(&uri, location));
+            let Some(next) = location.filter(|_| answer.response.status().is_redirection()) else {
+                return Ok(answer);
+            };
+            uri = permitted(&next, self.registry_is_loopback)?;
+            from_elsewhere |= (uri.scheme(), uri.authority()) != (first.scheme(), first.authority());
+        }
+        Err(RegistryError::TooManyRedirects)
+    }
+
+    /// Follows no redirect, because the form holds a secret.
+    pub fn post_form(&self, url: &str, form: &str) -> Result<Answer, RegistryError> {
+        let uri = permitted(url, self.registry_is_loopback)?;
+        let request = self.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
+        Ok(Answer { response: request.send(form).map_err(unreachable(&uri))?, from_elsewhere: false })
+    }
+
+    fn agent_for(&self, uri: &Uri) -> &Agent {
+        if is_loopback(uri) { &self.direct } else { &self.proxied }
+    }
+}
+
+fn agent(tls: TlsConfig, proxy: Option<Proxy>) -> Agent {
+    let config = Agent::config_builder()
+        .user_agent(concat!("thawbox/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        .max_redirects(0)
+        .timeout_resolve(Some(CONNECT_TIMEOUT))
+        .timeout_connect(Some(CONNECT_TIMEOUT))
+        .tls_config(tls)
+        .proxy(proxy);
+    Agent::with_parts(
+        config.build(),
+        DefaultConnector::new().chain(IdleLimit(IDLE_TIMEOUT)),
+        DefaultResolver::default(),
+    )
+}
+
+/// Names only the host, since the rest of a signed URL is a secret.
+fn unreachable(uri: &Uri) -> impl FnOnce(ureq::Error) -> RegistryError {
+    |cause| RegistryError::Unreachable { host: authority(uri).to_owned(), cause: Box::new(cause) }
+}
+
+fn authority(uri: &Uri) -> &str {
+    uri.authority().map_or("", |authority| authority.as_str())
+}
+
+/// A remote registry may not send us to the plain services of this machine either.
+fn permitted(url: &str, registry_is_loopback: bool) -> Result<Uri, RegistryError> {
+    let uri =
+        url.parse().ok().filter(|uri| !authority(uri).contains('@')).ok_or(RegistryError::BadAddress)?;
+    match uri.scheme_str() {
+        Some("https") => Ok(uri),
+        Some("http") if registry_is_loopback && is_loopback(&uri) => Ok(uri),
+        Some("http") => Err(RegistryError::Insecure(authority(&uri).to_owned())),
+        _ => Err(RegistryError::BadAddress),
+    }
+}
+
+fn is_loopback(uri: &Uri) -> bool {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+/// The URL that a `Location` header stands for.
+fn join(base: &Uri, location: &str) -> String {
+    let scheme = base.scheme_str().unwrap_or_default();
+    let path = match location.find([':', '/', '?']).map(|index| location.split_at(index)) {
+        Some((_, rest)) if rest.starts_with(':') => return location.to_owned(),
+        Some(("", rest)) if rest.starts_with("//") => return format!("{scheme}:{location}"),
+        Some(("", rest)) if rest.starts_with('/') => "",
+        Some(("", _)) => base.path(),
+        _ => base.path().trim_end_matches(|character| character != '/'),
+    };
+    format!("{scheme}://{}{path}{location}", authority(base))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_is_only_for_loopback_hosts_of_a_loopback_registry() {
+        for url in ["http://localhost:1/", "http://127.0.0.2/", "http://[::1]:1/"] {
+            assert!(permitted(url, true).is_ok() && permitted(url, false).is_err(), "{url}");
+        }
+        for url in
+            ["http://a.example/", "http://localhost.example/", "http://10.0.0.1/", "ftp://localhost/", "/a"]
+        {
+            assert!(permitted(url, true).is_err(), "{url}");
+        }
+        assert!(permitted("https://localhost@a.example/", true).is_err());
+        assert!(permitted("https://a.example/", false).is_ok());
+    }
+
+    #[test]
+    fn a_location_may_be_relative() {
+        let base = Uri::from_static("https://a:1/b/c?d");
+        for (location, url) in [
+            ("http://e/f", "http://e/f"),
+            ("//e/f", "https://e/f"),
+            ("/e:f", "https://a:1/e:f"),
+            ("?e", "https://a:1/b/c?e"),
+            ("e?f=g://h", "https://a:1/b/e?f=g://h"),
+        ] {
+            assert_eq!(join(&base, location), url);
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Pulls through mocks that ask for credentials, and then redirect to a real registry.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::fixtures::Workshop;
+use crate::servers::{Mock, Registry, assert_says, is_puller, pull_with, redirect, reply};
+
+/// `ann:secret`.
+const AUTH: &str = "YW5uOnNlY3JldA==";
+const SCOPE: &str = "scope=repository%3Ateam%2Fapp%3Apull&service=the%20gate";
+
+fn configure(shop: &Workshop, folder: &str, config: Value) {
+    fs::create_dir_all(shop.path(folder)).unwrap();
+    fs::write(shop.path(folder).join("config.json"), config.to_string()).unwrap();
+}
+
+/// Each token is good for two requests.
+fn token_gate(behind: &str, is_public: bool) -> Mock {
+    let (behind, mut served) = (behind.to_owned(), 0);
+    Mock::start(move |request| {
+        let token = format!("token-{}", served / 2);
+        let has_password = request.authorization == format!("Basic {AUTH}");
+        if request.target == format!("/token?{SCOPE}") && (is_public || has_password) {
+            reply("200 OK", json!({ "token": token }).to_string())
+        } else if request.body
+            == format!("{SCOPE}&grant_type=refresh_token&refresh_token=r%2B1&client_id=thawbox")
+        {
+            reply("200 OK", json!({ "access_token": token }).to_string())
+        } else if request.authorization == format!("Bearer {token}") {
+            served += 1;
+            redirect(&behind, request)
+        } else {
+            let challenge = format!("Bearer realm=\"http://{}/token\",service=\"the gate\"", request.host);
+            reply(&format!("401 No\nWWW-Authenticate: {challenge}"), "")
+        }
+    })
+}
+
+#[test]
+fn tokens_are_fetched_with_each_kind_of_stored_credentials() {
+    if is_puller() {
+        return;
+    }
+    let shop = Workshop::with_sample();
+    let registry = Registry::start(&shop);
+    let (public, private) = (token_gate(&registry.address, true), token_gate(&registry.address, false));
+    let host = private.address.as_str();
+    assert_says(&pull_with(&shop, &public.address, &[]), "pulled");
+    assert_says(&pull_with(&shop, host, &[]), "docker login");
+
+    let reply = json!({ "Username": "ann", "Secret": "secret" });
+    let helper = format!("#!/bin/sh\nread server; [ \"$1 $server\" = 'get {host}' ] && echo '{reply}'");
+    fs::write(shop.path("helper"), helper).unwrap();
+    shop.sh("install helper docker-credential-mock");
+    for (config, outcome) in [
+        (json!({ "auths": { host: { "auth": AUTH } } }), "pulled"),
+        (
+            json!({ "auths": { format!("http://{host}/v2/"): { "username": "ann", "password": "secret" } } }),
+            "pulled",
+        ),
+        (json!({ "auths": { host: { "identitytoken": "r+1" } } }), "pulled"),
+        (json!({ "auths": { host: {} }, "credsStore": "mock" }), "pulled"),
+        (json!({ "credHelpers": { host: "mock" }, "credsStore": "missing" }), "pulled"),
+        (json!({ "credsStore": "missing" }), "going on without docker-credential-missing"),
+        (json!({ "auths": { &public.address: { "auth": AUTH } } }), "answered 401"),
+        (json!({ "auths": AUTH }), "config.json: line 1 is malformed"),
+    ] {
+        configure(&shop, "elsewhere", config);
+        let output = pull_with(&shop, host, &[("DOCKER_CONFIG", "elsewhere")]);
+        assert_says(&output, outcome);
+        assert!(!output.contains(AUTH));
+    }
+}
+
+#[test]
+fn a_password_goes_to_the_registry_and_not_where_it_redirects() {
+    if is_puller() {
+        return;
+    }
+    let shop = Workshop::with_sample();
+    let registry = Registry::start(&shop);
+    let behind = registry.address.clone();
+    let honest = Mock::start(move |request| redirect(&behind, request));
+    let (real, challenge) = (registry.address.clone(), "401 No\nWWW-Authenticate:");
+    let curious = Mock::start(move |request| match request.target.contains("/manifests/") {
+        true => redirect(&real, request),
+        false => reply(&format!("{challenge} Bearer realm=\"http://{}/token\"", request.host), ""),
+    });
+    for (storage, outcome) in [(honest, "pulled"), (curious, "answered 401")] {
+        let behind = storage.address.clone();
+        let gate = Mock::start(move |request| match request.authorization == format!("Basic {AUTH}") {
+            true => redirect(&behind, request),
+            false => reply(&format!("{challenge} Basic realm=\"gate\""), ""),
+        });
+        configure(&shop, ".docker", json!({ "auths": { &gate.address: { "auth": AUTH } } }));
+        assert_says(&pull_with(&shop, &gate.address, &[]), outcome);
+        let seen = storage.requests();
+        assert!(!seen.is_empty());
+        assert!(
+            seen.iter().all(|request| request.authorization.is_empty() && request.target.starts_with("/v2/"))
+        );
+    }
+}
