@@ -17,6 +17,7 @@ mod files;
 mod forks;
 mod harness;
 mod image;
+mod imports;
 mod machine;
 mod options;
 mod processes;
