@@ -1,5 +1,8 @@
 //! virtio-fs (section 5.11 of the virtio 1.2 specification), which carries requests to the file server.
 
+#[cfg(test)]
+mod tests;
+
 use std::io::{Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -232,6 +232,13 @@ impl Driver {
         Some(Used { written: written as usize, bytes })
     }
 
+    /// Lets the memory of past requests be used again, unless the device still holds one.
+    pub fn recycle(&mut self) {
+        if self.rings.iter().all(|ring| ring.pending.is_empty()) {
+            self.allocated = self.rings.last().map_or(0, |ring| ring.used + 4096 - MEMORY_START);
+        }
+    }
+
     /// How many interrupts there have been since the last call.
     pub fn interrupts(&self) -> usize {
         self.interrupts.swap(0, Relaxed)
@@ -258,7 +265,7 @@ impl Driver {
         self.memory.read_obj(GuestAddress(address)).unwrap()
     }
 
-    /// Puts `data` in memory that is never used again.
+    /// Puts `data` in memory that is not used again until [`Self::recycle`].
     fn allocate(&mut self, data: &[u8]) -> u64 {
         let address = MEMORY_START + self.allocated;
         self.allocated += data.len().next_multiple_of(16) as u64;

@@ -1,0 +1,12 @@
+//! Raw FUSE requests against scratch folders, as a faulty or hostile kernel would send them.
+
+mod confinement;
+mod garbage;
+mod guest;
+mod locks;
+mod privileges;
+mod quota;
+mod rules;
+mod saving;
+mod scale;
+mod scratch;
