@@ -1,4 +1,4 @@
-//! `thawbox bench`: times starts, saves and transfers, side by side with Firecracker if that is given.
+//! `thawbox bench`: times starts, saves, transfers and shared folders, beside Firecracker and QEMU if given.
 //!
 //! Everything runs where monitors run. So under emulation the benchmark moves itself into the emulated host,
 //! except for the probe that times a monitor's own work on this machine's `/dev/kvm`.
@@ -6,6 +6,7 @@
 mod emulated;
 mod firecracker;
 mod plan;
+mod qemu;
 mod report;
 mod rounds;
 mod scenarios;
@@ -13,7 +14,7 @@ mod scenarios;
 use std::io;
 
 pub use emulated::run_inside;
-pub use plan::{Plan, Scenario};
+pub use plan::{Plan, QemuPrograms, Scenario};
 pub use report::Report;
 use report::{Machine, Row};
 use thawbox_sandbox::{Accel, Host};
@@ -39,6 +40,9 @@ pub enum Error {
     /// Firecracker failed.
     #[error("Firecracker failed: {0}")]
     Firecracker(String),
+    /// QEMU, virtiofsd or their guest failed.
+    #[error("QEMU with virtiofsd failed: {0}")]
+    Qemu(String),
     /// A command that was being timed failed, so its time would mean nothing.
     #[error("the command {0:?} failed with status {1}")]
     Command(String, u8),

@@ -26,6 +26,17 @@ pub struct Plan {
     pub command: Vec<String>,
     /// Firecracker's program, to compare with.
     pub firecracker: Option<PathBuf>,
+    /// What to compare with in [`Scenario::Shares`].
+    pub qemu: Option<QemuPrograms>,
+}
+
+/// The programs that share a folder with a guest in the usual way.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QemuPrograms {
+    /// An absolute path, or a name in `PATH`.
+    pub qemu: PathBuf,
+    /// An absolute path.
+    pub virtiofsd: PathBuf,
 }
 
 /// One kind of measurement.
@@ -56,13 +67,15 @@ pub enum Scenario {
     Teardown,
     /// The host's memory for each idle sandbox.
     Memory,
+    /// Large and small files, written and read in a shared folder.
+    Shares,
     /// The monitor's own share of a restore, on this machine's `/dev/kvm`.
     Native,
 }
 
 impl Scenario {
     /// Every scenario.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Warm,
         Self::File,
         Self::Cold,
@@ -75,6 +88,7 @@ impl Scenario {
         Self::Fork,
         Self::Teardown,
         Self::Memory,
+        Self::Shares,
         Self::Native,
     ];
 

@@ -6,7 +6,7 @@ use std::path::{self, PathBuf};
 
 use anyhow::Context;
 use clap::Args;
-use thawbox_bench::{Plan, Scenario};
+use thawbox_bench::{Plan, QemuPrograms, Scenario};
 use thawbox_sandbox::Host;
 
 use crate::args::{Format, SandboxOptions, word};
@@ -15,8 +15,8 @@ use crate::stdio::print_line;
 
 #[derive(Args)]
 pub struct BenchOptions {
-    /// Any of warm, file, cold, uncached, concurrent, size, exec, stream, save, fork, teardown, memory and
-    /// native, with commas between [default: all]
+    /// Any of warm, file, cold, uncached, concurrent, size, exec, stream, save, fork, teardown, memory,
+    /// shares and native, with commas between [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = word::<Scenario>)]
     scenario: Vec<Scenario>,
     /// How many samples of each measurement to take
@@ -28,6 +28,12 @@ pub struct BenchOptions {
     /// Firecracker's program, to measure side by side
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
+    /// virtiofsd's program, to measure shared folders side by side with it and QEMU
+    #[arg(long, value_name = "PATH")]
+    virtiofsd: Option<PathBuf>,
+    /// QEMU's program [default: qemu-system-x86_64 in PATH]
+    #[arg(long, value_name = "PATH", requires = "virtiofsd")]
+    qemu: Option<PathBuf>,
     /// Also draw the times in this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -47,6 +53,7 @@ pub async fn bench(host: &Host, options: BenchOptions) -> anyhow::Result<u8> {
         print_line(&thawbox_bench::run_inside(host, order).await?)?;
         return Ok(0);
     }
+    let qemu = options.qemu.map(program).transpose()?.unwrap_or_else(|| "qemu-system-x86_64".into());
     let plan = Plan {
         config: options.sandbox.into_config()?,
         scenarios: if options.scenario.is_empty() { Scenario::ALL.into() } else { options.scenario },
@@ -54,6 +61,7 @@ pub async fn bench(host: &Host, options: BenchOptions) -> anyhow::Result<u8> {
         concurrency: options.concurrency.into(),
         command: options.command,
         firecracker: options.firecracker.map(path::absolute).transpose()?,
+        qemu: options.virtiofsd.map(program).transpose()?.map(|virtiofsd| QemuPrograms { qemu, virtiofsd }),
     };
     // A bad path is found before the minutes that the measurements take.
     let create =
@@ -68,4 +76,10 @@ pub async fn bench(host: &Host, options: BenchOptions) -> anyhow::Result<u8> {
     }
     print_line(&if options.format.json { format!("{:#}", report.json()) } else { report.table()? })?;
     Ok(0)
+}
+
+fn program(path: PathBuf) -> anyhow::Result<PathBuf> {
+    path.metadata()
+        .and_then(|_| path::absolute(&path))
+        .with_context(|| format!("cannot run {}", path.display()))
 }

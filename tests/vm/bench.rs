@@ -31,8 +31,25 @@ fn a_benchmark_reports_samples_percentiles_and_targets_and_leaves_nothing_behind
 }
 
 #[test]
+fn a_shared_folder_has_four_rates_and_targets_of_its_own() {
+    let host = Host::new();
+    let line = format!("bench {SMALL} --scenario shares --runs 1 --json");
+    let report: Value = serde_json::from_str(&host.call(&line).succeeds()).unwrap();
+    let results = report["results"].as_array().unwrap();
+    let units: Vec<_> = results.iter().map(|row| row["unit"].as_str().unwrap()).collect();
+    assert_eq!(units, ["MiB/s", "MiB/s", "files/s", "files/s"]);
+    assert!(results.iter().all(|row| row["p50"].as_f64() > Some(0.0)), "{report}");
+    let targets = report["share_targets"].as_array().unwrap();
+    assert_eq!(targets.len(), 4);
+    assert!(targets.iter().all(|target| target["value"].is_null() && target["limit"] == 1.0));
+    host.assert_no_sandboxes();
+}
+
+#[test]
 fn a_benchmark_refuses_settings_that_it_cannot_keep_to() {
     let host = Host::new();
     host.call("bench --name one").fails("name");
     host.call("bench --scenario sprint").exits(125).says("warm");
+    host.call("bench --virtiofsd missing").fails("missing");
+    host.call("bench --qemu missing").exits(125).says("--virtiofsd");
 }

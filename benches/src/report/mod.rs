@@ -89,6 +89,7 @@ impl Report {
             "plan": self.plan,
             "results": self.rows.iter().map(result).collect::<Vec<_>>(),
             "targets": targets::ratios(&self.rows),
+            "share_targets": targets::shares(&self.rows),
             "hardware_targets": targets::times(&self.rows),
             "omitted": self.omissions,
         })
@@ -112,9 +113,8 @@ impl Report {
         }
         writeln!(table, "\nTARGET\tVALUE\tLIMIT\tRESULT")?;
         let times = targets::times(&self.rows).into_iter().map(|target| (target, self.machine.emulated));
-        for (Target { name, value, limit }, is_moot) in
-            targets::ratios(&self.rows).into_iter().map(|target| (target, false)).chain(times)
-        {
+        let ratios = targets::ratios(&self.rows).into_iter().chain(targets::shares(&self.rows));
+        for (Target { name, value, limit }, is_moot) in ratios.map(|target| (target, false)).chain(times) {
             let verdict = match value {
                 None => "not measured",
                 Some(_) if is_moot => "for hardware; this was emulated",

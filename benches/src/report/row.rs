@@ -23,6 +23,7 @@ pub struct Row {
 pub enum Subject {
     Thawbox,
     Firecracker,
+    Qemu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +34,8 @@ pub enum Unit {
     MebibytesPerSecond,
     #[serde(rename = "MiB")]
     Mebibytes,
+    #[serde(rename = "files/s")]
+    FilesPerSecond,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::Subject::{Firecracker, Thawbox};
+use super::Subject::{Firecracker, Qemu, Thawbox};
 use super::{Row, Subject};
-use crate::Scenario::{self, Cold, File, Memory, Native, Save, Size, Warm};
+use crate::Scenario::{self, Cold, File, Memory, Native, Save, Shares, Size, Warm};
 
 /// It is met if `value` is no more than `limit`. There is no value if its scenario did not run.
 #[derive(Debug, Serialize)]
@@ -37,6 +37,18 @@ pub fn ratios(rows: &[Row]) -> Vec<Target> {
     ])
 }
 
+/// Our time over theirs on a shared folder, which is their rate over ours.
+pub fn shares(rows: &[Row]) -> Vec<Target> {
+    let rate = |subject, case| medians(rows, Shares, subject).nth(case);
+    let against = |case| Some(rate(Qemu, case)? / rate(Thawbox, case)?);
+    list([
+        ("time of a sequential write / QEMU with virtiofsd", against(0), 1.0),
+        ("time of a sequential read / QEMU with virtiofsd", against(1), 1.0),
+        ("time to create small files / QEMU with virtiofsd", against(2), 1.0),
+        ("time to read small files / QEMU with virtiofsd", against(3), 1.0),
+    ])
+}
+
 /// The times that are meant for hardware virtualization.
 pub fn times(rows: &[Row]) -> Vec<Target> {
     let first = |scenario| medians(rows, scenario, Thawbox).next();
@@ -56,12 +68,22 @@ mod tests {
     use super::super::{Sample, Unit};
     use super::*;
 
-    #[test]
-    fn a_target_has_a_value_only_if_both_sides_were_measured() {
-        let row = |(scenario, subject, value)| Row {
+    fn row((scenario, subject, value): (Scenario, Subject, f64)) -> Row {
+        Row {
             samples: vec![Sample { value, ..Sample::default() }],
             ..Row::new(scenario, subject, "", Unit::Milliseconds)
-        };
+        }
+    }
+
+    #[test]
+    fn twice_the_rate_is_half_the_time() {
+        let rows = [(Shares, Thawbox, 8.0), (Shares, Qemu, 4.0), (Shares, Thawbox, 1.0)].map(row);
+        let values: Vec<_> = shares(&rows).iter().map(|target| target.value).collect();
+        assert_eq!(values, [Some(0.5), None, None, None]);
+    }
+
+    #[test]
+    fn a_target_has_a_value_only_if_both_sides_were_measured() {
         let rows =
             [(Warm, Thawbox, 2.0), (File, Thawbox, 3.0), (File, Firecracker, 8.0), (Cold, Thawbox, 9.0)]
                 .map(row);

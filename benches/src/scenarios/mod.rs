@@ -3,6 +3,7 @@
 mod memory;
 pub mod native;
 mod operations;
+mod shares;
 mod starts;
 
 use std::time::{Duration, Instant};
@@ -62,6 +63,9 @@ impl Bench<'_> {
         rows.extend(self.operations().await?);
         if self.wants(Scenario::Memory) {
             rows.extend(self.memory().await?);
+        }
+        if self.wants(Scenario::Shares) {
+            rows.extend(self.shares().await?);
         }
         Ok(rows)
     }
