@@ -46,7 +46,13 @@ fn parse(bytes: &[u8]) -> Result<Config, String> {
     let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text")?;
     let config: Option<Config> =
         serde_saphyr::from_str(&text).map_err(|error| error.without_snippet().to_string())?;
-    Ok(config.unwrap_or_default())
+    match config.unwrap_or_default() {
+        // A guest may be able to edit the file.
+        Config { allow_sensitive: Some(true), .. } => {
+            Err("allow_sensitive cannot be set in a file: pass --allow-sensitive".into())
+        }
+        config => Ok(config),
+    }
 }
 
 /// Windows tools write a byte-order mark, and some of them UTF-16.

@@ -49,6 +49,7 @@ pub struct Config {
     /// The host's folders and files that the guest gets.
     pub volumes: Vec<Volume>,
     /// Whether a volume may expose the system's folders, the home folder, its keys or thawbox's own files.
+    /// A config file cannot set it.
     pub allow_sensitive: Option<bool>,
     /// Whether commands may gain privileges through sudo and other setuid programs.
     pub sudo: Option<bool>,
