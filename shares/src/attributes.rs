@@ -43,11 +43,16 @@ impl Server {
     pub(crate) fn setattr(&mut self, id: u64, request: &SetattrIn) -> Result<AttrOut> {
         let has = |field| request.valid & field != 0;
         let handle = self.handle_for(id, has(change::HANDLE).then_some(request.handle))?;
-        let found = match handle {
-            Some(handle) => self.found_by(handle)?,
-            None => self.locate(id)?,
+        // A handle that only reads was never checked for changes, so it counts only if no name is left to check.
+        let found = match (handle, handle.is_some_and(|handle| self.handles[&handle].is_writable())) {
+            (Some(handle), true) => self.found_by(handle)?,
+            (Some(handle), false) if self.stat_handle(handle)?.links == 0 => self.found_by(handle)?,
+            _ => self.locate(id)?,
         };
         self.volumes[found.volume].check_content(&found.path)?;
+        if found.stat.is_device() {
+            return Err(Errno::PERM);
+        }
         if has(change::SIZE) {
             let handle = handle.filter(|handle| self.handles[handle].is_writable());
             self.truncate(id, &found, handle, request.size)?;
@@ -94,9 +99,9 @@ impl Server {
 
     pub(crate) fn statfs(&mut self, id: u64) -> Result<StatfsOut> {
         let index = self.node(id)?.volume;
-        let volume = &mut self.volumes[index];
+        self.charge(index, 0)?;
+        let volume = &self.volumes[index];
         let space = fs::fstatvfs(&volume.root)?;
-        volume.charge(0)?;
         let blocks = |count: u64, most: u64| count.saturating_mul(space.f_frsize).min(most) / BLOCK;
         Ok(StatfsOut {
             blocks: blocks(space.f_blocks, volume.quota.limit.unwrap_or(u64::MAX)),
@@ -112,7 +117,7 @@ impl Server {
     }
 }
 
-/// Takes the setuid and setgid bits from a file that the guest is about to write. For root, Linux would not.
+/// Takes the setuid and setgid bits from a file that the guest is about to write, whatever the file system would do.
 pub(crate) fn disarm(Found { file, stat, .. }: &Found) -> Result<()> {
     if !Stat::is_set_id(stat) {
         return Ok(());

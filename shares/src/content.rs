@@ -101,9 +101,9 @@ impl Server {
         new: u64,
         change: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
-        let node = self.nodes.get(id).ok_or(Errno::STALE)?;
-        let (volume, paid) = (&mut self.volumes[node.volume], cost(old.max(new)));
-        volume.charge(paid - cost(old))?;
+        let (index, paid) = (self.node(id)?.volume, cost(old.max(new)));
+        self.charge(index, paid - cost(old))?;
+        let (node, volume) = (self.nodes.get(id).ok_or(Errno::STALE)?, &mut self.volumes[index]);
         let changed = change();
         let length = changed.unwrap_or(old);
         match &mut node.live.orphan {

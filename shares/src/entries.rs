@@ -21,10 +21,11 @@ impl Server {
         make: impl FnOnce(BorrowedFd) -> Result<T>,
     ) -> Result<(Found, T)> {
         let folder = self.locate_folder(parent)?;
-        let (volume, path) = (&mut self.volumes[folder.volume], folder.child_path(name));
+        let (volume, path) = (&self.volumes[folder.volume], folder.child_path(name));
         if kind.is_dir() { volume.check_new_folder(&path) } else { volume.check_name(&path) }?;
-        volume.charge(BLOCK)?;
-        let made = make(folder.file.as_fd()).inspect_err(|_| volume.quota.refund(BLOCK))?;
+        self.charge(folder.volume, BLOCK)?;
+        let made =
+            make(folder.file.as_fd()).inspect_err(|_| self.volumes[folder.volume].quota.refund(BLOCK))?;
         Ok((folder, made))
     }
 
@@ -84,10 +85,7 @@ impl Server {
         }
         // The new name would be a way round the protection of the old one.
         self.volumes[original.volume].check_content(&original.path)?;
-        if original.stat.is_set_id()
-            || original.stat.kind().is_char_device()
-            || original.stat.kind().is_block_device()
-        {
+        if original.stat.is_set_id() || original.stat.is_device() {
             return Err(Errno::PERM);
         }
         let source = host::alias(original.file.as_fd());
@@ -120,6 +118,7 @@ impl Server {
         let folder = self.locate_folder(parent)?;
         let doomed = self.child(&folder, name)?;
         self.volumes[folder.volume].check_name(&doomed.path)?;
+        self.hold_open(&doomed);
         fs::unlinkat(&folder.file, name.bytes(), flags)?;
         self.note_removal((parent, name), &doomed);
         Ok(())
@@ -138,6 +137,7 @@ impl Server {
             self.volumes[moved.volume].check_name(path)?;
         }
         let displaced = self.child(&new_folder, to.1).ok();
+        displaced.iter().for_each(|displaced| self.hold_open(displaced));
         fs::renameat_with(&old_folder.file, from.1.bytes(), &new_folder.file, to.1.bytes(), flags)?;
         match displaced {
             // Two names of one file: nothing has happened.
@@ -148,6 +148,15 @@ impl Server {
         }
         self.note_move(&moved, from, to);
         Ok(())
+    }
+
+    /// Opens again the restored handles of a file that is about to lose its name.
+    fn hold_open(&mut self, file: &Found) {
+        let node = self.nodes.of(file.volume, &file.stat).and_then(|id| self.nodes.get(id));
+        for handle in node.map(|node| node.live.handles.clone()).unwrap_or_default() {
+            // One that fails gives ESTALE when it is used.
+            let _ = self.revive(handle);
+        }
     }
 
     fn note_move(&mut self, moved: &Found, from: (u64, Name), to: (u64, Name)) {

@@ -71,6 +71,10 @@ impl Stat {
         (self.size, self.times[1], self.times[2])
     }
 
+    pub fn is_device(&self) -> bool {
+        matches!(self.kind(), FileType::CharacterDevice | FileType::BlockDevice)
+    }
+
     /// Whether running it would grant privileges.
     pub fn is_set_id(&self) -> bool {
         self.kind() == FileType::RegularFile

@@ -31,7 +31,12 @@ impl Locks {
         let held = self.records.range((node, 0)..=(node, u64::MAX));
         let over: Vec<_> =
             held.filter(|(key, (_, handle))| is_over(key.1, *handle)).map(|(key, _)| *key).collect();
-        over.iter().for_each(|key| drop(self.records.remove(key)));
+        for (file, _) in over.iter().filter_map(|key| self.records.remove(key)) {
+            // Closing is not enough if a handle shares the open file.
+            let all = Lock { start: 0, end: i64::MAX as u64, kind: libc::F_UNLCK as u32, pid: 0 };
+            let _ =
+                record(&all).and_then(|mut all| host::record_lock(file.as_fd(), libc::F_OFD_SETLK, &mut all));
+        }
     }
 
     /// The nodes on which a record lock is held at present.
@@ -106,10 +111,11 @@ impl Server {
         self.check_descriptors().or(Err(Errno::NOLCK))?;
         let found = self.found_by(handle)?;
         let open = |access| host::open_regular(found.file.as_fd(), &found.stat, access);
-        match self.volumes[found.volume].check_content(&found.path) {
-            Ok(()) => open(OFlags::RDWR).or_else(|_| open(self.handles[&handle].access)),
-            Err(_) => open(OFlags::RDONLY),
-        }
+        let may_write = self.volumes[found.volume].check_content(&found.path).is_ok();
+        // The file's mode may forbid what its handle can do. Then the owners on that handle share their locks.
+        open(if may_write { OFlags::RDWR } else { OFlags::RDONLY })
+            .or_else(|_| open(self.handles[&handle].access).ok().filter(|_| may_write).ok_or(()))
+            .or(Ok(found.file))
     }
 }
 

@@ -34,7 +34,10 @@ impl Server {
         };
         let names = match &node.place {
             Place::Root => return find(Vec::new()),
-            Place::SharedFile => return find(volume.file.clone().ok_or(Errno::STALE)?),
+            Place::SharedFile => {
+                let found = find(volume.file.clone().ok_or(Errno::STALE)?)?;
+                return if found.stat.kind().is_file() { Ok(found) } else { Err(Errno::STALE) };
+            }
             Place::Named(names) => names,
         };
         let mut failure = Errno::STALE;

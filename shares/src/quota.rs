@@ -1,18 +1,21 @@
 //! How much a share holds. A file counts with its length, holes included, and each name with one block.
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Stat};
 use rustix::io::Errno;
 
-use crate::host;
+use crate::files::State;
+use crate::{Server, host};
 
 pub const BLOCK: u64 = 4096;
-/// A share that seems full is measured again, in case the host has made room, but not more often than this,
-/// nor for more than a tenth of the time.
+/// The host and other sandboxes change a share too, so it is measured again: this often while it seems full,
+/// ten times less often otherwise, and never for more than a tenth of the time.
 const REST: Duration = Duration::from_secs(1);
+/// The most bytes of paths that a survey holds.
+const MAX_AHEAD: usize = 64 << 20;
 
 pub struct Quota {
     pub limit: Option<u64>,
@@ -20,7 +23,8 @@ pub struct Quota {
     named: Option<u64>,
     /// Of files that the guest has removed and still has open.
     pub orphaned: u64,
-    next_survey: Instant,
+    /// When the last survey ended, and how long the rest after it is.
+    surveyed: Option<(Instant, Duration)>,
 }
 
 /// What a file of this length costs.
@@ -30,30 +34,13 @@ pub fn cost(length: u64) -> u64 {
 
 impl Quota {
     pub fn new(limit: Option<u64>) -> Self {
-        Self { limit, named: None, orphaned: 0, next_survey: Instant::now() }
+        Self { limit, named: None, orphaned: 0, surveyed: None }
     }
 
     /// What is left. A share that cannot be measured has nothing left.
     pub fn room(&self) -> u64 {
         let used = self.named.unwrap_or(u64::MAX).saturating_add(self.orphaned);
         self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(used))
-    }
-
-    /// Takes `bytes`, before the change that needs them. `top` finds what is shared.
-    pub fn charge(&mut self, bytes: u64, top: impl FnOnce() -> Result<OwnedFd, Errno>) -> Result<(), Errno> {
-        if self.limit.is_none() {
-            return Ok(());
-        }
-        let now = Instant::now();
-        if (self.named.is_none() || bytes > self.room()) && now >= self.next_survey {
-            self.named = top().and_then(|top| survey(top.as_fd())).ok().or(self.named);
-            self.next_survey = Instant::now() + REST.max(9 * now.elapsed());
-        }
-        if bytes > self.room() {
-            return Err(Errno::DQUOT);
-        }
-        self.named = self.named.map(|named| named + bytes);
-        Ok(())
     }
 
     pub fn refund(&mut self, bytes: u64) {
@@ -67,6 +54,45 @@ impl Quota {
     }
 }
 
+impl Server {
+    /// Takes `bytes` from a share's quota, before the change that needs them.
+    pub(crate) fn charge(&mut self, index: usize, bytes: u64) -> Result<(), Errno> {
+        let quota = &self.volumes[index].quota;
+        if quota.limit.is_none() {
+            return Ok(());
+        }
+        let patience = if bytes > quota.room() { 1 } else { 10 };
+        if quota.surveyed.is_none_or(|(ended, rest)| ended.elapsed() >= patience * rest) {
+            self.measure(index);
+        }
+        let quota = &mut self.volumes[index].quota;
+        if bytes > quota.room() {
+            return Err(Errno::DQUOT);
+        }
+        quota.named = quota.named.map(|named| named + bytes);
+        Ok(())
+    }
+
+    fn measure(&mut self, index: usize) {
+        let began = Instant::now();
+        let volume = &mut self.volumes[index];
+        let top = host::find(volume.root.as_fd(), volume.file.as_deref().unwrap_or_default());
+        volume.quota.named = top.and_then(|top| survey(top.as_fd())).ok().or(volume.quota.named);
+        // Somebody else may have removed a file that the guest has open.
+        for handle in self.handles.values() {
+            if let State::Open(file, _) = &handle.state
+                && let Some(node) = self.nodes.all.get_mut(&handle.node)
+                && (node.volume, node.live.orphan.is_none()) == (index, true)
+                && let Some(stat) = volume.stat(file.as_fd()).ok().filter(|stat| stat.links == 0)
+            {
+                node.live.orphan = Some(Box::new(stat));
+                volume.quota.orphaned = volume.quota.orphaned.saturating_add(cost(stat.size));
+            }
+        }
+        volume.quota.surveyed = Some((Instant::now(), REST.max(9 * began.elapsed())));
+    }
+}
+
 /// Measures a file or a tree, with one folder open at a time.
 fn survey(top: BorrowedFd) -> Result<u64, Errno> {
     let (home, mut linked) = (fs::fstat(top)?, BTreeSet::new());
@@ -77,7 +103,9 @@ fn survey(top: BorrowedFd) -> Result<u64, Errno> {
     };
     let is_folder = |stat: &Stat| FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
     let (mut total, mut ahead) = (content(&home), Vec::from_iter(is_folder(&home).then(Vec::new)));
+    let mut room = MAX_AHEAD;
     while let Some(path) = ahead.pop() {
+        room += path.len();
         let folder = host::open_folder(host::find(top, &path)?.as_fd())?;
         for entry in Dir::read_from(&folder)? {
             let entry = entry?;
@@ -90,7 +118,9 @@ fn survey(top: BorrowedFd) -> Result<u64, Errno> {
             total = total.saturating_add(BLOCK).saturating_add(content(&stat));
             // The guest cannot enter what is mounted inside a share.
             if is_folder(&stat) && host::find(folder.as_fd(), name).is_ok() {
-                ahead.push(if path.is_empty() { name.into() } else { [&path, name].join(&b'/') });
+                let below = if path.is_empty() { name.into() } else { [&path, name].join(&b'/') };
+                room = room.checked_sub(below.len()).ok_or(Errno::NOMEM)?;
+                ahead.push(below);
             }
         }
     }

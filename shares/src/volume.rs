@@ -1,6 +1,6 @@
 //! One share: its folder, and what may be done where in it.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use thawbox_protocol::monitor::{HostPath, Share};
 
 use crate::abi::Name;
-use crate::host::{self, Stat};
+use crate::host::Stat;
 use crate::quota::Quota;
 
 pub struct Volume {
@@ -90,11 +90,6 @@ impl Volume {
         self.check_new_folder(path)?;
         let is_pinned = self.hidden.iter().chain(&self.read_only).any(|protected| is_within(protected, path));
         if is_pinned { Err(Errno::ACCESS) } else { Ok(()) }
-    }
-
-    /// Takes `bytes` from the quota.
-    pub fn charge(&mut self, bytes: u64) -> Result<(), Errno> {
-        self.quota.charge(bytes, || host::find(self.root.as_fd(), self.file.as_deref().unwrap_or_default()))
     }
 }
 

@@ -27,3 +27,6 @@ mod snapshots;
 mod starts;
 mod streams;
 mod terminal;
+mod volume_rules;
+mod volume_snapshots;
+mod volumes;

@@ -12,6 +12,7 @@ use std::{mem, thread};
 
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use serde::{Deserialize, Serialize};
 use thawbox_protocol::monitor::Share;
 use thawbox_protocol::shares::TAG;
@@ -19,7 +20,7 @@ use thawbox_shares::{MAX_REQUEST, MAX_WAITING, Outcome, Server};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::virtio::{Broken, Device, Identity, Queue, Receipt};
-use crate::error::Error;
+use crate::error::{Error, HostContext};
 
 const TAG_BYTES: usize = 36;
 /// How often a lock that is waited for is tried again.
@@ -50,6 +51,10 @@ impl Fs {
             umask(Mode::empty());
             let maximum = getrlimit(Resource::Nofile).maximum;
             let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+            // With this, root's writes would leave a file setuid. Requests are served on this thread.
+            let mut own = capabilities(None).host("read the monitor's capabilities")?;
+            own.effective.remove(CapabilitySet::FSETID);
+            set_capabilities(None, own).host("drop a capability")?;
         }
         let server = Server::new(shares)?;
         Ok(Self {
