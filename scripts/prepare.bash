@@ -44,7 +44,19 @@ install_packages() {
     ((EUID == 0)) || has sudo || die "packages are missing, and so is sudo; $cure"
     say "installing ${missing[*]}"
     update_lists
+    [[ " ${missing[*]} " != *" qemu-system-x86 "* ]] || align_qemu_utils
     apt_get install --no-install-recommends --no-remove "${missing[@]}" || die "cannot install packages; $cure"
+}
+
+# A qemu-utils from backports conflicts with the release's own QEMU, and apt would remove it.
+align_qemu_utils() {
+    apt-get install --simulate --no-install-recommends --no-remove qemu-system-x86 &>/dev/null && return
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' qemu-utils 2>/dev/null) == installed ]] || return 0
+    local version
+    version=$(apt-cache show --no-all-versions qemu-system-x86 | sed -n 's/^Version: //p')
+    say "changing qemu-utils to version $version, which qemu-system-x86 needs"
+    apt_get install --no-install-recommends --no-remove --allow-downgrades "qemu-utils=$version" ||
+        die "qemu-utils conflicts with qemu-system-x86; as root, install the same version of both"
 }
 
 # Installs what it takes to build and run thawbox.
