@@ -21,21 +21,30 @@ pub struct AddressSpace {
     pub image: Arc<Mapping>,
     /// RAM by guest address, for devices. It leaves out the image, so that no device can be told to write there.
     pub dma: GuestMemoryMmap,
+    /// RAM and the image, for what devices only read. A program can write its own constants straight to a file.
+    pub readable: GuestMemoryMmap,
 }
 
 impl AddressSpace {
     pub fn new(ram: Memory, image: Arc<Mapping>) -> Result<&'static Self, Error> {
-        let region = |bank: layout::Bank| {
-            let (address, bytes) = ram.mapping().span(bank.pages);
-            let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
-            // SAFETY: the span is mapped, and stays so because `ram` is never dropped.
-            let mapping = unsafe { MmapRegion::build_raw(address.cast(), bytes, protection, flags) };
-            GuestRegionMmap::new(mapping.ok()?, GuestAddress(bank.address))
+        let region = |(address, bytes): (*mut libc::c_void, usize), protection, guest_address| {
+            // SAFETY: the span is mapped, and stays so because neither `ram` nor `image` is ever dropped.
+            let mapping =
+                unsafe { MmapRegion::build_raw(address.cast(), bytes, protection, libc::MAP_PRIVATE) };
+            GuestRegionMmap::new(mapping.ok()?, GuestAddress(guest_address))
         };
-        let regions: Option<Vec<_>> = layout::banks(0..ram.mapping().pages()).map(region).collect();
-        let dma = regions.and_then(|regions| GuestMemoryMmap::from_regions(regions).ok());
-        let dma = dma.ok_or(Error::Shape("that size of memory"))?;
-        Ok(Box::leak(Box::new(Self { ram, image, dma })))
+        let memory = |image: Option<_>| {
+            let banks = layout::banks(0..ram.mapping().pages()).map(|bank| {
+                region(ram.mapping().span(bank.pages), libc::PROT_READ | libc::PROT_WRITE, bank.address)
+            });
+            let regions: Option<Vec<_>> = banks.chain(image).collect();
+            let memory = regions.and_then(|regions| GuestMemoryMmap::from_regions(regions).ok());
+            memory.ok_or(Error::Shape("that size of memory"))
+        };
+        let image_address = layout::image_address(ram.mapping().pages() * PAGE_BYTES);
+        let image_region = region(image.span(0..image.pages()), libc::PROT_READ, image_address);
+        let (dma, readable) = (memory(None)?, memory(Some(image_region))?);
+        Ok(Box::leak(Box::new(Self { ram, image, dma, readable })))
     }
 
     pub fn ram_bytes(&self) -> u64 {

@@ -65,6 +65,7 @@ impl Devices {
         if saved.is_some_and(|saved| saved.virtio.len() != list.len()) {
             return Err(Error::BadState("devices"));
         }
+        let reach = virtio::Reach { writable: &space.dma, readable: &space.readable };
         let mut virtio = Vec::new();
         for (slot, device) in list.into_iter().enumerate() {
             let doorbell = Doorbell::new()?;
@@ -72,8 +73,7 @@ impl Devices {
             vm.register_ioevent(doorbell.event(), &notify, NoDatamatch).host("connect a device")?;
             let interrupt = interrupt_line(vm, FIRST_VIRTIO_IRQ + slot as u32);
             let state = saved.map(|saved| &saved.virtio[slot]);
-            virtio
-                .push(Arc::new(Mutex::new(Transport::new(device, &space.dma, doorbell, interrupt, state)?)));
+            virtio.push(Arc::new(Mutex::new(Transport::new(device, reach, doorbell, interrupt, state)?)));
         }
         // Acknowledging an interrupt changes nothing, so for the busiest device KVM absorbs the write itself.
         let acknowledge = IoEventAddress::Mmio(address_of(0) + virtio::ACKNOWLEDGE);

@@ -84,9 +84,14 @@ impl Driver {
         let count = Arc::clone(&interrupts);
         let interrupt = Box::new(move || _ = count.fetch_add(1, Relaxed));
         let saved = saved.map(|bytes| postcard::from_bytes(bytes).unwrap());
-        let transport =
-            Transport::new(Box::new(device), memory, Arc::clone(&doorbell), interrupt, saved.as_ref())?
-                .into();
+        let transport = Transport::new(
+            Box::new(device),
+            super::Reach { writable: memory, readable: memory },
+            Arc::clone(&doorbell),
+            interrupt,
+            saved.as_ref(),
+        )?
+        .into();
         Ok(Self { transport, doorbell, interrupts, memory, allocated: 0, features: 0, rings: Vec::new() })
     }
 

@@ -9,7 +9,7 @@ mod transport;
 
 use std::task::Context;
 
-pub use queue::{Broken, Queue, Receipt, Request};
+pub use queue::{Broken, Queue, Reach, Receipt, Request};
 pub use transport::{ACKNOWLEDGE, NOTIFY, Transport, TransportState, read_register, write_register};
 
 use crate::error::Error;

@@ -19,9 +19,17 @@ impl From<virtio_queue::Error> for Broken {
     }
 }
 
+/// What a device can reach.
+#[derive(Clone, Copy)]
+pub struct Reach {
+    pub writable: &'static GuestMemoryMmap,
+    pub readable: &'static GuestMemoryMmap,
+}
+
 pub struct Queue {
     pub(super) ring: virtio_queue::Queue,
     memory: &'static GuestMemoryMmap,
+    readable: &'static GuestMemoryMmap,
     taken: u16,
     completed: bool,
 }
@@ -29,7 +37,7 @@ pub struct Queue {
 /// A chain of the guest's buffers.
 pub struct Request {
     chain: DescriptorChain<&'static GuestMemoryMmap>,
-    memory: &'static GuestMemoryMmap,
+    reach: Reach,
 }
 
 /// What it takes to answer a request later, even in a restored copy.
@@ -58,17 +66,17 @@ struct Fields {
 }
 
 impl Queue {
-    pub(super) fn new(memory: &'static GuestMemoryMmap, saved: Option<&QueueState>) -> Result<Self, Broken> {
+    pub(super) fn new(reach: Reach, saved: Option<&QueueState>) -> Result<Self, Broken> {
         let ring = match saved {
             Some(QueueState(state)) if state.max_size == MAX_SIZE => (*state).try_into()?,
             Some(_) => return Err(Broken),
             None => virtio_queue::Queue::new(MAX_SIZE)?,
         };
-        Ok(Self { ring, memory, taken: 0, completed: false })
+        Ok(Self { ring, memory: reach.writable, readable: reach.readable, taken: 0, completed: false })
     }
 
     pub(super) fn save(&self) -> QueueState {
-        let Self { ring, memory: _, taken: _, completed: _ } = self; // a save falls between turns
+        let Self { ring, memory: _, readable: _, taken: _, completed: _ } = self; // a save falls between turns
         QueueState(ring.state())
     }
 
@@ -89,7 +97,7 @@ impl Queue {
             chain = self.ring.iter(memory)?.next();
         }
         self.taken += u16::from(chain.is_some());
-        Ok(chain.map(|chain| Request { chain, memory }))
+        Ok(chain.map(|chain| Request { chain, reach: Reach { writable: memory, readable: self.readable } }))
     }
 
     /// Returns a request to the guest, with the number of bytes written into it.
@@ -128,12 +136,12 @@ impl Queue {
 impl Request {
     /// The buffers that the device may read.
     pub fn reader(&self) -> Result<Reader<'static>, Broken> {
-        Ok(Reader::new(self.memory, self.chain.clone())?)
+        Ok(Reader::new(self.reach.readable, self.chain.clone())?)
     }
 
     /// The buffers that the device may write.
     pub fn writer(&self) -> Result<Writer<'static>, Broken> {
-        Ok(Writer::new(self.memory, self.chain.clone())?)
+        Ok(Writer::new(self.reach.writable, self.chain.clone())?)
     }
 
     /// Sets the request aside.

@@ -12,10 +12,9 @@ use virtio_bindings::virtio_config::{
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::QueueT;
-use vm_memory::GuestMemoryMmap;
 
 use super::queue::{MAX_SIZE, QueueState};
-use super::{Broken, Device, Queue};
+use super::{Broken, Device, Queue, Reach};
 use crate::devices::lock;
 use crate::devices::signals::{Doorbell, Interrupt};
 use crate::error::Error;
@@ -84,7 +83,7 @@ impl Transport {
     /// `device` as at power-on, or as it was saved.
     pub fn new(
         mut device: Box<dyn Device>,
-        memory: &'static GuestMemoryMmap,
+        reach: Reach,
         doorbell: Arc<Doorbell>,
         interrupt: Interrupt,
         saved: Option<&TransportState>,
@@ -100,7 +99,7 @@ impl Transport {
             doorbell.ring();
         }
         let queues =
-            (0..identity.queues).map(|index| Queue::new(memory, saved.map(|saved| &saved.queues[index])));
+            (0..identity.queues).map(|index| Queue::new(reach, saved.map(|saved| &saved.queues[index])));
         let queues = queues.collect::<Result<_, _>>().map_err(|Broken| invalid())?;
         let registers = saved.map(|saved| saved.registers).unwrap_or_default();
         let waker = Waker::from(Arc::clone(&doorbell));
