@@ -7,11 +7,12 @@ use std::process::Command;
 
 use crate::harness::Host;
 
-/// Takes a lock of each kind without waiting, and says how that went.
+/// Takes a lock of each kind without waiting, and says how that went. Under emulation, the two kinds
+/// exclude each other on one file.
 const TRY_LOCKS: &str = "
 import fcntl
-file = open('/work/lock', 'r+')
-for lock in fcntl.flock, fcntl.lockf:
+files = {fcntl.flock: open('/work/lock', 'r+'), fcntl.lockf: open('/work/records', 'r+')}
+for lock, file in files.items():
     try:
         lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         print('taken', flush=True)
@@ -112,6 +113,7 @@ fn a_change_on_the_host_is_seen_at_the_next_open() {
 fn locks_hold_between_sandboxes_and_a_timeout_ends_a_wait() {
     let host = Host::new();
     host.write("work/lock", "");
+    host.write("work/records", "");
     let (holder, rival) = (host.create("-v work:/work"), host.create("-v work:/work"));
     let hold = format!("{TRY_LOCKS}import signal; signal.pause()");
     let holding = holder.exec("").python(&hold).start();

@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, recv};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use thawbox_protocol::agent::{Op, Request};
@@ -19,15 +20,17 @@ use super::relay::layout::IMMUTABLE_FOLDER;
 use crate::agent::Agent;
 use crate::threads;
 
+/// How often a request that has partly arrived is looked at again.
+const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+
 /// Has the agent serve `connection`, in a view of its own if it may start a program that can change.
 pub fn serve(agent: &Arc<Agent>, connection: OwnedFd) {
-    if !needs_view(&connection) {
-        return agent.serve(connection);
-    }
     let agent = agent.clone();
     // The command inherits this thread's mounts.
-    let work = move || match enter() {
-        Err(error) if error.kind() != io::ErrorKind::ResourceBusy => eprintln!("thawbox-agent: {error}"),
+    let work = move || match needs_view(&connection).then(enter) {
+        Some(Err(error)) if error.kind() != io::ErrorKind::ResourceBusy => {
+            eprintln!("thawbox-agent: {error}")
+        }
         // When every view is taken, the first mount has to do.
         _ => agent.serve_here(connection),
     };
@@ -36,11 +39,15 @@ pub fn serve(agent: &Arc<Agent>, connection: OwnedFd) {
     }
 }
 
-/// The broker opens a connection with its first bytes, so a short request is there to be looked at.
+/// Monitors must all have the first mount: locks and appends hold only among the users of one.
 fn needs_view(connection: &OwnedFd) -> bool {
     let mut start = [0; 1024];
-    let Ok((length, _)) = recv(connection, &mut start, RecvFlags::PEEK | RecvFlags::DONTWAIT) else {
-        return true;
+    let length = loop {
+        let Ok((length, _)) = recv(connection, &mut start, RecvFlags::PEEK) else { return false };
+        let has_ended = || poll(&mut [PollFd::new(connection, PollFlags::RDHUP)], Some(&RECHECK)) != Ok(0);
+        if length == start.len() || message::is_whole(&start[..length]) || has_ended() {
+            break length;
+        }
     };
     match message::receive(&mut &start[..length]).map(|request: Request| request.op) {
         Ok(Op::Splice { program }) => !program.starts_with(IMMUTABLE_FOLDER.as_bytes()),
