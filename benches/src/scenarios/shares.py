@@ -6,6 +6,7 @@ Each line of input names a case. Each answer is a rate, and the first says only 
 import os
 import sys
 import time
+from collections.abc import Callable
 
 LARGE_MIB = 32
 SMALL_FILES = 300
@@ -14,7 +15,7 @@ PAGE = CHUNK[:4096]
 BUFFER = bytearray(len(CHUNK))
 
 
-def write(path, content, times):
+def write(path: str, content: bytes, times: int) -> None:
     file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
     for _ in range(times):
         if os.write(file, content) != len(content):
@@ -22,7 +23,7 @@ def write(path, content, times):
     os.close(file)
 
 
-def read(path, length):
+def read(path: str, length: int) -> None:
     file = os.open(path, os.O_RDONLY)
     while count := os.readv(file, [BUFFER]):
         length -= count
@@ -31,23 +32,23 @@ def read(path, length):
         sys.exit(f"{path} has the wrong length")
 
 
-def write_large(folder):
+def write_large(folder: str) -> int:
     write(f"{folder}/large", CHUNK, LARGE_MIB)
     return LARGE_MIB
 
 
-def read_large(folder):
+def read_large(folder: str) -> int:
     read(f"{folder}/large", LARGE_MIB << 20)
     return LARGE_MIB
 
 
-def create_small(folder):
+def create_small(folder: str) -> int:
     for index in range(SMALL_FILES):
         write(f"{folder}/{index}", PAGE, 1)
     return SMALL_FILES
 
 
-def read_small(folder):
+def read_small(folder: str) -> int:
     for index in range(SMALL_FILES):
         read(f"{folder}/{index}", len(PAGE))
     return SMALL_FILES
@@ -61,7 +62,7 @@ CASES = {
 }
 
 
-def measure(work, folder):
+def measure(work: Callable[[str], int], folder: str) -> float:
     with open("/proc/sys/vm/drop_caches", "w") as caches:
         caches.write("3")
     began = time.perf_counter()

@@ -30,7 +30,8 @@ impl Registry {
             json!({ "version": "0.1", "storage": storage, "http": { "addr": "127.0.0.1:0", "tls": tls } });
         fs::write(shop.path("registry.json"), config.to_string()).unwrap();
         let mut command = Command::new("docker-registry");
-        command.env_clear().arg("serve").arg(shop.path("registry.json")).stdout(Stdio::null());
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.arg("serve").arg(shop.path("registry.json")).stdout(Stdio::null());
         let process = command.stderr(Stdio::piped()).spawn().expect("install docker-registry");
         let mut registry = Self { process, address: String::new() };
         let mut log = BufReader::new(registry.process.stderr.take().unwrap());

@@ -19,8 +19,9 @@ impl Registry {
         let storage = json!({ "filesystem": { "rootdirectory": host.path("registry") } });
         let config = json!({ "version": "0.1", "storage": storage, "http": { "addr": "127.0.0.1:0" } });
         host.write("registry.json", config.to_string());
-        let mut command = Command::new("/usr/bin/docker-registry");
-        command.env_clear().arg("serve").arg(host.path("registry.json")).stdout(Stdio::null());
+        let mut command = Command::new("docker-registry");
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.arg("serve").arg(host.path("registry.json")).stdout(Stdio::null());
         let process = command.stderr(Stdio::piped()).spawn().expect("install docker-registry");
         let mut registry = Self { process, address: String::new() };
         let mut log = BufReader::new(registry.process.stderr.take().unwrap());
