@@ -17,7 +17,7 @@ use crate::limits::{self, Budget};
 use crate::names::NameFiles;
 use crate::shares::Shares;
 use crate::wake::Waker;
-use crate::{copy, reaper, splice, threads};
+use crate::{copy, reaper, splice};
 
 /// The kind of machine whose init the agent is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,16 +58,8 @@ impl Agent {
         }))
     }
 
-    /// Serves a blocking stream socket on a thread of its own. The peer's shutdown, even of its sending
-    /// half alone, ends the connection.
-    pub fn serve(self: &Arc<Self>, connection: OwnedFd) {
-        let agent = self.clone();
-        if let Err(error) = threads::start(move || agent.serve_here(connection)) {
-            eprintln!("thawbox-agent: {error}");
-        }
-    }
-
-    /// Serves a connection on this thread, and then the command that it started, for as long as that lives.
+    /// Serves a blocking stream socket on this thread, and then the command that it started, for as long as
+    /// that lives. The peer's shutdown, even of its sending half alone, ends the connection.
     pub fn serve_here(&self, socket: OwnedFd) {
         // A panic has been printed, and has closed the connection.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| {
