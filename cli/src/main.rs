@@ -108,7 +108,10 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
             let forks = host.fork(&host.open(&id).await?, count.into(), share_writes).await?;
             forks.iter().try_for_each(|fork| print_line(fork.id()))?;
         }
-        Action::Snapshot(SnapshotAction::Save { id, name, force }) => {
+        Action::Snapshot(SnapshotAction::Save { id, name, force, publish: true }) => {
+            host.publish(&host.open(&id).await?, &name, force).await?
+        }
+        Action::Snapshot(SnapshotAction::Save { id, name, force, publish: false }) => {
             host.save(&host.open(&id).await?, &name, force).await?
         }
         Action::Snapshot(SnapshotAction::Ls(format)) => {
@@ -121,7 +124,7 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         Action::Diff { id, target } => copy::diff(&host.open(&id).await?, target.as_deref()).await?,
         Action::Supervise => {
             let _ = rustix::thread::set_name(c"thawbox");
-            Signals::catch()?.interrupt(host.supervise()).await.unwrap_or(Ok(()))?;
+            host.supervise(Signals::catch()?.next()).await?;
         }
     }
     Ok(0)

@@ -34,8 +34,12 @@ pub async fn run(
             Err(status) => return Ok(Outcome::Left(status)),
         };
         report.note_launch(sandbox.start());
-        attach::follow(process, &mut signals, Manner { interactive: options.interactive, detachable: false })
-            .await
+        let manner = Manner { interactive: options.interactive, detachable: false };
+        let outcome = attach::follow(process, &mut signals, manner).await;
+        match signals.interrupt(sandbox.flush()).await {
+            Ok(flushed) => outcome.and_then(|outcome| Ok(flushed.map(|()| outcome)?)),
+            Err(status) => Ok(Outcome::Left(status)),
+        }
     };
     let outcome = outcome.await;
     report.finish(outcome)

@@ -138,7 +138,7 @@ impl Agent {
             Op::Freeze => self.cgroups.set_frozen(true)?,
             Op::Thaw => self.cgroups.set_frozen(false)?,
             Op::Settle => self.settle()?,
-            Op::Ping => {}
+            Op::Ping | Op::Flush => {}
         }
         Ok(Outcome::Reply(Reply::Done))
     }

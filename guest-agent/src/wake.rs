@@ -42,7 +42,7 @@ impl Waker {
         cgroups: &Cgroups,
         mount: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<()> {
-        let Wake { id, time, entropy, ref hostname, sudo, mounts: _, owner: _ } = *wake;
+        let Wake { id, time, entropy, ref hostname, sudo, mounts: _, owner: _, prefixes: _ } = *wake;
         let mut applied = lock(&self.applied);
         if applied.as_ref().is_some_and(|applied| applied.id == id) {
             return Ok(());

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use thawbox_protocol::agent::{self, Mount, Op, Reply, Request, Wake};
+use thawbox_protocol::agent::{self, Mount, Op, Prefix, Reply, Request, Wake};
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::{Answer, Command, MemoryBackend, Share};
@@ -28,6 +28,8 @@ pub struct Identity {
     pub shares: Vec<Share>,
     /// Where they appear in the guest.
     pub mounts: Vec<Mount>,
+    /// The S3 prefixes that it mounts.
+    pub prefixes: Vec<Prefix>,
     /// Who seems to own their files. The default is the agent's default user.
     pub owner: Option<String>,
 }
@@ -54,9 +56,9 @@ impl Machine {
         for bytes in [&mut id[..], &mut entropy] {
             getrandom(bytes, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
         }
-        let Identity { hostname, sudo, shares: _, mounts, owner } = identity.clone();
+        let Identity { hostname, sudo, shares: _, mounts, prefixes, owner } = identity.clone();
         let wake =
-            Wake { id: u64::from_ne_bytes(id), time: Duration::ZERO, entropy, hostname, sudo, mounts, owner };
+            Wake { id: u64::from_ne_bytes(id), time: Duration::ZERO, entropy, hostname, sudo, mounts, prefixes, owner };
         Ok(Self { monitor, backend, wake, parent: Mutex::new(parent) })
     }
 
@@ -71,8 +73,13 @@ impl Machine {
 
     /// Asks the agent for an operation that has one reply.
     pub async fn ask(&self, op: Op) -> Result<Reply, Error> {
+        self.ask_within(op, AGENT_PATIENCE).await
+    }
+
+    /// As [`Self::ask`], for an operation that can be slow.
+    pub async fn ask_within(&self, op: Op, patience: Duration) -> Result<Reply, Error> {
         let exchange = async { self.reply(&mut self.request(op).await?).await };
-        timeout(AGENT_PATIENCE, exchange).await.map_err(|_| Error::Unresponsive(AGENT_PATIENCE))?
+        timeout(patience, exchange).await.map_err(|_| Error::Unresponsive(patience))?
     }
 
     pub(crate) async fn reply(&self, channel: &mut Channel) -> Result<Reply, Error> {

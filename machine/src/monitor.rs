@@ -14,13 +14,18 @@ use thawbox_protocol::monitor::{
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::process::Child;
-use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard, mpsc, watch};
 use tokio::time::timeout;
 
 use crate::{Console, Error, Platform, printable};
 
 /// How long a monitor whose stream has ended gets to exit, and how long news of that is waited for.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// How many of the guest's connections may wait to be accepted.
+const BACKLOG: usize = 128;
+
+/// A connection that the guest has opened, and the port that it is to.
+type Caller = (u32, Channel);
 
 /// A monitor process. Dropping this ends it.
 pub struct Monitor {
@@ -28,6 +33,7 @@ pub struct Monitor {
     control: Arc<Mutex<Channel>>,
     console: Console,
     news: watch::Receiver<News>,
+    callers: Mutex<mpsc::Receiver<Caller>>,
 }
 
 #[derive(Default)]
@@ -48,8 +54,10 @@ impl Monitor {
         let control = link.open(CONTROL_PORT).map_err(Error::system("reach the monitor"))?;
         let (publish, news) = watch::channel(News::default());
         let console = console.successor();
-        tokio::spawn(attend(link.clone(), stream, child, console.clone(), publish));
-        let monitor = Self { link, control: Arc::new(Mutex::new(control)), console, news };
+        let (admit, callers) = mpsc::channel(BACKLOG);
+        tokio::spawn(attend(link.clone(), stream, child, console.clone(), publish, admit));
+        let (control, callers) = (Arc::new(Mutex::new(control)), Mutex::new(callers));
+        let monitor = Self { link, control, console, news, callers };
 
         let mut control = monitor.control().await;
         let exchange = async {
@@ -69,6 +77,11 @@ impl Monitor {
     /// Connects to a vsock port in the guest.
     pub async fn connect(&self, port: u32) -> Result<Channel, Error> {
         self.explain(self.link.open(port)).await
+    }
+
+    /// The next connection that the guest has opened, and its port. There is none once the monitor has gone.
+    pub async fn accept(&self) -> Option<(u32, Channel)> {
+        self.callers.lock().await.recv().await
     }
 
     /// Waits for a freshly booted guest's agent.
@@ -166,9 +179,10 @@ async fn attend(
     child: Option<Child>,
     console: Console,
     news: watch::Sender<News>,
+    callers: mpsc::Sender<Caller>,
 ) {
     let (reader, writer) = stream.split();
-    let (_, failure) = tokio::join!(link.drive(reader, writer), accept(&link, &console, &news));
+    let (_, failure) = tokio::join!(link.drive(reader, writer), accept(&link, &console, &news, callers));
     let _ = stream.shutdown().await;
     let status = match child {
         Some(child) => reap(child).await,
@@ -187,8 +201,8 @@ async fn attend(
     news.send_modify(|news| news.end = Some(end));
 }
 
-/// Takes the channels that the monitor and the guest open, and refuses all but the few that are expected.
-async fn accept(link: &Link, console: &Console, news: &watch::Sender<News>) -> Option<Failure> {
+/// Takes the channels that the monitor and the guest open.
+async fn accept(link: &Link, console: &Console, news: &watch::Sender<News>, callers: mpsc::Sender<Caller>) -> Option<Failure> {
     let (mut recording, mut failure) = (None, None);
     while let Some((port, mut channel)) = link.accept().await {
         match port {
@@ -201,7 +215,7 @@ async fn accept(link: &Link, console: &Console, news: &watch::Sender<News>) -> O
                 link.close();
             }
             READY_PORT => news.send_modify(|news| news.booted = true),
-            _ => {}
+            _ => drop(callers.try_send((port, channel))),
         }
     }
     if let Some(recording) = recording {

@@ -45,6 +45,8 @@ pub struct Wake {
     pub mounts: Vec<Mount>,
     /// Who appears to own the files in shares, as [`Exec::user`].
     pub owner: Option<String>,
+    /// The S3 prefixes to mount. Any others that the guest has mounted are removed.
+    pub prefixes: Vec<Prefix>,
 }
 
 /// An operation. Any of them may be answered with [`Reply::Failed`].
@@ -103,6 +105,8 @@ pub enum Op {
     },
     /// Answers [`Reply::Done`], and then sends the [`Change`]s of the copy-on-write mount of this share.
     Changes(String),
+    /// Uploads what has been written to files that are still open on S3 mounts, and answers [`Reply::Done`].
+    Flush,
 }
 
 /// A command to start.
@@ -280,6 +284,17 @@ pub struct Mount {
     pub target: Bytes,
     /// What happens to writes.
     pub mode: MountMode,
+}
+
+/// An S3 prefix, and where it appears in the guest.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prefix {
+    /// What [`crate::objects::Request`] calls it.
+    pub name: String,
+    /// An absolute path.
+    pub target: Bytes,
+    /// Whether the host takes writes.
+    pub writable: bool,
 }
 
 /// What happens to writes under a mount. The host enforces it too.

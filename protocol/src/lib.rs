@@ -6,4 +6,5 @@ pub mod agent;
 pub mod link;
 pub mod message;
 pub mod monitor;
+pub mod objects;
 pub mod shares;

@@ -52,6 +52,14 @@ pub enum Error {
     /// The guest has not reported a command's end long after its timeout, so the command may still be running.
     #[error("the command's time is up, but the guest has stopped answering; remove the sandbox to end it")]
     Overdue,
+    /// Files on S3 mounts were still open, and what had been written to them could not be uploaded.
+    #[error("files that were still open did not reach S3: {0}")]
+    NotFlushed(String),
+    /// The snapshot with this name holds the data of another S3 user.
+    #[error(
+        "snapshot {0:?} belongs to another S3 user: start it as that user, or save it again with --publish"
+    )]
+    OtherUser(String),
     /// What a supervisor in another process reported.
     #[error("{0}")]
     Supervisor(String),
@@ -101,6 +109,7 @@ host_errors!(
     thawbox_machine::Error,
     thawbox_patch::Error,
     thawbox_rootfs::Error,
+    thawbox_s3::Error,
     thawbox_snapshot::Error,
     thawbox_store::Error,
     thawbox_transfer::Error

@@ -19,7 +19,7 @@ mod state;
 mod supervisor;
 
 pub use client::{Command, Controls, Event, Exit, Output, Process, ProcessInfo, Reason, Sandbox, Stdin};
-pub use config::{Accel, Config, Lease, OnExpiry, Size, Time, Volume};
+pub use config::{Accel, Config, Lease, OnExpiry, S3, S3Mount, Size, Time, Volume};
 pub use error::Error;
 pub use host::{Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
 pub use supervisor::Start;

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod exec;
+mod s3;
 mod sandbox;
 
 use std::ffi::OsString;
@@ -130,7 +131,7 @@ pub enum Action {
         /// How many
         #[arg(short = 'n', long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
         count: u16,
-        /// Let them write to the volumes that the original writes to
+        /// Let them write to the volumes and S3 mounts that the original writes to
         #[arg(long)]
         share_writes: bool,
     },
@@ -159,6 +160,9 @@ pub enum SnapshotAction {
         /// Replace a snapshot that has this name
         #[arg(short, long)]
         force: bool,
+        /// Let any S3 user start from it, and read all that the guest had in its memory and on its disk
+        #[arg(long)]
+        publish: bool,
     },
     /// List snapshots
     Ls(Format),

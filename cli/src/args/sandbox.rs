@@ -7,6 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 use thawbox_sandbox::{Accel, Config, Lease, MemoryBackend, OnExpiry, Size, Time, Volume};
 
+use super::s3::MountOptions;
+
 #[derive(Args)]
 #[command(next_help_heading = "Sandbox options")]
 pub struct SandboxOptions {
@@ -70,6 +72,8 @@ pub struct SandboxOptions {
     /// What runs the VM [default: auto]
     #[arg(long, value_name = "auto|kvm|emulated", value_parser = word::<Accel>)]
     accel: Option<Accel>,
+    #[command(flatten)]
+    s3: MountOptions,
 }
 
 impl SandboxOptions {
@@ -94,11 +98,13 @@ impl SandboxOptions {
             volumes: flags.volumes,
             allow_sensitive: _,
             config: _,
+            s3: _,
             no_sudo: _,
             cold: _,
         } = self;
         (flags.sudo, flags.cold) = (self.no_sudo.then_some(false), self.cold.then_some(true));
         flags.allow_sensitive = self.allow_sensitive.then_some(true);
+        flags.s3 = self.s3.into_settings();
         Ok(flags.or(self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default()))
     }
 }

@@ -1,22 +1,17 @@
 //! HTTP with the rules for where requests and credentials may go.
 
 use std::io::Read;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use serde_json::Value;
 use ureq::http::{Response, StatusCode, Uri};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::unversioned::resolver::DefaultResolver;
-use ureq::unversioned::transport::{Connector, DefaultConnector};
-use ureq::{Agent, Body, Proxy};
+use thawbox_http::{Agents, is_loopback};
+use ureq::Body;
 
 use super::RegistryError;
-use super::idle::IdleLimit;
 
 pub const MAX_REDIRECTS: usize = 10;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(60);
 /// For a token or an error.
 const MAX_JSON_BYTES: u64 = 1 << 20;
 
@@ -24,8 +19,7 @@ const MAX_JSON_BYTES: u64 = 1 << 20;
 pub struct Client {
     origin: String,
     registry_is_loopback: bool,
-    direct: Agent,
-    proxied: Agent,
+    agents: Agents,
 }
 
 pub struct Answer {
@@ -49,18 +43,13 @@ impl Answer {
 impl Client {
     /// For a registry on loopback, finds out whether it speaks TLS.
     pub fn new(authority: &str) -> Self {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots = RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned()));
-        let tls = TlsConfig::builder().root_certs(roots).build();
-        let (direct, proxied) = (agent(tls.clone(), None), agent(tls, Proxy::try_from_env()));
-
-        let probe = format!("http://{authority}/v2/");
-        let registry_is_loopback = probe.parse().is_ok_and(|uri| is_loopback(&uri));
+        let agents = Agents::new(PATIENCE);
+        let probe = format!("http://{authority}/v2/").parse().ok().filter(is_loopback);
+        let registry_is_loopback = probe.is_some();
         // A TLS server answers plain HTTP with this status, or hangs up.
-        let is_plain = registry_is_loopback
-            && direct.get(probe).call().is_ok_and(|response| response.status() != StatusCode::BAD_REQUEST);
+        let is_plain = probe.and_then(|uri| agents.agent_for(&uri).get(&uri).call().ok()).is_some_and(|response| response.status() != StatusCode::BAD_REQUEST);
         let origin = format!("{}://{authority}", if is_plain { "http" } else { "https" });
-        Self { origin, registry_is_loopback, direct, proxied }
+        Self { origin, registry_is_loopback, agents }
     }
 
     /// The registry's `SCHEME://AUTHORITY`.
@@ -73,7 +62,7 @@ impl Client {
         let first = permitted(url, self.registry_is_loopback)?;
         let (mut uri, mut from_elsewhere) = (first.clone(), false);
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = self.agent_for(&uri).get(&uri).header("accept", accept);
+            let mut request = self.agents.agent_for(&uri).get(&uri).header("accept", accept);
             if let Some(authorization) = authorization.filter(|_| !from_elsewhere) {
                 request = request.header("authorization", authorization);
             }
@@ -91,29 +80,9 @@ impl Client {
     /// Follows no redirect, because the form holds a secret.
     pub fn post_form(&self, url: &str, form: &str) -> Result<Answer, RegistryError> {
         let uri = permitted(url, self.registry_is_loopback)?;
-        let request = self.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
+        let request = self.agents.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
         Ok(Answer { response: request.send(form).map_err(unreachable(&uri))?, from_elsewhere: false })
     }
-
-    fn agent_for(&self, uri: &Uri) -> &Agent {
-        if is_loopback(uri) { &self.direct } else { &self.proxied }
-    }
-}
-
-fn agent(tls: TlsConfig, proxy: Option<Proxy>) -> Agent {
-    let config = Agent::config_builder()
-        .user_agent(concat!("thawbox/", env!("CARGO_PKG_VERSION")))
-        .http_status_as_error(false)
-        .max_redirects(0)
-        .timeout_resolve(Some(CONNECT_TIMEOUT))
-        .timeout_connect(Some(CONNECT_TIMEOUT))
-        .tls_config(tls)
-        .proxy(proxy);
-    Agent::with_parts(
-        config.build(),
-        DefaultConnector::new().chain(IdleLimit(IDLE_TIMEOUT)),
-        DefaultResolver::default(),
-    )
 }
 
 /// Names only the host, since the rest of a signed URL is a secret.
@@ -135,11 +104,6 @@ fn permitted(url: &str, registry_is_loopback: bool) -> Result<Uri, RegistryError
         Some("http") => Err(RegistryError::Insecure(authority(&uri).to_owned())),
         _ => Err(RegistryError::BadAddress),
     }
-}
-
-fn is_loopback(uri: &Uri) -> bool {
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 /// The URL that a `Location` header stands for.

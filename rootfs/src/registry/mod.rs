@@ -3,7 +3,6 @@
 mod challenge;
 mod credentials;
 mod http;
-mod idle;
 mod reference;
 mod sign_in;
 

@@ -21,7 +21,7 @@ use crate::supervisor::Supervisor;
 use crate::{Counters, Error, Start};
 
 /// A running sandbox. If this process started it with [`Host::start`](crate::Host::start) or
-/// [`Host::run`](crate::Host::run), dropping this removes it.
+/// [`Host::run`](crate::Host::run), dropping this removes it at once, with no [`Self::flush`].
 pub struct Sandbox {
     id: String,
     route: Route,
@@ -97,6 +97,14 @@ impl Sandbox {
         }
     }
 
+    /// Uploads what has been written to files that are still open on S3 mounts.
+    pub async fn flush(&self) -> Result<(), Error> {
+        match self.supervisor() {
+            Some(supervisor) => supervisor.flush().await,
+            None => self.route.ask(Op::Flush).await.map(drop),
+        }
+    }
+
     /// Stores the sandbox and stops its VM, until [`Host::resume`](crate::Host::resume). If that fails, it carries on.
     pub async fn pause(&self) -> Result<(), Error> {
         self.route.call(Call::Pause).await.map(drop)
@@ -107,7 +115,7 @@ impl Sandbox {
         self.route.call(Call::RemoveAfter(pid)).await.map(drop)
     }
 
-    /// Removes the sandbox, and waits until its VM is gone.
+    /// Uploads the files that are still open on S3 mounts, removes the sandbox, and waits until its VM is gone.
     pub async fn remove(self) -> Result<(), Error> {
         self.route.call(Call::Remove).await.map(drop)
     }

@@ -1,6 +1,7 @@
 //! What kind of sandbox to start.
 
 mod file;
+mod s3;
 mod units;
 mod volume;
 
@@ -8,6 +9,7 @@ use std::ops::RangeInclusive;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+pub use s3::{S3, S3Mount};
 use serde::{Deserialize, Serialize};
 use thawbox_snapshot::{BLOCK_PAGES, PAGE, Shape};
 use thawbox_store::IoContext;
@@ -48,6 +50,8 @@ pub struct Config {
     pub on_expiry: Option<OnExpiry>,
     /// The host's folders and files that the guest gets.
     pub volumes: Vec<Volume>,
+    /// The S3 store, and the prefixes of it that the guest gets.
+    pub s3: S3,
     /// Whether a volume may expose the system's folders, the home folder, its keys or thawbox's own files.
     /// A config file cannot set it.
     pub allow_sensitive: Option<bool>,
@@ -98,6 +102,7 @@ impl Config {
         fallback.volumes.retain(|theirs| self.volumes.iter().all(|ours| ours.target != theirs.target));
         Self {
             volumes: [fallback.volumes, self.volumes].concat(),
+            s3: self.s3.or(fallback.s3),
             allow_sensitive: self.allow_sensitive.or(fallback.allow_sensitive),
             name: self.name.or(fallback.name),
             image: self.image.or(fallback.image),
@@ -147,6 +152,7 @@ impl Config {
         let volumes = Volume::check_all(&self.volumes)?;
         Ok(Self {
             kernel,
+            s3: self.s3.checked(&volumes)?,
             volumes,
             console: self.console.as_ref().map(absolute).transpose()?,
             ..self.clone()

@@ -91,9 +91,7 @@ impl Volume {
     fn checked(&self) -> Result<Self, Error> {
         let invalid = |problem: &str| Error::Invalid(format!("cannot share {:?}: {problem}", self.source));
         let source = self.source.canonicalize().doing("share", &self.source)?;
-        let target = self.target.strip_prefix("/").ok().and_then(plain).map(|rest| Path::new("/").join(rest));
-        let target =
-            target.ok_or_else(|| invalid("its target must be an absolute path below /, with no `..`"))?;
+        let target = guest_path(&self.target).ok_or_else(|| invalid("its target must be an absolute path below /, with no `..`"))?;
         let protected = self.hide.len() + self.read_only_paths.len();
         let problems = [
             (!source.is_dir() && !source.is_file(), "it is neither a folder nor a regular file"),
@@ -181,6 +179,11 @@ impl Volume {
         let Share { name, file, .. } = self.share();
         Mount { share: name, file, target: self.target.as_os_str().as_bytes().to_vec().into(), mode }
     }
+}
+
+/// An absolute path below `/`, with no `.` or `..`.
+pub(super) fn guest_path(path: &Path) -> Option<PathBuf> {
+    path.strip_prefix("/").ok().and_then(plain).map(|rest| Path::new("/").join(rest))
 }
 
 /// A relative path of one name or more, with no `.` or `..`.

@@ -101,8 +101,8 @@ impl Host {
 
     /// What `thawbox supervise` does.
     #[doc(hidden)]
-    pub async fn supervise(self) -> Result<(), Error> {
-        crate::supervisor::detached::supervise(self).await
+    pub async fn supervise(self, stop: impl Future) -> Result<(), Error> {
+        crate::supervisor::detached::supervise(self, stop).await
     }
 
     pub(crate) fn registry(&self) -> Registry {

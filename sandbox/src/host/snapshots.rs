@@ -33,13 +33,25 @@ pub struct SnapshotInfo {
 
 impl Host {
     /// Saves a sandbox's memory, processes and disk under `name`, for [`Config::from`]. The sandbox carries on.
+    ///
+    /// If the sandbox has an S3 user, only that user can start from the snapshot.
     pub async fn save(&self, sandbox: &Sandbox, name: &str, replace: bool) -> Result<(), Error> {
+        self.store(sandbox, name, replace, false).await
+    }
+
+    /// As [`Self::save`], but any S3 user can start from the snapshot, and read all that the guest had in it.
+    pub async fn publish(&self, sandbox: &Sandbox, name: &str, replace: bool) -> Result<(), Error> {
+        self.store(sandbox, name, replace, true).await
+    }
+
+    async fn store(&self, sandbox: &Sandbox, name: &str, replace: bool, is_public: bool) -> Result<(), Error> {
         let (library, name) = (self.library(), name.to_owned());
         library.check_vacancy(&name, replace)?;
         let replaced = library.load(&name).ok();
         let pin = library.pin().await?;
         let mut record = sandbox.save().await?;
         record.notes.config = Config { sudo: record.notes.config.sudo, ..Config::default() };
+        record.notes.s3_user.take_if(|_| is_public);
         unblock(move || library.store(&name, &record, replace)).await?;
         drop(pin);
         if let Some(replaced) = replaced {
@@ -52,7 +64,7 @@ impl Host {
     /// Starts `count` copies of a sandbox as it is now, each as [`Self::create`] would, with the original's
     /// settings and no name. The original carries on. If one of them fails, none is left.
     ///
-    /// Unless they are to `share_writes`, the copies can only read the volumes that the original can change.
+    /// Unless they are to `share_writes`, the copies can only read the volumes and S3 mounts that the original can change.
     pub async fn fork(
         &self,
         sandbox: &Sandbox,
@@ -66,6 +78,7 @@ impl Host {
         {
             (volume.read_only, volume.quota) = (true, None);
         }
+        record.notes.config.s3.mounts.iter_mut().for_each(|mount| mount.read_only |= !share_writes);
         let forks = self.start_forks(&record, count).await;
         self.unstage(&record.manifest).await;
         forks

@@ -43,9 +43,10 @@ impl Supervisor {
             },
             Call::Config => self.config.to_json().map(Answer::Config),
             Call::Remove => {
-                self.end("it was removed");
+                let flushed = self.close("it was removed").await;
                 self.machine.monitor.stopped().await;
-                Ok(Answer::Done)
+                let failure = |error| Answer::Failed(format!("sandbox {} is removed, but {error}", self.id));
+                Ok(flushed.map_or_else(failure, |()| Answer::Done))
             }
             Call::RemoveAfter(pid) => {
                 self.remove_after(pid);

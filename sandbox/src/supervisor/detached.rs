@@ -74,8 +74,8 @@ pub async fn launch(host: &Host, task: Task) -> Result<String, Error> {
         .map_err(|_| Error::Supervisor("the supervisor died while it was starting the sandbox".into()))?
 }
 
-/// The life of the process that [`launch`] starts.
-pub async fn supervise(mut host: Host) -> Result<(), Error> {
+/// The life of the process that [`launch`] starts. Once `stop` is ready, the sandbox is removed.
+pub async fn supervise(mut host: Host, stop: impl Future) -> Result<(), Error> {
     let by_hand = |_| {
         Error::Invalid("`thawbox supervise` is started by thawbox, and is not for running by hand".into())
     };
@@ -86,13 +86,14 @@ pub async fn supervise(mut host: Host) -> Result<(), Error> {
     (host.home, host.cache) = (home.as_ref().into(), thawbox_store::Cache::new(cache.as_ref().into()));
     host.progress = Arc::new(move |line| drop(progress.send(line.to_owned())));
 
-    let mut starting = Box::pin(start(&host, task));
+    let (mut starting, mut stop) = (Box::pin(start(&host, task)), Box::pin(stop));
     let started = loop {
         tokio::select! {
             biased;
             Some(line) = lines.recv() => drop(send(&mut caller, &Report::Progress(line)).await),
             started = &mut starting => break started,
             _ = caller.read_u8() => return Ok(()),
+            _ = &mut stop => return Ok(()),
         }
     };
     while let Ok(line) = lines.try_recv() {
@@ -105,7 +106,10 @@ pub async fn supervise(mut host: Host) -> Result<(), Error> {
     // Whether or not the caller hears this, the sandbox may by now be the only copy of one that was paused.
     let _ = send(&mut caller, &report).await;
     if let Some(supervisor) = started?.supervisor() {
-        supervisor.finished().await;
+        tokio::select! {
+            () = supervisor.finished() => {}
+            _ = stop => supervisor.close("its supervisor was told to end").await?,
+        }
     }
     Ok(())
 }

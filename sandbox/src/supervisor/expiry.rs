@@ -29,7 +29,7 @@ impl Supervisor {
                 continue;
             }
             match self.config.on_expiry.unwrap_or(OnExpiry::Remove) {
-                OnExpiry::Remove => self.end("its lease ran out"),
+                OnExpiry::Remove => drop(self.close("its lease ran out").await),
                 // A sandbox that was to be kept is not given up because the disk is full for now.
                 OnExpiry::Pause => drop(self.pause().await),
             }
@@ -67,7 +67,7 @@ impl Supervisor {
         tokio::spawn(async move {
             if supervisor.wait_for(pid).await {
                 supervisor.lease.idle().await;
-                supervisor.end("its command has ended");
+                let _ = supervisor.close("its command has ended").await;
             }
         });
     }

@@ -5,6 +5,7 @@ mod defaults;
 pub mod detached;
 mod expiry;
 mod lease;
+mod objects;
 mod relay;
 mod saving;
 mod start;
@@ -18,6 +19,7 @@ use lease::Lease;
 pub use start::{Origin, Start, start};
 use thawbox_machine::{Machine, Template};
 use thawbox_rootfs::Settings;
+use thawbox_s3::Gateway;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 
@@ -41,6 +43,7 @@ pub struct Supervisor {
     image: Image,
     library: Library,
     machine: Machine,
+    gateway: Option<Arc<Gateway>>,
     /// Gone once the sandbox has ended.
     entry: Mutex<Option<Entry>>,
     lease: Lease,
@@ -66,6 +69,7 @@ impl Supervisor {
     ) -> Result<Arc<Self>, Error> {
         let listener = entry.listen()?;
         let (length, extension) = config.lease_terms();
+        let gateway = objects::gateway(&config.s3, &entry.folder.id, host.progress.clone())?;
         let supervisor = Arc::new(Self {
             id: entry.folder.id.clone(),
             start,
@@ -73,6 +77,7 @@ impl Supervisor {
             image,
             library: host.library(),
             machine,
+            gateway,
             entry: Mutex::new(Some(entry)),
             lease: Lease::new(length, extension),
             commands: Mutex::default(),
@@ -88,6 +93,7 @@ impl Supervisor {
         tokio::select! {
             never = self.accept(listener) => match never {},
             never = self.enforce_lease() => match never {},
+            never = self.serve_objects() => match never {},
             cause = self.machine.monitor.stopped() => {
                 if let Some(template) = template.filter(|_| cause.is_bad_snapshot()) {
                     template.discard();

@@ -13,10 +13,12 @@ impl Supervisor {
         let _turn = self.saving.lock().await;
         let _pin = self.library.pin().await?;
         // No command may run in a copy before that has been woken.
-        let saved = match self.machine.ask(Op::Freeze).await {
-            Ok(_) => self.machine.save(&self.library.blobs(), After::Resume).await,
-            Err(error) => Err(error),
+        let saved = async {
+            self.machine.ask(Op::Freeze).await?;
+            self.flush().await?;
+            Ok::<_, Error>(self.machine.save(&self.library.blobs(), After::Resume).await?)
         };
+        let saved = saved.await;
         let thawed = self.machine.ask(Op::Thaw).await;
         let record = self.record(saved?, None)?;
         thawed?;
@@ -29,6 +31,8 @@ impl Supervisor {
         let pin = self.library.pin().await?;
         // A guest cannot refuse to be paused.
         let _ = self.machine.ask(Op::Freeze).await;
+        // What cannot be uploaded now is in the snapshot, and is uploaded when its file is closed.
+        let _ = self.flush().await;
         // It must not run again, or it could confirm an upload that the snapshot does not hold.
         let saved = self.machine.save(&self.library.blobs(), After::Stay).await.map_err(Error::from);
         let record = saved.and_then(|snapshot| self.record(snapshot, self.purpose.get().copied()));
@@ -51,6 +55,7 @@ impl Supervisor {
             config: self.config.clone(),
             commands: self.commands().clone(),
             remove_after,
+            s3_user: self.config.s3.user.clone(),
         };
         let record = Record { manifest: snapshot.manifest, notes };
         self.with_entry(|entry| entry.set_base(&record))?;

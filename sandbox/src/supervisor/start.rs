@@ -82,6 +82,9 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
             let _pin = host.library().pin().await?;
             let record = host.library().load(config.from.as_deref().unwrap_or_default())?;
             let (shape, image) = (record.manifest.shape, &record.notes.image);
+            if record.notes.s3_user.is_some() && record.notes.s3_user != config.s3.user {
+                return Err(Error::OtherUser(config.from.unwrap_or_default()));
+            }
             config.check_against(shape, image)?;
             let launch = launch(config.or(record.notes.config.clone()), shape, image, None)?;
             let started = launch.restore(&record).await?;
@@ -122,6 +125,9 @@ impl<'a> Launch<'a> {
         program: &'a str,
         began: Instant,
     ) -> Result<Self, Error> {
+        if !config.s3.mounts.is_empty() {
+            thawbox_s3::check_credentials()?;
+        }
         let label = Label {
             name: config.name.clone(),
             image: image.into(),
@@ -154,6 +160,7 @@ impl<'a> Launch<'a> {
             sudo: self.config.sudo.unwrap_or(true),
             shares: self.config.volumes.iter().filter(is_there).map(Volume::share).collect(),
             mounts: self.config.volumes.iter().map(Volume::mount).collect(),
+            prefixes: self.config.s3.mounts.iter().map(|mount| mount.for_guest(&self.config.s3)).collect(),
             owner: image.user.clone(),
         }
     }

@@ -1,0 +1,61 @@
+//! The flags about S3.
+
+use clap::Args;
+use thawbox_sandbox::{S3, S3Mount, Size};
+
+#[derive(Args)]
+#[command(next_help_heading = "S3 options")]
+pub struct StoreOptions {
+    /// The store, as http[s]://HOST[:PORT]; credentials come from AWS_ACCESS_KEY_ID and its kin [default: AWS]
+    #[arg(long, value_name = "URL")]
+    s3_endpoint: Option<String>,
+    /// Its region [default: us-east-1]
+    #[arg(long, value_name = "NAME")]
+    s3_region: Option<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "S3 options")]
+pub struct MountOptions {
+    #[command(flatten)]
+    store: StoreOptions,
+    /// The bucket of /private, /shared and /public
+    #[arg(long, value_name = "NAME")]
+    s3_bucket: Option<String>,
+    /// The role from which each mount gets credentials of its own
+    #[arg(long, value_name = "ARN")]
+    s3_role: Option<String>,
+    /// Use your own credentials for every mount, because the store has no STS
+    #[arg(long)]
+    s3_no_sts: bool,
+    /// Whose sandbox it is: mounts users/ID/ on /private, and public/ on /public
+    #[arg(long, value_name = "ID")]
+    s3_user: Option<String>,
+    /// Their organization: mounts orgs/ID/ on /shared
+    #[arg(long, value_name = "ID")]
+    s3_org: Option<String>,
+    /// The most that /private may hold
+    #[arg(long, value_name = "SIZE")]
+    s3_quota: Option<Size>,
+    /// Mount another prefix
+    #[arg(long, value_name = "s3://BUCKET/PREFIX:GUEST[:ro]")]
+    s3_mount: Vec<S3Mount>,
+}
+
+impl StoreOptions {
+    pub fn into_settings(self) -> S3 {
+        let mut settings = S3::default();
+        Self { s3_endpoint: settings.endpoint, s3_region: settings.region } = self;
+        settings
+    }
+}
+
+impl MountOptions {
+    pub fn into_settings(self) -> S3 {
+        let Self { store, s3_bucket, s3_role, s3_no_sts, s3_user, s3_org, s3_quota, s3_mount } = self;
+        let mut settings = store.into_settings();
+        (settings.bucket, settings.role_arn, settings.sts) = (s3_bucket, s3_role, s3_no_sts.then_some(false));
+        (settings.user, settings.org, settings.quota, settings.mounts) = (s3_user, s3_org, s3_quota, s3_mount);
+        settings
+    }
+}

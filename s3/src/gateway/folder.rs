@@ -1,0 +1,160 @@
+//! What is known about a folder: one recent page of its keys, and its files' attributes.
+//!
+//! A look-up is answered from a page too, so that walking a folder costs a request for each page.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use thawbox_protocol::objects::Entry;
+
+use super::attributes::{self, Index};
+use super::failure::Result;
+use super::path::check_name;
+use crate::listing::Page;
+use crate::{Bucket, Object};
+
+pub struct Folder {
+    prefix: String,
+    /// How long what has been fetched is used for.
+    reuse: Duration,
+    /// The page holds all keys that follow this one, up to its own end.
+    after: String,
+    page: Page,
+    /// When the page and the index were asked for.
+    listed: Option<Instant>,
+    indexed: Option<Instant>,
+    index: Index,
+}
+
+impl Folder {
+    pub fn new(prefix: &str, reuse: Duration) -> Self {
+        let page = Page { keys: BTreeMap::new(), until: None };
+        let (prefix, after, index) = (prefix.into(), String::new(), Index::default());
+        Self { prefix, reuse, after, page, listed: None, indexed: None, index }
+    }
+
+    /// How old the last answer was.
+    pub fn age(&self) -> Duration {
+        self.listed.min(self.indexed).map_or(Duration::MAX, |time| time.elapsed())
+    }
+
+    /// A folder hides a file of the same name.
+    pub fn find(&mut self, bucket: &Bucket, name: &str) -> Result<Option<Entry>> {
+        if self.age() >= self.reuse {
+            self.forget();
+        }
+        self.cover(bucket, name)?;
+        let file = self.entry(name);
+        let as_folder = format!("{name}/");
+        self.cover(bucket, &as_folder)?;
+        Ok(self.entry(&as_folder).or(file))
+    }
+
+    /// The entries that follow the key `after`, and the key after which more follow.
+    pub fn list(&mut self, bucket: &Bucket, after: &str) -> Result<(Vec<(String, Entry)>, Option<String>)> {
+        if self.age() >= self.reuse || self.after != after {
+            self.fetch(bucket, after)?;
+        }
+        let is_shown = |key: &&String| {
+            check_name(key.strip_suffix('/').unwrap_or(key)).is_ok()
+                && !self.page.keys.contains_key(&format!("{key}/"))
+        };
+        let describe = |key: &String| Some((key.trim_end_matches('/').to_owned(), self.entry(key)?));
+        Ok((self.page.keys.keys().filter(is_shown).filter_map(describe).collect(), self.page.until.clone()))
+    }
+
+    /// Whether any key but `key` is known to keep the folder in existence.
+    pub fn has_more_than(&self, key: &str) -> bool {
+        self.page.keys.keys().any(|other| other != key)
+    }
+
+    /// Takes note of an object that has just been stored or seen. A key that ends in a slash has none.
+    pub fn insert(&mut self, key: &str, object: Option<Object>) {
+        if self.covers(key) {
+            self.page.keys.insert(key.into(), object);
+        }
+    }
+
+    pub fn remove(&mut self, key: &str) {
+        self.page.keys.remove(key);
+    }
+
+    pub fn forget(&mut self) {
+        self.listed = None;
+    }
+
+    pub fn update_index(&mut self, bucket: &Bucket, change: impl Fn(&mut Index)) -> Result<()> {
+        if self.indexed.is_none_or(|time| time.elapsed() >= self.reuse) {
+            self.cover_afresh(bucket, attributes::NAME)?;
+        }
+        self.index.update(bucket, &self.prefix, change)
+    }
+
+    fn entry(&self, key: &str) -> Option<Entry> {
+        Some(match self.page.keys.get(key)?.clone().filter(|_| !key.ends_with('/')) {
+            None => Entry::Folder,
+            Some(Object { version, size, stored }) => {
+                Entry::File { attributes: self.index.get(key, &version), version, size, stored }
+            }
+        })
+    }
+
+    fn covers(&self, key: &str) -> bool {
+        (self.after.is_empty() || self.after.as_str() < key)
+            && self.page.until.as_deref().is_none_or(|until| key <= until)
+    }
+
+    fn cover(&mut self, bucket: &Bucket, key: &str) -> Result<()> {
+        if self.listed.is_some() && self.covers(key) { Ok(()) } else { self.cover_afresh(bucket, key) }
+    }
+
+    fn cover_afresh(&mut self, bucket: &Bucket, key: &str) -> Result<()> {
+        let is_large = !self.after.is_empty() || self.page.until.is_some();
+        let mut after = if is_large { just_before(key) } else { String::new() };
+        loop {
+            self.fetch(bucket, &after)?;
+            match &self.page.until {
+                Some(until) if until.as_str() < key => after = just_before(key).max(until.clone()),
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    fn fetch(&mut self, bucket: &Bucket, after: &str) -> Result<()> {
+        let asked = Instant::now();
+        self.listed = None;
+        (self.page, self.after) = (bucket.list(&self.prefix, after, true)?, after.into());
+        let listed_version = self.page.keys.get(attributes::NAME).and_then(Option::as_ref);
+        let listed_version = listed_version.map(|object| &object.version);
+        if self.covers(attributes::NAME) && listed_version == self.index.version.as_ref() {
+            self.indexed = Some(asked);
+        } else if self.covers(attributes::NAME) || self.indexed.is_none_or(|time| time.elapsed() >= self.reuse) {
+            (self.index, self.indexed) = (Index::fetch(bucket, &self.prefix)?, Some(asked));
+        }
+        self.listed = Some(asked);
+        Ok(())
+    }
+}
+
+/// A key in the same folder that sorts before `key`, with few others between.
+fn just_before(key: &str) -> String {
+    let mut before = key.to_owned();
+    match before.pop() {
+        Some('/' | '0') => before + ".~",
+        Some(last @ '"'..='~') => format!("{before}{}~", char::from(last as u8 - 1)),
+        _ => before,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_can_begin_just_before_any_key() {
+        for key in ["a", "file-10", "folder/", "é", "x y", "!", "a~"] {
+            let before = just_before(key);
+            assert!(before.as_str() < key && !before.contains('/'), "{before:?} for {key:?}");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Serves a guest's requests about the prefixes that it has been granted. Nothing that it says is trusted.
+
+mod attributes;
+mod blocks;
+mod failure;
+mod folder;
+mod mount;
+mod path;
+mod quota;
+mod rename;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, BufReader, Read, Write};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use failure::Failure;
+use mount::Mount;
+use rustix::io::Errno;
+use thawbox_protocol::message;
+use thawbox_protocol::objects::{Op, Reply, Request};
+
+use crate::{Bucket, Role, Scope, Service, lock};
+
+/// How many different failures of the store the operator is told about.
+const MAX_REPORTS: usize = 8;
+
+/// A prefix that a guest may use.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    /// What the guest calls it.
+    pub name: String,
+    /// Where it is, and whether it may be changed.
+    pub scope: Scope,
+    /// The most bytes that it may hold.
+    pub quota: Option<u64>,
+    /// Whether every file may be run.
+    pub executable: bool,
+}
+
+/// One sandbox's way to its mounts.
+pub struct Gateway {
+    mounts: BTreeMap<String, Mount>,
+    report: Arc<dyn Fn(&str) + Send + Sync>,
+    reported: Mutex<BTreeSet<String>>,
+}
+
+impl Gateway {
+    /// Makes no request. Without a `role`, the operator's own credentials are used for every mount.
+    /// What others store is seen within `refresh`, and `report` hears of the store's failures.
+    pub fn new(
+        service: &Arc<Service>,
+        role: Option<&Role>,
+        grants: Vec<Grant>,
+        refresh: Duration,
+        report: Arc<dyn Fn(&str) + Send + Sync>,
+    ) -> Self {
+        let mount = |grant: Grant| {
+            let bucket = match role {
+                Some(role) => Bucket::confined(service.clone(), role.clone(), &grant.scope),
+                None => Bucket::new(service.clone(), &grant.scope.bucket),
+            };
+            (grant.name.clone(), Mount::new(bucket, grant, refresh))
+        };
+        Self { mounts: grants.into_iter().map(mount).collect(), report, reported: Mutex::default() }
+    }
+
+    /// Answers requests until the connection ends or carries nonsense.
+    pub fn serve(&self, input: impl Read + Send, mut output: impl Write) -> io::Result<()> {
+        let mut input = BufReader::new(input);
+        loop {
+            let request: Request = message::receive(&mut input)?;
+            let size = if let Op::Write { size, .. } = request.op { size } else { 0 };
+            let mut body = input.by_ref().take(size);
+            let mount = self.mounts.get(&request.mount).ok_or(Errno::STALE.into());
+            let outcome = mount.and_then(|mount| mount.perform(&request.path, request.op, &mut body));
+            io::copy(&mut body, &mut io::sink())?;
+            let (reply, data) = outcome.unwrap_or_else(|failure| (self.explain(&failure), Vec::new()));
+            output.write_all(&[message::encode(&reply)?, data].concat())?;
+        }
+    }
+
+    /// Tries once more to abort the uploads that failed while the store could not be reached.
+    pub fn tidy(&self) {
+        self.mounts.values().for_each(|mount| mount.bucket.abort_abandoned());
+    }
+
+    fn explain(&self, failure: &Failure) -> Reply {
+        let reason = failure.reason();
+        if let Some(reason) = &reason {
+            let mut reported = lock(&self.reported);
+            if reported.len() < MAX_REPORTS && reported.insert(reason.clone()) {
+                (self.report)(&format!("S3: {reason}"));
+            }
+        }
+        Reply::Failed { errno: failure.errno().raw_os_error(), reason }
+    }
+}

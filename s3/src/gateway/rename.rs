@@ -1,0 +1,122 @@
+//! Moves, which S3 does not have: everything is copied, and only then are the originals removed.
+
+use std::sync::Mutex;
+use std::thread;
+
+use rustix::io::Errno;
+use thawbox_protocol::objects::{Attributes, Entry};
+
+use super::attributes::{self, Index};
+use super::failure::Result;
+use super::mount::Mount;
+use super::path::{Place, check_length};
+use super::quota::cost;
+use crate::{Object, SNAPSHOT_FOLDER, lock};
+
+/// Past these, the failure is EXDEV, on which `mv` copies by itself.
+const MAX_COPY: u64 = 5 << 30;
+const MAX_KEYS: usize = 25_000;
+const PARALLEL_REQUESTS: usize = 8;
+
+/// The old and the new version of each file that the copy has given another.
+type Versions = Vec<(String, String)>;
+
+impl Mount {
+    pub fn rename(&self, from: &Place, to: &Place) -> Result<Versions> {
+        if from == to || to.folder.starts_with(&from.inside()) {
+            return Err(Errno::INVAL.into());
+        }
+        match (self.find(from)?.ok_or(Errno::NOENT)?, self.find(to)?) {
+            (Entry::File { .. }, Some(Entry::Folder)) => Err(Errno::ISDIR.into()),
+            (Entry::Folder, Some(Entry::File { .. })) => Err(Errno::NOTDIR.into()),
+            (Entry::File { size: size @ ..=MAX_COPY, version, attributes, .. }, target) => {
+                let replaced = if let Some(Entry::File { size, .. }) = target { cost(size) } else { 0 };
+                self.rename_file(from, to, (version, size, attributes), replaced)
+            }
+            (Entry::File { .. }, _) => Err(Errno::XDEV.into()),
+            (Entry::Folder, target) => {
+                if target.is_some() {
+                    self.delete_leftovers(to, &self.check_empty(to)?)?;
+                }
+                let renamed = self.rename_folder(from, to);
+                self.forget_folders();
+                renamed
+            }
+        }
+    }
+
+    fn rename_file(
+        &self,
+        from: &Place,
+        to: &Place,
+        (version, size, attributes): (String, u64, Attributes),
+        replaced: u64,
+    ) -> Result<Versions> {
+        // A full mount can still be tidied, so the copy is counted without being checked.
+        let copied = self.bucket.copy(&from.key(), &version, &to.key())?;
+        self.quota.charge(cost(size));
+        self.quota.refund(replaced);
+        self.note_file(to, &copied, size, attributes)?;
+        self.remove(from)?;
+        Ok(Vec::from_iter((copied != version).then_some((version, copied))))
+    }
+
+    fn rename_folder(&self, from: &Place, to: &Place) -> Result<Versions> {
+        let (source, target) = (from.inside(), to.inside());
+        let mut objects = Vec::new();
+        self.bucket.walk(&source, |key, object| {
+            objects.push((key, object));
+            objects.len() <= MAX_KEYS
+        })?;
+        if objects.len() > MAX_KEYS || objects.iter().any(|(_, object)| object.size > MAX_COPY) {
+            return Err(Errno::XDEV.into());
+        }
+        for (key, _) in &objects {
+            check_length(target.len() + key.trim_end_matches(attributes::NAME).len())?;
+            if key.split('/').any(|name| name == SNAPSHOT_FOLDER) {
+                return Err(Errno::PERM.into());
+            }
+        }
+        self.keep_folder(&from.folder, &format!("{}/", from.name))?;
+        // Whatever happens from here on, the next write counts again.
+        self.quota.forget();
+        let changed = Mutex::new(Vec::new());
+        in_parallel(&objects, |(key, Object { version, .. })| {
+            let copied = self.bucket.copy(&format!("{source}{key}"), version, &format!("{target}{key}"))?;
+            lock(&changed).extend((copied != *version).then(|| (key.clone(), version.clone(), copied)));
+            Ok(())
+        })?;
+        let changed = std::mem::take(&mut *lock(&changed));
+        for folder in objects.iter().filter_map(|(key, _)| key.strip_suffix(attributes::NAME)) {
+            self.follow_versions(&target, folder, &changed)?;
+        }
+        in_parallel(&objects, |(key, _)| Ok(self.bucket.delete(&format!("{source}{key}"))?))?;
+        Ok(changed.into_iter().map(|(_, old, new)| (old, new)).collect())
+    }
+
+    /// Makes the attributes in `folder` of `root` hold for the new versions of the `changed` keys.
+    fn follow_versions(&self, root: &str, folder: &str, changed: &[(String, String, String)]) -> Result<()> {
+        let name = |key: &str| key.strip_prefix(folder).filter(|name| !name.contains('/')).map(str::to_owned);
+        let here: Vec<_> = changed.iter().filter_map(|(key, old, new)| Some((name(key)?, old, new))).collect();
+        if here.is_empty() {
+            return Ok(());
+        }
+        let prefix = format!("{root}{folder}");
+        Index::fetch(&self.bucket, &prefix)?.update(&self.bucket, &prefix, |index| {
+            here.iter().for_each(|(name, old, new)| index.set(name, new, index.get(name, old)));
+        })
+    }
+}
+
+/// Stops at the first failure.
+fn in_parallel<T: Sync>(items: &[T], act: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    let (queue, failure) = (Mutex::new(items.iter()), Mutex::new(None));
+    let next = || lock(&queue).next().filter(|_| lock(&failure).is_none());
+    let work = || {
+        if let Err(error) = std::iter::from_fn(next).try_for_each(&act) {
+            lock(&failure).get_or_insert(error);
+        }
+    };
+    thread::scope(|scope| (0..PARALLEL_REQUESTS.min(items.len())).for_each(|_| drop(scope.spawn(work))));
+    lock(&failure).take().map_or(Ok(()), Err)
+}

@@ -1,0 +1,27 @@
+//! S3 for sandboxes: a blocking client, and the [`Gateway`] that serves a guest's mounts with it.
+//!
+//! Credentials stay in this crate. No error and no reply holds any.
+
+mod bucket;
+mod credentials;
+mod error;
+mod gateway;
+mod listing;
+mod policy;
+mod service;
+mod session;
+mod upload;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use bucket::{Bucket, Expect, Object};
+pub use credentials::check_credentials;
+pub use error::Error;
+pub use gateway::{Gateway, Grant};
+pub use policy::{SNAPSHOT_FOLDER, Scope};
+pub use service::{Endpoint, Service};
+pub use session::Role;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,63 @@
+//! A sandbox's S3 mounts: its connections to the gateway, and the uploads that must come before its end.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use thawbox_machine::{Reporter, unblock};
+use thawbox_protocol::agent::Op;
+use thawbox_protocol::objects::PORT;
+use thawbox_s3::{Gateway, Role};
+
+use super::Supervisor;
+use crate::{Error, S3};
+
+/// Each has a thread. A guest's file server keeps up to five.
+const CONNECTIONS_PER_MOUNT: usize = 8;
+/// A guest cannot put off its end for longer by being slow to upload.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(600);
+
+/// None if there is nothing to mount. It makes no request.
+pub(super) fn gateway(store: &S3, id: &str, report: Reporter) -> Result<Option<Arc<Gateway>>, Error> {
+    if store.mounts.is_empty() {
+        return Ok(None);
+    }
+    let role = store.role_arn.clone().map(|arn| Role { arn, session_name: format!("thawbox-{id}") });
+    let grants = store.mounts.iter().map(|mount| mount.grant(store)).collect();
+    Ok(Some(Arc::new(Gateway::new(&store.service()?, role.as_ref(), grants, store.refresh(), report))))
+}
+
+impl Supervisor {
+    pub(super) async fn serve_objects(&self) -> Infallible {
+        let seats = Arc::new(());
+        while let Some((port, channel)) = self.machine.monitor.accept().await {
+            let has_room = Arc::strong_count(&seats) <= CONNECTIONS_PER_MOUNT * self.config.s3.mounts.len();
+            if let Some(gateway) = self.gateway.clone().filter(|_| port == PORT && has_room) {
+                let seat = seats.clone();
+                // Either failure closes the connection, and the guest's call then fails.
+                let _ = thread::Builder::new().spawn(move || drop((gateway.serve(&channel, &channel), seat)));
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Uploads what has been written to files that are still open.
+    pub async fn flush(&self) -> Result<(), Error> {
+        if self.config.s3.mounts.iter().all(|mount| mount.read_only) {
+            return Ok(());
+        }
+        let flushed = self.machine.ask_within(Op::Flush, FLUSH_PATIENCE).await;
+        if let Some(gateway) = self.gateway.clone() {
+            unblock(move || gateway.tidy()).await;
+        }
+        flushed.map(drop).map_err(|cause| Error::NotFlushed(cause.to_string()))
+    }
+
+    /// As [`Self::end`], after a flush. The sandbox ends even if that fails.
+    pub(super) async fn close(&self, reason: &str) -> Result<(), Error> {
+        let flushed = if self.ending.borrow().is_none() { self.flush().await } else { Ok(()) };
+        self.end(reason);
+        flushed
+    }
+}
