@@ -1,6 +1,6 @@
 //! One test's own view of the machine.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
@@ -16,6 +16,7 @@ pub struct Host {
     folder: TempDir,
     owns_cache: bool,
     consoles: Cell<u32>,
+    variables: RefCell<Vec<(String, String)>>,
 }
 
 impl Host {
@@ -25,7 +26,7 @@ impl Host {
         let base = store::user_cache_home();
         fs::create_dir_all(&base).unwrap();
         let folder = tempfile::Builder::new().prefix("thawbox-test-").tempdir_in(base).unwrap();
-        Self { folder, owns_cache: false, consoles: Cell::new(0) }
+        Self { folder, owns_cache: false, consoles: Cell::new(0), variables: RefCell::default() }
     }
 
     /// Has a cache without templates, and so an emulated host, to itself. Both are slow to fill and start.
@@ -70,12 +71,21 @@ impl Host {
         serde_json::from_str(&self.read(relative)).expect(relative)
     }
 
+    /// Sets a variable for every later call.
+    pub fn set_env(&self, name: &str, value: &str) {
+        self.variables.borrow_mut().push((name.into(), value.into()));
+    }
+
     /// `thawbox` with these words as its arguments.
     pub fn call(&self, words: &str) -> Call {
         let mut words = words.split_whitespace();
         let verb = words.next();
         let mut call = Call::new().with(|command| command.current_dir(self.folder.path())).args(verb);
         call = call.env("THAWBOX_HOME", self.path("home"));
+        // The credentials of whoever runs the tests must not be used.
+        call = call.with(|command| command.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SESSION_TOKEN"));
+        call = call.env("AWS_SHARED_CREDENTIALS_FILE", self.path("credentials")).env("AWS_PROFILE", "default");
+        call = call.with(|command| command.envs(self.variables.borrow().clone()));
         if self.owns_cache {
             call = call.env("XDG_CACHE_HOME", self.path("cache"));
         }

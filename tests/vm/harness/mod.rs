@@ -4,6 +4,8 @@ mod call;
 mod host;
 mod monitor;
 mod process;
+mod proxy;
+pub mod s3;
 mod sandbox;
 pub mod store;
 
@@ -14,6 +16,8 @@ pub use call::{Call, Running};
 pub use host::Host;
 pub use monitor::Monitor;
 pub use process::Process;
+pub use proxy::{Fault, Proxy};
+pub use s3::Minio;
 pub use sandbox::Sandbox;
 
 pub const MIB: u64 = 1 << 20;
