@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
-use thawbox_protocol::agent::{FailureKind, Op, Reply, Request, Tie, VERSION};
+use thawbox_protocol::agent::{FailureKind, Op, Reply, Request, Tie, VERSION, Wake};
 use thawbox_protocol::message;
 
 use crate::accounts::Accounts;
@@ -15,6 +15,7 @@ use crate::connection::Connection;
 use crate::failure::Refusal;
 use crate::limits::{self, Budget};
 use crate::names::NameFiles;
+use crate::objects::Prefixes;
 use crate::shares::Shares;
 use crate::wake::Waker;
 use crate::{copy, reaper, splice};
@@ -37,11 +38,13 @@ pub struct Agent {
     launcher: Launcher,
     registry: Registry,
     shares: Option<Shares>,
+    prefixes: Option<Prefixes>,
 }
 
 impl Agent {
     /// Call it once, after `system::mount_kernel_filesystems`. From then on the agent reaps every child.
-    pub fn start(role: Role, shares: Option<Shares>) -> io::Result<Arc<Self>> {
+    pub fn start(role: Role, mounts: Option<(Shares, Prefixes)>) -> io::Result<Arc<Self>> {
+        let (shares, prefixes) = mounts.unzip();
         let sandbox = role == Role::Sandbox;
         limits::set_rlimits()?;
         reaper::start()?;
@@ -55,6 +58,7 @@ impl Agent {
             registry: Registry::new(budget.history),
             cgroups,
             shares,
+            prefixes,
         }))
     }
 
@@ -93,9 +97,7 @@ impl Agent {
 
     fn perform(&self, request: Request, connection: &mut Connection) -> Result<Outcome, Refusal> {
         if let Some(wake) = &request.wake {
-            let owner = || Ok(self.accounts.resolve(wake.owner.as_deref())?.credentials);
-            let mount = || self.shares.as_ref().map_or(Ok(()), |shares| shares.apply(&wake.mounts, owner));
-            self.waker.apply(wake, &self.cgroups, mount)?;
+            self.waker.apply(wake, &self.cgroups, || self.mount(wake))?;
         }
         match request.op {
             Op::Exec(exec) => {
@@ -138,9 +140,21 @@ impl Agent {
             Op::Freeze => self.cgroups.set_frozen(true)?,
             Op::Thaw => self.cgroups.set_frozen(false)?,
             Op::Settle => self.settle()?,
-            Op::Ping | Op::Flush => {}
+            Op::Flush => self.prefixes.as_ref().map_or(Ok(()), Prefixes::flush)?,
+            Op::Ping => {}
         }
         Ok(Outcome::Reply(Reply::Done))
+    }
+
+    fn mount(&self, wake: &Wake) -> io::Result<()> {
+        let Some((shares, prefixes)) = self.shares.as_ref().zip(self.prefixes.as_ref()) else {
+            return Ok(());
+        };
+        let owner = || Ok(self.accounts.resolve(wake.owner.as_deref())?.credentials);
+        // Either kind of mount may take the place of the other.
+        prefixes.retain(&wake.prefixes);
+        shares.apply(&wake.mounts, owner)?;
+        prefixes.apply(&wake.prefixes, owner)
     }
 
     fn follow(&self, command: &Arc<Command>, client: Option<Client>) {

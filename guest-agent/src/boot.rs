@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::thread;
@@ -13,6 +14,7 @@ use thawbox_protocol::agent::READY_PORT;
 use crate::agent::{Agent, Role};
 use crate::failure::Context;
 use crate::listener::Listener;
+use crate::objects::Prefixes;
 use crate::shares::Shares;
 use crate::system::{self, INERT, mount};
 use crate::{limits, sys};
@@ -26,7 +28,8 @@ const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
 pub fn run() -> io::Result<()> {
     system::mount_devices()?;
     mount_root("/merged")?;
-    let shares = Shares::new(fs::File::open("/disk").cannot("open the disk")?.into());
+    let disk = || fs::File::open("/disk").map(OwnedFd::from).cannot("open the disk");
+    let mounts = (Shares::new(disk()?), Prefixes::new(disk()?));
     system::switch_root("/merged")?;
     system::mount_kernel_filesystems()?;
     mount_scratch_space()?;
@@ -35,7 +38,7 @@ pub fn run() -> io::Result<()> {
     // A short command then runs to its end before the agent looks, and one packet reports all about it.
     sys::scheduling::stop_preempting()?;
 
-    Listener::start(Agent::start(Role::Sandbox, Some(shares))?)?;
+    Listener::start(Agent::start(Role::Sandbox, Some(mounts))?)?;
     // A host that does not wait for this refuses it.
     let _ = sys::vsock::connect_to_host(READY_PORT);
     loop {

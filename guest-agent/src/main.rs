@@ -16,7 +16,9 @@ mod failure;
 mod host;
 mod limits;
 mod listener;
+mod mounts;
 mod names;
+mod objects;
 mod reaper;
 mod shares;
 mod splice;
@@ -34,6 +36,10 @@ use crate::failure::Context;
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
+        if objects::server::is_called_for() {
+            let report = |error| eprintln!("thawbox-agent: the server of an S3 mount has failed: {error}");
+            return objects::server::run().map_err(report).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        }
         eprintln!("thawbox-agent: this program is a guest's init, and runs only as process 1");
         return ExitCode::FAILURE;
     }

@@ -57,8 +57,16 @@ impl Machine {
             getrandom(bytes, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
         }
         let Identity { hostname, sudo, shares: _, mounts, prefixes, owner } = identity.clone();
-        let wake =
-            Wake { id: u64::from_ne_bytes(id), time: Duration::ZERO, entropy, hostname, sudo, mounts, prefixes, owner };
+        let wake = Wake {
+            id: u64::from_ne_bytes(id),
+            time: Duration::ZERO,
+            entropy,
+            hostname,
+            sudo,
+            mounts,
+            prefixes,
+            owner,
+        };
         Ok(Self { monitor, backend, wake, parent: Mutex::new(parent) })
     }
 

@@ -202,7 +202,12 @@ async fn attend(
 }
 
 /// Takes the channels that the monitor and the guest open.
-async fn accept(link: &Link, console: &Console, news: &watch::Sender<News>, callers: mpsc::Sender<Caller>) -> Option<Failure> {
+async fn accept(
+    link: &Link,
+    console: &Console,
+    news: &watch::Sender<News>,
+    callers: mpsc::Sender<Caller>,
+) -> Option<Failure> {
     let (mut recording, mut failure) = (None, None);
     while let Some((port, mut channel)) = link.accept().await {
         match port {

@@ -97,7 +97,8 @@ impl Bucket {
 
     /// The part of `range` that the object has, which must be at least a byte.
     pub fn read(&self, key: &str, range: Range<u64>, expect: Expect) -> Result<Vec<u8>, Error> {
-        let mut call = Call { object_limit: Some(range.end - range.start), ..self.call(Method::GET, key, &[]) };
+        let mut call =
+            Call { object_limit: Some(range.end - range.start), ..self.call(Method::GET, key, &[]) };
         call.headers.push(("range", format!("bytes={}-{}", range.start, range.end - 1)));
         call.headers.extend(expect.header());
         let response = self.send(&call)?;
@@ -150,7 +151,9 @@ impl Bucket {
     }
 
     pub(crate) fn send(&self, call: &Call) -> Result<Response<Vec<u8>>, Error> {
-        let Some(session) = &self.session else { return self.service.send("s3", call, &credentials::load()?) };
+        let Some(session) = &self.session else {
+            return self.service.send("s3", call, &credentials::load()?);
+        };
         let send = || self.service.send("s3", call, &session.credentials(&self.service)?);
         match send() {
             Err(error) if error.has_code(&["ExpiredToken", "InvalidAccessKeyId", "InvalidToken"]) => {

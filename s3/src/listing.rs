@@ -55,7 +55,8 @@ impl Bucket {
         let mut after = Some(String::new());
         while let Some(last) = after {
             let Page { keys, until } = self.list(prefix, &last, false)?;
-            let goes_on = keys.into_iter().all(|(key, object)| object.is_none_or(|object| visit(key, object)));
+            let goes_on =
+                keys.into_iter().all(|(key, object)| object.is_none_or(|object| visit(key, object)));
             after = until.filter(|_| goes_on);
         }
         Ok(())

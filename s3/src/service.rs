@@ -121,7 +121,9 @@ impl Service {
         let (began, mut pause, mut attempts) = (Instant::now(), FIRST_PAUSE, 1);
         loop {
             match self.attempt(api, call, credentials) {
-                Err(error) if error.is_transient() && attempts < ATTEMPTS && began.elapsed() < LAST_ATTEMPT => {
+                Err(error)
+                    if error.is_transient() && attempts < ATTEMPTS && began.elapsed() < LAST_ATTEMPT =>
+                {
                     thread::sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0));
                     (pause, attempts) = (LONGEST_PAUSE.min(2 * pause), attempts + 1);
                 }
@@ -172,7 +174,8 @@ impl Service {
         let signable = SignableRequest::new(call.method.as_str(), call.url.as_str(), headers(), body).ok()?;
         let (signature, _) = sign(signable, &parameters).ok()?.into_parts();
         let request = http::Request::builder().method(call.method.clone()).uri(&call.url);
-        let request = headers().chain(signature.headers()).fold(request, |to, (name, value)| to.header(name, value));
+        let request =
+            headers().chain(signature.headers()).fold(request, |to, (name, value)| to.header(name, value));
         request.body(()).ok()
     }
 }
@@ -240,7 +243,8 @@ mod tests {
 
     #[test]
     fn a_refusal_is_quoted_without_credentials_or_escapes() {
-        let body = b"<ErrorResponse><Error><Code>Bad</Code><Message>KEY\ntoken</Message></Error></ErrorResponse>";
+        let body =
+            b"<ErrorResponse><Error><Code>Bad</Code><Message>KEY\ntoken</Message></Error></ErrorResponse>";
         let (code, message) = Complaint::of(body).unwrap();
         let credentials = Credentials::new("KEY", "secret", Some("token".into()), None, "test");
         assert_eq!((code.as_str(), redact(message, &credentials).as_str()), ("Bad", "*** ***"));

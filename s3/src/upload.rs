@@ -106,7 +106,13 @@ impl Bucket {
         Ok(parts)
     }
 
-    fn complete(&self, key: &str, id: &str, parts: &[(u64, String)], expect: Expect) -> Result<String, Error> {
+    fn complete(
+        &self,
+        key: &str,
+        id: &str,
+        parts: &[(u64, String)],
+        expect: Expect,
+    ) -> Result<String, Error> {
         let describe = |(number, version): &(u64, String)| {
             let version = quick_xml::escape::escape(version);
             format!("<Part><PartNumber>{number}</PartNumber><ETag>\"{version}\"</ETag></Part>")

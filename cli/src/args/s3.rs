@@ -55,7 +55,8 @@ impl MountOptions {
         let Self { store, s3_bucket, s3_role, s3_no_sts, s3_user, s3_org, s3_quota, s3_mount } = self;
         let mut settings = store.into_settings();
         (settings.bucket, settings.role_arn, settings.sts) = (s3_bucket, s3_role, s3_no_sts.then_some(false));
-        (settings.user, settings.org, settings.quota, settings.mounts) = (s3_user, s3_org, s3_quota, s3_mount);
+        (settings.user, settings.org, settings.quota, settings.mounts) =
+            (s3_user, s3_org, s3_quota, s3_mount);
         settings
     }
 }

@@ -6,27 +6,25 @@ mod changes;
 mod interrupts;
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, chown, chownat, fstat, major, minor, mkdirat, openat};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, chownat, fstat, major, minor, mkdirat, openat};
 use rustix::io::Errno;
-use rustix::mount::{
-    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
-};
+use rustix::mount::{self, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use thawbox_protocol::agent::{Mount, MountMode};
 use thawbox_protocol::shares::TAG;
 
 use crate::accounts::Credentials;
 use crate::failure::{Context, invalid};
+use crate::mounts::{create_mount_point, new_file_system, set_writable};
 use crate::threads::lock;
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
-const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const READ_AHEAD_KIB: &str = "1024";
 
 pub struct Shares {
@@ -88,14 +86,7 @@ impl Shares {
             if old.map_or(MountMode::Writable, |old| old.mode) != new.mode
                 && new.mode != MountMode::CopyOnWrite
             {
-                let access =
-                    if new.mode == MountMode::ReadOnly { MountFlags::RDONLY } else { MountFlags::empty() };
-                // It fails while a file is open for writing. The host refuses the writes all the same.
-                let _ = mount::mount_remount(
-                    target(new),
-                    MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV | access,
-                    "",
-                );
+                set_writable(target(new), new.mode != MountMode::ReadOnly);
             }
             state.mounted.push(new.clone());
         }
@@ -191,26 +182,8 @@ fn folder(parent: BorrowedFd, name: &str) -> io::Result<OwnedFd> {
 
 /// Mounts a new file system on `name` in `parent`, and returns its root.
 fn mount_new(parent: BorrowedFd, name: &str, kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
-    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    options.iter().try_for_each(|(key, value)| mount::fsconfig_set_string(&context, *key, *value))?;
-    mount::fsconfig_create(&context)?;
-    let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, INERT)?;
+    let root = new_file_system(kind, options)?;
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     mount::move_mount(&root, c"", folder(parent, name)?, c"", flags)?;
     Ok(root)
-}
-
-/// Folders that have to be made on the way belong to the owner, who may want to put other things in them.
-fn create_mount_point(path: &Path, is_file: bool, owner: &Credentials) -> io::Result<()> {
-    match fs::metadata(path) {
-        Ok(existing) if existing.is_dir() != is_file => return Ok(()),
-        Ok(_) => {
-            return Err(invalid(if is_file { "a folder is in the way" } else { "a file is in the way" }));
-        }
-        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-        Err(_) => {}
-    }
-    path.parent().map_or(Ok(()), |parent| create_mount_point(parent, false, owner))?;
-    if is_file { File::create(path).map(drop) } else { fs::create_dir(path) }?;
-    Ok(chown(path, Some(owner.uid), Some(owner.gid))?)
 }

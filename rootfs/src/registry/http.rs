@@ -4,9 +4,9 @@ use std::io::Read;
 use std::time::Duration;
 
 use serde_json::Value;
-use ureq::http::{Response, StatusCode, Uri};
 use thawbox_http::{Agents, is_loopback};
 use ureq::Body;
+use ureq::http::{Response, StatusCode, Uri};
 
 use super::RegistryError;
 
@@ -47,7 +47,9 @@ impl Client {
         let probe = format!("http://{authority}/v2/").parse().ok().filter(is_loopback);
         let registry_is_loopback = probe.is_some();
         // A TLS server answers plain HTTP with this status, or hangs up.
-        let is_plain = probe.and_then(|uri| agents.agent_for(&uri).get(&uri).call().ok()).is_some_and(|response| response.status() != StatusCode::BAD_REQUEST);
+        let is_plain = probe
+            .and_then(|uri| agents.agent_for(&uri).get(&uri).call().ok())
+            .is_some_and(|response| response.status() != StatusCode::BAD_REQUEST);
         let origin = format!("{}://{authority}", if is_plain { "http" } else { "https" });
         Self { origin, registry_is_loopback, agents }
     }
@@ -80,7 +82,8 @@ impl Client {
     /// Follows no redirect, because the form holds a secret.
     pub fn post_form(&self, url: &str, form: &str) -> Result<Answer, RegistryError> {
         let uri = permitted(url, self.registry_is_loopback)?;
-        let request = self.agents.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
+        let request =
+            self.agents.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
         Ok(Answer { response: request.send(form).map_err(unreachable(&uri))?, from_elsewhere: false })
     }
 }

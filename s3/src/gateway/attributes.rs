@@ -44,8 +44,13 @@ struct Record {
 
 impl Index {
     pub fn fetch(bucket: &Bucket, folder: &str) -> Result<Self> {
-        let (bytes, version) = match bucket.get(&format!("{folder}{NAME}"), MAX_BYTES) {
+        let key = format!("{folder}{NAME}");
+        let (bytes, version) = match bucket.get(&key, MAX_BYTES) {
             Err(error) if error.is_missing() => return Ok(Self::default()),
+            // AWS says that a missing object is forbidden, to whoever may list only a prefix.
+            Err(error) if error.is_denied() && bucket.list(&key, "", true)?.keys.is_empty() => {
+                return Ok(Self::default());
+            }
             fetched => fetched?,
         };
         let document = serde_json::from_slice(&bytes).ok().filter(|read: &Document| read.version == FORMAT);
@@ -104,7 +109,8 @@ mod tests {
 
     #[test]
     fn the_first_format_is_read_and_only_the_executable_bit_outlasts_new_content() {
-        let stored = r#"{"version":1,"files":{"a":{"executable":true,"etag":"e","link":true,"mtime":[5,6]}}}"#;
+        let stored =
+            r#"{"version":1,"files":{"a":{"executable":true,"etag":"e","link":true,"mtime":[5,6]}}}"#;
         let index = Index { version: None, files: serde_json::from_str::<Document>(stored).unwrap().files };
         let modified = Some(Duration::new(5, 6));
         assert_eq!(index.get("a", "e"), Attributes { executable: true, link: true, modified });

@@ -21,7 +21,13 @@ pub struct Blocks(Mutex<VecDeque<(Name, Block)>>);
 
 impl Blocks {
     /// The part of `range` that this version of the object has.
-    pub fn read(&self, bucket: &Bucket, key: &str, version: &str, range: Range<u64>) -> Result<Vec<u8>, Error> {
+    pub fn read(
+        &self,
+        bucket: &Bucket,
+        key: &str,
+        version: &str,
+        range: Range<u64>,
+    ) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
         for number in range.start / BLOCK..range.end.div_ceil(BLOCK) {
             let whole = number * BLOCK..(number + 1).saturating_mul(BLOCK);

@@ -128,7 +128,9 @@ impl Folder {
         let listed_version = listed_version.map(|object| &object.version);
         if self.covers(attributes::NAME) && listed_version == self.index.version.as_ref() {
             self.indexed = Some(asked);
-        } else if self.covers(attributes::NAME) || self.indexed.is_none_or(|time| time.elapsed() >= self.reuse) {
+        } else if self.covers(attributes::NAME)
+            || self.indexed.is_none_or(|time| time.elapsed() >= self.reuse)
+        {
             (self.index, self.indexed) = (Index::fetch(bucket, &self.prefix)?, Some(asked));
         }
         self.listed = Some(asked);

@@ -114,7 +114,6 @@ impl Mount {
             Some(Entry::File { version, .. }) => Some(version),
             _ => None,
         };
-        // AWS says that a missing object is forbidden, to whoever may list only a prefix.
         if !current.is_ok_and(|current| current == known) {
             self.in_folder(&place.folder, Folder::forget);
         }
@@ -143,7 +142,8 @@ impl Mount {
 
     fn read(&self, place: &Place, version: &str, offset: u64, length: u32) -> Result<Vec<u8>> {
         let end = offset.checked_add(length.into()).filter(|_| (1..=MAX_READ).contains(&length));
-        let bytes = self.blocks.read(&self.bucket, &place.key(), version, offset..end.ok_or(Errno::INVAL)?)?;
+        let bytes =
+            self.blocks.read(&self.bucket, &place.key(), version, offset..end.ok_or(Errno::INVAL)?)?;
         if bytes.len() == length as usize { Ok(bytes) } else { Err(Errno::STALE.into()) }
     }
 

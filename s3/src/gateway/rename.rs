@@ -97,7 +97,8 @@ impl Mount {
     /// Makes the attributes in `folder` of `root` hold for the new versions of the `changed` keys.
     fn follow_versions(&self, root: &str, folder: &str, changed: &[(String, String, String)]) -> Result<()> {
         let name = |key: &str| key.strip_prefix(folder).filter(|name| !name.contains('/')).map(str::to_owned);
-        let here: Vec<_> = changed.iter().filter_map(|(key, old, new)| Some((name(key)?, old, new))).collect();
+        let here: Vec<_> =
+            changed.iter().filter_map(|(key, old, new)| Some((name(key)?, old, new))).collect();
         if here.is_empty() {
             return Ok(());
         }

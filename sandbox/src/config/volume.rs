@@ -91,7 +91,8 @@ impl Volume {
     fn checked(&self) -> Result<Self, Error> {
         let invalid = |problem: &str| Error::Invalid(format!("cannot share {:?}: {problem}", self.source));
         let source = self.source.canonicalize().doing("share", &self.source)?;
-        let target = guest_path(&self.target).ok_or_else(|| invalid("its target must be an absolute path below /, with no `..`"))?;
+        let target = guest_path(&self.target)
+            .ok_or_else(|| invalid("its target must be an absolute path below /, with no `..`"))?;
         let protected = self.hide.len() + self.read_only_paths.len();
         let problems = [
             (!source.is_dir() && !source.is_file(), "it is neither a folder nor a regular file"),

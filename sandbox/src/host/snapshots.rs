@@ -44,7 +44,13 @@ impl Host {
         self.store(sandbox, name, replace, true).await
     }
 
-    async fn store(&self, sandbox: &Sandbox, name: &str, replace: bool, is_public: bool) -> Result<(), Error> {
+    async fn store(
+        &self,
+        sandbox: &Sandbox,
+        name: &str,
+        replace: bool,
+        is_public: bool,
+    ) -> Result<(), Error> {
         let (library, name) = (self.library(), name.to_owned());
         library.check_vacancy(&name, replace)?;
         let replaced = library.load(&name).ok();

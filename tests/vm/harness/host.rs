@@ -84,7 +84,8 @@ impl Host {
         call = call.env("THAWBOX_HOME", self.path("home"));
         // The credentials of whoever runs the tests must not be used.
         call = call.with(|command| command.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SESSION_TOKEN"));
-        call = call.env("AWS_SHARED_CREDENTIALS_FILE", self.path("credentials")).env("AWS_PROFILE", "default");
+        call =
+            call.env("AWS_SHARED_CREDENTIALS_FILE", self.path("credentials")).env("AWS_PROFILE", "default");
         call = call.with(|command| command.envs(self.variables.borrow().clone()));
         if self.owns_cache {
             call = call.env("XDG_CACHE_HOME", self.path("cache"));

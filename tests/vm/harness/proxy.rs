@@ -45,7 +45,8 @@ impl Proxy {
     pub fn start(upstream: String) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let proxy = Self { address, plan: Arc::new(Mutex::new(Box::new(|_| Fault::None))), log: Arc::default() };
+        let proxy =
+            Self { address, plan: Arc::new(Mutex::new(Box::new(|_| Fault::None))), log: Arc::default() };
         let shared = proxy.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -80,13 +81,16 @@ impl Proxy {
             Fault::Drop => {}
             Fault::Refuse(status, code) => {
                 let body = format!("<Error><Code>{code}</Code><Message>injected</Message></Error>");
-                let head = format!("HTTP/1.1 {status} No\r\nconnection: close\r\ncontent-length: {}", body.len());
+                let head =
+                    format!("HTTP/1.1 {status} No\r\nconnection: close\r\ncontent-length: {}", body.len());
                 answer = format!("{head}\r\n\r\n{body}").into();
             }
             _ => {
                 let mut store = TcpStream::connect(upstream)?;
                 // It may refuse before it has read the body.
-                let _ = store.write_all(&[format!("{first}\r\n{headers}connection: close\r\n\r\n").as_bytes(), &body].concat());
+                let _ = store.write_all(
+                    &[format!("{first}\r\n{headers}connection: close\r\n\r\n").as_bytes(), &body].concat(),
+                );
                 let _ = store.read_to_end(&mut answer);
             }
         }
@@ -106,8 +110,11 @@ impl Proxy {
 fn read_request(client: &TcpStream) -> io::Result<(String, String, Vec<u8>)> {
     let mut reader = BufReader::new(client);
     let mut lines = reader.by_ref().lines();
-    let (first, mut headers, mut length) = (lines.next().ok_or(io::ErrorKind::UnexpectedEof)??, String::new(), 0);
-    while let Some((name, value)) = lines.next().transpose()?.as_deref().and_then(|line| line.split_once(": ")) {
+    let (first, mut headers, mut length) =
+        (lines.next().ok_or(io::ErrorKind::UnexpectedEof)??, String::new(), 0);
+    while let Some((name, value)) =
+        lines.next().transpose()?.as_deref().and_then(|line| line.split_once(": "))
+    {
         let name = name.to_ascii_lowercase();
         length = if name == "content-length" { value.parse().unwrap() } else { length };
         headers += &format!("{name}: {value}\r\n");

@@ -42,7 +42,8 @@ impl Minio {
         command.envs([("MINIO_ROOT_USER", ROOT_ID), ("MINIO_ROOT_PASSWORD", ROOT_SECRET)]);
         command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CI_CD", "on")]);
         command.args(["server", "--address", "127.0.0.1:0"]).arg(data.path().join("objects"));
-        let mut process = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().expect("install minio");
+        let mut process =
+            command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().expect("install minio");
         let mut log = BufReader::new(process.stderr.take().unwrap());
         let announced = |line: String| Some(line.split_once("API: http://")?.1.trim().to_owned());
         let address = (&mut log).lines().map(Result::unwrap).find_map(announced).expect("MinIO listens");
@@ -72,12 +73,21 @@ impl Minio {
 
     /// Returns the status and the body. `target` follows the bucket's name, and must be as it is signed:
     /// encoded, and with its parameters in order.
-    pub fn request(&self, keys: &Keys, method: &str, target: &str, headers: &[&str], body: &[u8]) -> (u16, Vec<u8>) {
+    pub fn request(
+        &self,
+        keys: &Keys,
+        method: &str,
+        target: &str,
+        headers: &[&str],
+        body: &[u8],
+    ) -> (u16, Vec<u8>) {
         let mut curl = Command::new("curl");
         curl.args(["-q", "-sS", "--noproxy", "*", "--path-as-is", "-w", "%{http_code}", "-X", method]);
         curl.args(["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", &format!("{}:{}", keys.id, keys.secret)]);
         let token = keys.token.as_ref().map(|token| format!("x-amz-security-token: {token}"));
-        for header in headers.iter().copied().chain(token.as_deref()).chain(["x-amz-content-sha256: UNSIGNED-PAYLOAD"]) {
+        for header in
+            headers.iter().copied().chain(token.as_deref()).chain(["x-amz-content-sha256: UNSIGNED-PAYLOAD"])
+        {
             curl.args(["-H", header]);
         }
         if method == "PUT" {
@@ -136,10 +146,16 @@ impl Drop for Minio {
 
 /// The text of each XML element with this name.
 pub fn elements(document: &str, name: &str) -> Vec<String> {
-    document.split(&format!("<{name}>")).skip(1).filter_map(|rest| Some(rest.split_once('<')?.0.into())).collect()
+    document
+        .split(&format!("<{name}>"))
+        .skip(1)
+        .filter_map(|rest| Some(rest.split_once('<')?.0.into()))
+        .collect()
 }
 
 fn encode(key: &str) -> String {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte);
-    key.bytes().map(|byte| if is_plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
+    key.bytes()
+        .map(|byte| if is_plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") })
+        .collect()
 }

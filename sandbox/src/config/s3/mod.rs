@@ -72,7 +72,8 @@ impl S3 {
             id.as_deref().map_or(Ok(()), |id| check_id(key, id))?;
         }
         self.service()?;
-        let mut mounts = self.mounts.iter().map(|mount| mount.completed(self)).collect::<Result<Vec<_>, _>>()?;
+        let mut mounts =
+            self.mounts.iter().map(|mount| mount.completed(self)).collect::<Result<Vec<_>, _>>()?;
         for default in self.default_mounts() {
             if mounts.iter().all(|mount| mount.target != default.target) {
                 mounts.push(default.completed(self)?);
@@ -110,7 +111,9 @@ impl S3 {
     /// A client, which has made no connection yet.
     pub(crate) fn service(&self) -> Result<Arc<Service>, Error> {
         let region = self.region.as_deref().unwrap_or(DEFAULT_REGION);
-        if region.is_empty() || !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)) {
+        if region.is_empty()
+            || !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        {
             return Err(invalid(&format!("{region:?} is not a region")));
         }
         let parse = |text: &Option<String>| text.as_deref().map(str::parse).transpose();
@@ -125,7 +128,11 @@ impl S3 {
 /// An id becomes part of a key, a policy and a session tag, and must be mere text in each.
 fn check_id(key: &str, id: &str) -> Result<(), Error> {
     let is_plain = |next: char| next.is_alphanumeric() || "_.:=+@-".contains(next);
-    if id.chars().all(is_plain) && !id.contains("..") && !id.starts_with('.') && (1..=MAX_ID).contains(&id.len()) {
+    if id.chars().all(is_plain)
+        && !id.contains("..")
+        && !id.starts_with('.')
+        && (1..=MAX_ID).contains(&id.len())
+    {
         return Ok(());
     }
     Err(invalid(&format!(
@@ -165,7 +172,8 @@ mod tests {
     fn a_user_and_an_organization_give_three_mounts_which_can_be_replaced() {
         let mounts = vec![S3Mount::new("v2/{org}/{user}", "/private/")];
         let checked = S3 { mounts, ..settings("u@x.example") }.checked(&[]).unwrap();
-        let summary = |mount: &S3Mount| format!("{} {} {}", mount.prefix, mount.target.display(), mount.read_only);
+        let summary =
+            |mount: &S3Mount| format!("{} {} {}", mount.prefix, mount.target.display(), mount.read_only);
         assert_eq!(
             checked.mounts.iter().map(summary).collect::<Vec<_>>(),
             ["v2/o7/u@x.example/ /private false", "orgs/o7/ /shared true", "public/ /public true"]
@@ -175,7 +183,9 @@ mod tests {
 
     #[test]
     fn an_id_cannot_mean_anything_in_a_key_or_a_policy() {
-        for id in ["", "a/b", "..", "a..b", ".", "*", "a?", "${aws:userid}", "a\"", "a'", "a b", "a\n", "{org}"] {
+        for id in
+            ["", "a/b", "..", "a..b", ".", "*", "a?", "${aws:userid}", "a\"", "a'", "a b", "a\n", "{org}"]
+        {
             let error = settings(id).checked(&[]).unwrap_err().to_string();
             assert!(error.contains("not a valid user id"), "{id:?}: {error}");
         }

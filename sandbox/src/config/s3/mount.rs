@@ -46,7 +46,9 @@ impl FromStr for S3Mount {
         let parse = || {
             let (source, rest) = text.strip_prefix("s3://")?.rsplit_once(":/")?;
             let (bucket, prefix) = source.split_once('/').unwrap_or((source, ""));
-            let (target, mode @ ("rw" | "ro")) = rest.split_once(':').unwrap_or((rest, "rw")) else { return None };
+            let (target, mode @ ("rw" | "ro")) = rest.split_once(':').unwrap_or((rest, "rw")) else {
+                return None;
+            };
             let mount = Self::new(prefix, format!("/{target}"));
             Some(Self { bucket: Some(bucket.into()), read_only: mode == "ro", ..mount })
         };
@@ -76,7 +78,8 @@ impl S3Mount {
         let mut prefix = self.prefix.strip_suffix('/').unwrap_or(&self.prefix).to_owned();
         for (mark, id) in [("{user}", &store.user), ("{org}", &store.org)] {
             if prefix.contains(mark) {
-                prefix = prefix.replace(mark, id.as_deref().ok_or_else(|| refuse(&format!("{mark} is not given")))?);
+                prefix = prefix
+                    .replace(mark, id.as_deref().ok_or_else(|| refuse(&format!("{mark} is not given")))?);
             }
         }
         if !self.prefix.is_empty() {
@@ -94,8 +97,14 @@ impl S3Mount {
 
     /// A guest that is restored with a mount of the same name still has its files open.
     fn name(&self, store: &S3) -> String {
-        let [endpoint, bucket] = [&store.endpoint, &self.bucket].map(|text| text.as_deref().unwrap_or_default());
-        let parts = [endpoint.as_bytes(), bucket.as_bytes(), self.prefix.as_bytes(), self.target.as_os_str().as_bytes()];
+        let [endpoint, bucket] =
+            [&store.endpoint, &self.bucket].map(|text| text.as_deref().unwrap_or_default());
+        let parts = [
+            endpoint.as_bytes(),
+            bucket.as_bytes(),
+            self.prefix.as_bytes(),
+            self.target.as_os_str().as_bytes(),
+        ];
         Digest::of_parts(&parts).to_string()[..32].to_owned()
     }
 
@@ -137,9 +146,14 @@ mod tests {
     fn the_short_form_names_a_bucket_and_a_prefix_that_is_a_plain_folder() {
         let complete = |text: &str| text.parse::<S3Mount>()?.completed(&S3::default());
         let mount = complete("s3://data/a:b/c:/in:ro").unwrap();
-        assert_eq!((mount.bucket.unwrap(), mount.prefix, mount.read_only), ("data".into(), "a:b/c/".into(), true));
+        assert_eq!(
+            (mount.bucket.unwrap(), mount.prefix, mount.read_only),
+            ("data".into(), "a:b/c/".into(), true)
+        );
         assert_eq!(complete("s3://data:/all").unwrap().prefix, "");
-        for source in ["data", "s3://D*/a", "s3://data/a*", "s3://data//", "s3://data/a/../b", "s3://data/{user}"] {
+        for source in
+            ["data", "s3://D*/a", "s3://data/a*", "s3://data//", "s3://data/a/../b", "s3://data/{user}"]
+        {
             assert!(complete(&format!("{source}:/in")).is_err(), "{source}");
         }
     }

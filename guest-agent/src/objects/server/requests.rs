@@ -1,0 +1,201 @@
+//! FUSE's requests, in the server's terms. Locks are left to the kernel, which holds them within the guest.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use fuser::{
+    BsdFileFlags, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus,
+    ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use thawbox_protocol::objects::{Attributes, MAX_NAME};
+
+use super::content::{Changes, Handle};
+use super::entries::Description;
+use super::{Result, Server};
+use crate::threads::lock;
+
+/// Node ids are never used twice.
+const GENERATION: Generation = Generation(0);
+const MAX_WRITE: u32 = 1 << 20;
+
+pub(super) struct Requests(pub Arc<Server>);
+
+/// Answers with the error, or else as the closure says.
+macro_rules! answer {
+    ($reply:ident, $outcome:expr, |$value:pat_param| $success:expr) => {
+        match $outcome {
+            Ok($value) => $success,
+            Err(errno) => $reply.error(fuser::Errno::from_i32(Errno::raw_os_error(errno))),
+        }
+    };
+}
+
+#[rustfmt::skip]
+impl Filesystem for Requests {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let wanted = InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_PARALLEL_DIROPS;
+        config.add_capabilities(wanted).or(Err(io::ErrorKind::Unsupported))?;
+        config.set_max_write(MAX_WRITE).or(Err(io::ErrorKind::Unsupported))?;
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        entry(reply, text(name).and_then(|name| self.0.lookup(parent.0, name)));
+    }
+
+    fn forget(&self, _: &Request, id: INodeNo, count: u64) {
+        self.0.table().forget(id.0, count);
+    }
+
+    fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        answer!(reply, self.0.attributes(id.0), |(file, until)| reply.attr(&left(until), &file));
+    }
+
+    fn setattr(
+        &self, _: &Request, id: INodeNo, mode: Option<u32>, _: Option<u32>, _: Option<u32>, size: Option<u64>,
+        _: Option<TimeOrNow>, modified: Option<TimeOrNow>, _: Option<SystemTime>, _: Option<FileHandle>,
+        _: Option<SystemTime>, _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool,
+        reply: ReplyAttr,
+    ) {
+        let modified = modified.map(|time| match time {
+            TimeOrNow::SpecificTime(time) => Some(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()),
+            TimeOrNow::Now => None,
+        });
+        let changes = Changes { size, executable: mode.map(is_executable), modified };
+        answer!(reply, self.0.change(id.0, changes), |(file, until)| reply.attr(&left(until), &file));
+    }
+
+    fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
+        answer!(reply, self.0.read_link(id.0), |target| reply.data(&target));
+    }
+
+    fn mknod(&self, _: &Request, _: INodeNo, _: &OsStr, _: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        entry(reply, Err(Errno::PERM));
+    }
+
+    fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        entry(reply, text(name).and_then(|name| self.0.make_folder(parent.0, name)));
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        done(reply, text(name).and_then(|name| self.0.remove(parent.0, name)));
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.unlink(request, parent, name, reply);
+    }
+
+    fn symlink(&self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        entry(reply, text(name).and_then(|name| self.0.make_link(parent.0, name, target.as_os_str().as_bytes())));
+    }
+
+    fn rename(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
+        flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
+    ) {
+        // The kernel has already found that there is nothing to replace.
+        if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
+            return done(reply, Err(Errno::INVAL));
+        }
+        done(reply, text(name).and_then(|name| self.0.rename((parent.0, name), (new_parent.0, text(new_name)?))));
+    }
+
+    fn open(&self, _: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        answer!(reply, self.0.open(id.0, OFlags::from_bits_retain(flags.0 as u32)), |(handle, is_cached)| {
+            let mut manner = FopenFlags::empty();
+            manner.set(FopenFlags::FOPEN_KEEP_CACHE, is_cached);
+            manner.set(FopenFlags::FOPEN_NOFLUSH, !handle.writes());
+            reply.opened(FileHandle(handle.0), manner);
+        });
+    }
+
+    fn create(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: i32, _: bool, _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let attributes = Attributes { executable: is_executable(mode), ..Attributes::default() };
+        answer!(reply, text(name).and_then(|name| self.0.create(parent.0, name, attributes)), |((file, until), handle)| {
+            reply.created(&left(until), &file, GENERATION, FileHandle(handle.0), FopenFlags::empty());
+        });
+    }
+
+    fn read(
+        &self, _: &Request, id: INodeNo, handle: FileHandle, offset: u64, length: u32, _: OpenFlags,
+        _: Option<LockOwner>, reply: ReplyData,
+    ) {
+        answer!(reply, self.0.read(id.0, Handle(handle.0), offset, length), |bytes| reply.data(&bytes));
+    }
+
+    fn write(
+        &self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, bytes: &[u8], _: WriteFlags, _: OpenFlags,
+        _: Option<LockOwner>, reply: ReplyWrite,
+    ) {
+        answer!(reply, self.0.write(id.0, offset, bytes), |()| reply.written(bytes.len() as u32));
+    }
+
+    fn flush(&self, _: &Request, id: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        done(reply, self.0.sync(id.0));
+    }
+
+    fn fsync(&self, _: &Request, id: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        done(reply, self.0.sync(id.0));
+    }
+
+    fn release(
+        &self, _: &Request, id: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.0.release(id.0, Handle(handle.0));
+        reply.ok();
+    }
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        reply.opened(FileHandle(self.0.open_listing()), FopenFlags::empty());
+    }
+
+    fn readdirplus(&self, _: &Request, id: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+        let listed = self.0.list(id.0, handle.0, offset, |name, next, (file, until)| {
+            reply.add(file.ino, next, name, &left(*until), file, GENERATION)
+        });
+        answer!(reply, listed, |()| reply.ok());
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        lock(&self.0.listings).remove(&handle.0);
+        reply.ok();
+    }
+
+    /// A bucket has no size, so a mount always has a pebibyte free.
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let (block, blocks) = (4096, 1 << 38);
+        reply.statfs(blocks, blocks, blocks, blocks, blocks, block, MAX_NAME as u32, block);
+    }
+}
+
+fn entry(reply: ReplyEntry, outcome: Result<Description>) {
+    answer!(reply, outcome, |(file, until)| reply.entry(&left(until), &file, GENERATION));
+}
+
+fn done(reply: ReplyEmpty, outcome: Result<()>) {
+    answer!(reply, outcome, |()| reply.ok());
+}
+
+/// Keys are UTF-8.
+fn text(name: &OsStr) -> Result<&str> {
+    name.to_str().ok_or(Errno::ILSEQ)
+}
+
+fn left(until: Instant) -> Duration {
+    until.saturating_duration_since(Instant::now())
+}
+
+fn is_executable(mode: u32) -> bool {
+    mode & 0o111 != 0
+}
