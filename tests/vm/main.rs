@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | `THAWBOX_TEST_STARTS` | how many warm starts must succeed in a row | 10 |
 //! | `THAWBOX_TEST_GENERATIONS` | the length of a chain of snapshots | 4 |
+//! | `THAWBOX_TEST_KEYS` | the number of keys in a large folder on S3 | 2100 |
 
 mod bench;
 mod cache;
@@ -21,6 +22,9 @@ mod imports;
 mod machine;
 mod options;
 mod processes;
+mod s3_boundary;
+mod s3_durability;
+mod s3_files;
 mod sandboxes;
 mod snapshot_faults;
 mod snapshots;

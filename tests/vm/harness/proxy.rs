@@ -25,8 +25,6 @@ pub enum Fault {
 pub struct Exchange {
     /// Such as `GET /bucket/key?query`.
     pub line: String,
-    /// The request's headers, with their names in lower case.
-    pub headers: String,
     /// The bodies of a request to STS and of its answer. Others are not kept.
     pub sts: Option<(String, String)>,
     pub answer_bytes: usize,
@@ -96,7 +94,7 @@ impl Proxy {
         }
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let sts = (line == "POST /").then(|| (text(&body), text(&answer)));
-        self.log.lock().unwrap().push(Exchange { line, headers, sts, answer_bytes: answer.len() });
+        self.log.lock().unwrap().push(Exchange { line, sts, answer_bytes: answer.len() });
         match fault {
             Fault::LoseAnswer => answer.truncate(20),
             Fault::Truncate => drop(answer.pop()),

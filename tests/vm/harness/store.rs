@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// Whether a damaged file betrays itself by its modification time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,4 +88,13 @@ pub fn damage(path: &Path, how: Damage, change: impl FnOnce(&mut Vec<u8>)) {
 /// A change for [`damage`].
 pub fn flip_a_bit(bytes: &mut [u8]) {
     bytes[bytes.len() / 2] ^= 1;
+}
+
+/// Whether `text` is in any file under `path`.
+pub fn any_file_holds(path: &Path, text: &str) -> bool {
+    let mut grep = Command::new("grep");
+    let status =
+        grep.args(["--recursive", "--quiet", "--fixed-strings", "-e", text]).arg(path).status().unwrap();
+    assert!(matches!(status.code(), Some(0 | 1)), "grep has failed");
+    status.success()
 }

@@ -1,0 +1,143 @@
+//! What has been acknowledged on an S3 mount is in the store, whatever goes wrong.
+
+use std::collections::HashMap;
+
+use rustix::process::Signal;
+
+use crate::harness::{Fault, Host, MIB, Minio, SMALL, Sandbox, assert_same, eventually, noise};
+
+/// Leaves a file open on descriptor 3, with its name written to it. No process has closed it since.
+fn leave_open(vm: &Sandbox, name: &str) -> u32 {
+    vm.sh("rm -f ask answer; mkfifo ask answer");
+    let script = format!(
+        "open F, '>>/private/{name}'; syswrite F, '{name}'; open A, '>answer'; close A;
+        open Q, '<ask'; syswrite F, scalar <Q>; print close(F) ? 'stored' : $!"
+    );
+    let pid = vm.exec("-d").args(["perl", "-e", &script]).succeeds().trim_end().parse().unwrap();
+    vm.sh("cat answer");
+    pid
+}
+
+/// Has [`leave_open`]'s command add `line` and close the file, and returns how that went.
+fn close(vm: &Sandbox, pid: u32, line: &str) -> String {
+    vm.sh(&format!("echo {line} >ask"));
+    vm.attach(pid).succeeds()
+}
+
+#[test]
+fn open_files_are_uploaded_before_a_save_a_pause_and_every_kind_of_end() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    let (options, stored) =
+        (format!("{SMALL} {}", minio.user("u")), |name| minio.text(&format!("users/u/{name}")));
+    let vm = host.create(&options);
+    let pid = leave_open(&vm, "saved");
+    assert_eq!(minio.get("users/u/saved"), None);
+    vm.save("saved");
+    assert_eq!((stored("saved"), close(&vm, pid, "+")), ("saved".into(), "stored".into()));
+
+    let pid = leave_open(&vm, "paused");
+    vm.call("pause ID").succeeds();
+    assert_eq!(stored("paused"), "paused");
+    vm.call("resume ID").succeeds();
+    assert_eq!((close(&vm, pid, "+"), stored("paused")), ("stored".into(), "paused+\n".into()));
+
+    leave_open(&vm, "removed");
+    vm.call("rm ID").succeeds();
+    assert_eq!(stored("removed"), "removed");
+
+    let vm = host.create(&options);
+    leave_open(&vm, "terminated");
+    vm.supervisor().signal(Signal::TERM);
+    eventually("the sandbox is gone", || vm.row().is_none());
+    assert_eq!(stored("terminated"), "terminated");
+
+    // The command ends once a child of it holds the file.
+    let background = "pipe R, W; if (fork) { close W; <R>; exit }
+        open F, \">/private/$ARGV[0]\"; syswrite F, 'kept'; close W; sleep";
+    host.call(&format!("run {options}")).args(["perl", "-e", background, "ran"]).succeeds();
+    assert_eq!(stored("ran"), "kept");
+    let vm = host.create(&format!("{options} --lease 15s --lease-extend 1s"));
+    vm.exec("").args(["perl", "-e", background, "expired"]).succeeds();
+    eventually("the lease runs out", || vm.row().is_none());
+    assert_eq!(stored("expired"), "kept");
+}
+
+#[test]
+fn the_loser_of_two_writers_is_told_and_its_bytes_are_kept() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    minio.put("users/u/old", "base ");
+    let options = format!("{SMALL} {}", minio.user("u"));
+    let (winner, loser) = (host.create(&options), host.create(&options));
+    for (name, base) in [("old", "base "), ("new", "")] {
+        let (first, second) = (leave_open(&winner, name), leave_open(&loser, name));
+        assert_eq!(
+            [close(&winner, first, "won"), close(&loser, second, "lost")],
+            ["stored", "Stale file handle"]
+        );
+        let [key, copy] = &minio.keys(&format!("users/u/{name}"))[..] else { panic!("one conflict copy") };
+        assert!(copy.starts_with(&format!("{key}.conflict-{loser}-")), "{copy}");
+        assert_eq!(
+            [minio.text(key), minio.text(copy)],
+            ["won", "lost"].map(|end| format!("{base}{name}{end}\n"))
+        );
+        eventually("the loser sees what won", || {
+            loser.sh(&format!("cat /private/{name}")) == minio.text(key)
+        });
+    }
+}
+
+#[test]
+fn throttling_errors_and_dropped_connections_are_ridden_out() {
+    let host = Host::new();
+    let (minio, content) = (Minio::start(&host), noise("large", 9 * MIB));
+    minio.put("public/large", &content);
+    let mut attempts = HashMap::<String, usize>::new();
+    minio.proxy.inject(move |line| {
+        // An upload whose beginning is not heard of cannot be aborted.
+        let late = if line.ends_with("?uploads=") { Fault::Drop } else { Fault::LoseAnswer };
+        let late = if line.starts_with("GET") { Fault::Truncate } else { late };
+        let early = [Fault::Refuse(503, "SlowDown"), Fault::Refuse(500, "InternalError"), Fault::Drop];
+        let (kinds, attempt) = (attempts.len(), attempts.entry(line.into()).or_default());
+        *attempt += 1;
+        [Fault::None, early[kinds % 3], late].get(*attempt).copied().unwrap_or(Fault::None)
+    });
+    let script =
+        "set -e; cd /private; cp --no-preserve=mode /public/large draft; mv draft large; echo small | tee small; rm small";
+    host.call(&format!("run {SMALL} {}", minio.user("u"))).sh(script).succeeds();
+    assert_same(&minio.get("users/u/large").unwrap(), &content);
+    assert_eq!((minio.keys("users/"), minio.uploads()), (vec!["users/u/large".into()], vec![]));
+}
+
+#[test]
+fn a_store_that_keeps_failing_gives_eio_and_is_left_with_no_upload() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    minio.put("users/u/file", "old\n");
+    let vm = host.create(&format!("{SMALL} {}", minio.user("u")));
+    minio.proxy.inject(|line| if line.contains("partNumber=2") { Fault::Drop } else { Fault::None });
+    vm.exec("").sh("truncate -s 9M big; cp big /private/file").exits(1).says("Input/output error");
+    assert_eq!((minio.text("users/u/file"), minio.uploads()), ("old\n".into(), vec![]));
+    eventually("the guest sees the old content", || vm.sh("head -c 9 /private/file") == "old\n");
+
+    leave_open(&vm, "stranded");
+    minio.proxy.inject(|_| Fault::Refuse(403, "AccessDenied"));
+    vm.call("snapshot save ID early").fails("/private/stranded");
+    minio.proxy.heal();
+    vm.save("late");
+    assert_eq!(minio.text("users/u/stranded"), "stranded");
+}
+
+#[test]
+fn a_quota_counts_what_was_there_and_what_is_removed() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    minio.put("users/u/old", noise("old", 600 << 10));
+    let vm = host.create(&format!("{SMALL} {} --s3-quota 1MiB", minio.user("u")));
+    let store = "truncate -s 600K new; cp new /private/new";
+    vm.exec("").sh(store).exits(1).says("quota exceeded");
+    assert_eq!(minio.keys("users/"), ["users/u/old"]);
+    vm.sh(&format!("rm /private/old; {store} && {store}"));
+    assert_eq!(minio.keys("users/"), ["users/u/new"]);
+}
