@@ -3,6 +3,7 @@
 //! The broker's stdin is the lock, so that it stays held through the boot even if the caller is killed.
 //! On its stdout the broker writes [`READY`] or why it failed, and then lets go of all three streams.
 
+use std::env;
 use std::os::unix::net::UnixStream;
 use std::path::{self, Path};
 use std::process::{Command, Stdio};
@@ -41,6 +42,10 @@ fn start_broker(emulator: &Emulator, socket: &Path, locked: &Locked) -> Result<(
 
     let mut command = Command::new(&program);
     command.args(emulator.broker.iter().skip(1)).env(SOCKET_VARIABLE, socket);
+    // Monitors run under the broker, and must find no credentials there.
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_")) {
+        command.env_remove(name);
+    }
     process::detach(command.stdin(locked.share()?).stdout(Stdio::piped()).stderr(Stdio::piped()));
     let output = command.output().doing("run the emulated host's broker", &program)?;
     match &*String::from_utf8_lossy(&output.stdout) {

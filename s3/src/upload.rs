@@ -11,7 +11,7 @@ use crate::bucket::{Tagged, unquote, version_of, write_id};
 use crate::service::{Call, parse};
 use crate::{Bucket, Error, Expect, lock};
 
-const PART: u64 = 8 << 20;
+pub(crate) const PART: u64 = 8 << 20;
 const MAX_PARTS: u64 = 10_000;
 /// Parts of up to 32 MiB.
 const MAX_SIZE: u64 = 300 << 30;

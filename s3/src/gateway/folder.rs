@@ -13,6 +13,8 @@ use super::path::check_name;
 use crate::listing::Page;
 use crate::{Bucket, Object};
 
+type Entries = Vec<(String, Entry)>;
+
 pub struct Folder {
     prefix: String,
     /// How long what has been fetched is used for.
@@ -51,7 +53,7 @@ impl Folder {
     }
 
     /// The entries that follow the key `after`, and the key after which more follow.
-    pub fn list(&mut self, bucket: &Bucket, after: &str) -> Result<(Vec<(String, Entry)>, Option<String>)> {
+    pub fn list(&mut self, bucket: &Bucket, after: &str) -> Result<(Entries, Option<String>)> {
         if self.age() >= self.reuse || self.after != after {
             self.fetch(bucket, after)?;
         }

@@ -14,6 +14,7 @@ use super::folder::Folder;
 use super::path::Place;
 use super::quota::{Quota, cost};
 use super::{Grant, attributes};
+use crate::upload::PART;
 use crate::{Bucket, Expect, Object, lock};
 
 const KEPT_FOLDERS: usize = 32;
@@ -28,12 +29,17 @@ pub struct Mount {
     /// A folder is locked while it is fetched, so that an older listing never overwrites a newer change.
     folders: Mutex<BTreeMap<String, Arc<Mutex<Folder>>>>,
     blocks: Blocks,
+    /// Held by an upload in parts, so that a guest cannot have many in the host's memory.
+    uploading: Mutex<()>,
+    /// Held by a move, so that one object cannot be moved to many places at once.
+    pub moving: Mutex<()>,
 }
 
 impl Mount {
     pub fn new(bucket: Bucket, grant: Grant, refresh: Duration) -> Self {
         let quota = Quota::new(grant.quota);
-        Self { bucket, quota, grant, refresh, folders: Mutex::default(), blocks: Blocks::default() }
+        let (folders, blocks, uploading, moving) = Default::default();
+        Self { bucket, quota, grant, refresh, folders, blocks, uploading, moving }
     }
 
     /// Returns the reply, and the bytes that follow it.
@@ -160,6 +166,7 @@ impl Mount {
             Some(Entry::File { version, size, .. }) if Some(version.as_str()) == base => cost(size),
             _ => 0,
         };
+        let _turn = (size > PART).then(|| lock(&self.uploading));
         let upload = || Ok(self.bucket.upload(&place.key(), body, size, Expect::of(base))?);
         let stored = self.quota.spend(&self.bucket, self.prefix(), (replaced, cost(size)), upload);
         let version = stored.inspect_err(|_| self.in_folder(&place.folder, Folder::forget))?;

@@ -26,6 +26,10 @@ impl Mount {
         if from == to || to.folder.starts_with(&from.inside()) {
             return Err(Errno::INVAL.into());
         }
+        let _turn = lock(&self.moving);
+        // A move needs no room, but one that fails leaves its copies, so a mount that is over its quota has none.
+        self.quota.spend(&self.bucket, self.prefix(), (0, 1), || Ok(()))?;
+        self.quota.refund(1);
         match (self.find(from)?.ok_or(Errno::NOENT)?, self.find(to)?) {
             (Entry::File { .. }, Some(Entry::Folder)) => Err(Errno::ISDIR.into()),
             (Entry::Folder, Some(Entry::File { .. })) => Err(Errno::NOTDIR.into()),
@@ -52,7 +56,6 @@ impl Mount {
         (version, size, attributes): (String, u64, Attributes),
         replaced: u64,
     ) -> Result<Versions> {
-        // A full mount can still be tidied, so the copy is counted without being checked.
         let copied = self.bucket.copy(&from.key(), &version, &to.key())?;
         self.quota.charge(cost(size));
         self.quota.refund(replaced);
