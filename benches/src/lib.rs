@@ -1,12 +1,13 @@
-//! `thawbox bench`: times starts, saves, transfers and shared folders, beside Firecracker and QEMU if given.
+//! `thawbox bench`: times starts, saves, transfers and mounts, beside Firecracker, QEMU and rclone if given.
 //!
 //! Everything runs where monitors run. So under emulation the benchmark moves itself into the emulated host,
-//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`.
+//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3.
 
 mod emulated;
 mod firecracker;
 mod plan;
 mod qemu;
+mod rclone;
 mod report;
 mod rounds;
 mod scenarios;
@@ -43,6 +44,9 @@ pub enum Error {
     /// QEMU, virtiofsd or their guest failed.
     #[error("QEMU with virtiofsd failed: {0}")]
     Qemu(String),
+    /// rclone ended before it had mounted anything.
+    #[error("rclone failed: {0}")]
+    Rclone(String),
     /// A command that was being timed failed, so its time would mean nothing.
     #[error("the command {0:?} failed with status {1}")]
     Command(String, u8),
@@ -66,13 +70,21 @@ pub async fn run(host: &Host, mut plan: Plan) -> Result<Report, Error> {
     let accel = host.choose_accel(plan.config.accel)?;
     plan.config.accel = Some(accel);
     let mut rows = Vec::new();
-    if plan.scenarios.iter().any(|scenario| *scenario != Scenario::Native) {
+    if plan.scenarios.iter().any(|scenario| ![Scenario::Native, Scenario::S3].contains(scenario)) {
+        let mut plan = plan.clone();
+        plan.config.s3 = thawbox_sandbox::S3::default();
         rows = match accel {
             Accel::Emulated => emulated::run_there(host, &plan).await?,
             _ => scenarios::with_guests(host, &plan).await?,
         };
     }
     let mut omissions = Vec::new();
+    if plan.scenarios.contains(&Scenario::S3) {
+        match plan.config.s3.bucket {
+            Some(_) => rows.extend(scenarios::s3::measure(host, &plan).await?),
+            None => omissions.push("s3: no bucket is given".into()),
+        }
+    }
     if plan.scenarios.contains(&Scenario::Native) {
         match scenarios::native::refusal(host).await {
             None => rows.extend(scenarios::native::measure(host, &plan).await?),

@@ -28,6 +28,8 @@ pub struct Plan {
     pub firecracker: Option<PathBuf>,
     /// What to compare with in [`Scenario::Shares`].
     pub qemu: Option<QemuPrograms>,
+    /// rclone's program, to compare with in [`Scenario::S3`].
+    pub rclone: Option<PathBuf>,
 }
 
 /// The programs that share a folder with a guest in the usual way.
@@ -69,13 +71,15 @@ pub enum Scenario {
     Memory,
     /// Large and small files, written and read in a shared folder.
     Shares,
+    /// The same on an S3 mount, and a listing.
+    S3,
     /// The monitor's own share of a restore, on this machine's `/dev/kvm`.
     Native,
 }
 
 impl Scenario {
     /// Every scenario.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::Warm,
         Self::File,
         Self::Cold,
@@ -89,6 +93,7 @@ impl Scenario {
         Self::Teardown,
         Self::Memory,
         Self::Shares,
+        Self::S3,
         Self::Native,
     ];
 

@@ -16,7 +16,7 @@ use crate::stdio::print_line;
 #[derive(Args)]
 pub struct BenchOptions {
     /// Any of warm, file, cold, uncached, concurrent, size, exec, stream, save, fork, teardown, memory,
-    /// shares and native, with commas between [default: all]
+    /// shares, s3 and native, with commas between [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = word::<Scenario>)]
     scenario: Vec<Scenario>,
     /// How many samples of each measurement to take
@@ -34,6 +34,9 @@ pub struct BenchOptions {
     /// QEMU's program [default: qemu-system-x86_64 in PATH]
     #[arg(long, value_name = "PATH", requires = "virtiofsd")]
     qemu: Option<PathBuf>,
+    /// rclone's program, to measure S3 mounts side by side with its own
+    #[arg(long, value_name = "PATH")]
+    rclone: Option<PathBuf>,
     /// Also draw the times in this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -61,6 +64,7 @@ pub async fn bench(host: &Host, options: BenchOptions) -> anyhow::Result<u8> {
         concurrency: options.concurrency.into(),
         command: options.command,
         firecracker: options.firecracker.map(path::absolute).transpose()?,
+        rclone: options.rclone.map(program).transpose()?,
         qemu: options.virtiofsd.map(program).transpose()?.map(|virtiofsd| QemuPrograms { qemu, virtiofsd }),
     };
     // A bad path is found before the minutes that the measurements take.

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{Host, SMALL};
+use crate::harness::{Host, Minio, SMALL};
 
 #[test]
 fn a_benchmark_reports_samples_percentiles_and_targets_and_leaves_nothing_behind() {
@@ -43,6 +43,19 @@ fn a_shared_folder_has_four_rates_and_targets_of_its_own() {
     assert_eq!(targets.len(), 4);
     assert!(targets.iter().all(|target| target["value"].is_null() && target["limit"] == 1.0));
     host.assert_no_sandboxes();
+}
+
+#[test]
+fn an_s3_mount_has_five_rates_with_their_requests_and_is_left_empty() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    let line = format!("bench {SMALL} --scenario s3 --runs 1 --json {}", minio.user("alice"));
+    let report: Value = serde_json::from_str(&host.call(&line).succeeds()).unwrap();
+    let results = report["results"].as_array().unwrap();
+    let is_measured =
+        |row: &&Value| row["p50"].as_f64() > Some(0.0) && row["parts"]["requests"].as_f64() > Some(1.0);
+    assert_eq!(results.iter().filter(is_measured).count(), 5, "{report}");
+    assert_eq!(minio.keys(""), [] as [String; 0]);
 }
 
 #[test]

@@ -103,8 +103,7 @@ fn throttling_errors_and_dropped_connections_are_ridden_out() {
         *attempt += 1;
         [Fault::None, early[kinds % 3], late].get(*attempt).copied().unwrap_or(Fault::None)
     });
-    let script =
-        "set -e; cd /private; cp --no-preserve=mode /public/large draft; mv draft large; echo small | tee small; rm small";
+    let script = "set -e; cd /private; cp --no-preserve=mode /public/large draft; mv draft large; echo small | tee small; rm small";
     host.call(&format!("run {SMALL} {}", minio.user("u"))).sh(script).succeeds();
     assert_same(&minio.get("users/u/large").unwrap(), &content);
     assert_eq!((minio.keys("users/"), minio.uploads()), (vec!["users/u/large".into()], vec![]));

@@ -52,8 +52,11 @@ impl Machine {
 
     fn summary(&self) -> String {
         let Self { cpu, cores, memory, kernel, emulated } = self;
-        let mode =
-            if *emulated { "EMULATED, except for the native scenario" } else { "hardware virtualization" };
+        let mode = if *emulated {
+            "EMULATED, except for the native scenario and rclone"
+        } else {
+            "hardware virtualization"
+        };
         format!("{cpu}, {cores} cores, {} GiB, Linux {kernel}; {mode}", memory >> 30)
     }
 }

@@ -24,6 +24,7 @@ pub enum Subject {
     Thawbox,
     Firecracker,
     Qemu,
+    Rclone,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,7 +42,7 @@ pub enum Unit {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
     pub value: f64,
-    /// The phases of a time, or the kinds of memory.
+    /// The phases of a time, the kinds of memory, or a count of requests.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub parts: BTreeMap<String, f64>,
     /// From the monitor's spawn to the command's end.

@@ -3,6 +3,7 @@
 mod memory;
 pub mod native;
 mod operations;
+pub mod s3;
 mod shares;
 mod starts;
 
@@ -27,7 +28,7 @@ struct Bench<'a> {
     folder: TempDir,
 }
 
-/// Runs every scenario but the native one, on this machine's KVM.
+/// Runs every scenario but `native` and `s3`, on this machine's KVM.
 pub async fn with_guests(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     let platform = host.platform(Accel::Kvm)?;
     let folder = work_folder(&platform)?;

@@ -40,6 +40,7 @@ pub struct Grant {
 
 /// One sandbox's way to its mounts.
 pub struct Gateway {
+    service: Arc<Service>,
     mounts: BTreeMap<String, Mount>,
     report: Arc<dyn Fn(&str) + Send + Sync>,
     reported: Mutex<BTreeSet<String>>,
@@ -62,7 +63,12 @@ impl Gateway {
             };
             (grant.name.clone(), Mount::new(bucket, grant, refresh))
         };
-        Self { mounts: grants.into_iter().map(mount).collect(), report, reported: Mutex::default() }
+        Self {
+            service: service.clone(),
+            mounts: grants.into_iter().map(mount).collect(),
+            report,
+            reported: Mutex::default(),
+        }
     }
 
     /// Answers requests until the connection ends or carries nonsense.
@@ -78,6 +84,11 @@ impl Gateway {
             let (reply, data) = outcome.unwrap_or_else(|failure| (self.explain(&failure), Vec::new()));
             output.write_all(&[message::encode(&reply)?, data].concat())?;
         }
+    }
+
+    /// How many requests have been sent to the store and its STS, retries included.
+    pub fn requests(&self) -> u64 {
+        self.service.requests()
     }
 
     /// Tries once more to abort the uploads that failed while the store could not be reached.

@@ -105,6 +105,14 @@ impl Sandbox {
         }
     }
 
+    /// For the benchmark: how many requests its S3 mounts have made, if this process supervises it.
+    #[doc(hidden)]
+    pub fn s3_requests(&self) -> u64 {
+        self.supervisor()
+            .and_then(|supervisor| supervisor.gateway.as_ref())
+            .map_or(0, |gateway| gateway.requests())
+    }
+
     /// Stores the sandbox and stops its VM, until [`Host::resume`](crate::Host::resume). If that fails, it carries on.
     pub async fn pause(&self) -> Result<(), Error> {
         self.route.call(Call::Pause).await.map(drop)

@@ -43,7 +43,7 @@ pub struct Supervisor {
     image: Image,
     library: Library,
     machine: Machine,
-    gateway: Option<Arc<Gateway>>,
+    pub gateway: Option<Arc<Gateway>>,
     /// Gone once the sandbox has ended.
     entry: Mutex<Option<Entry>>,
     lease: Lease,
