@@ -18,7 +18,7 @@ use args::{Action, ImageAction, SnapshotAction};
 use clap::Parser;
 use signals::Signals;
 use stdio::{print_line, say};
-use thawbox_sandbox::{Error, Health, Host, KernelRecipe, Scope};
+use thawbox_sandbox::{Error, Health, Host, KernelRecipe, Moved, Scope};
 
 /// The exit status when thawbox itself fails.
 const FAILURE: u8 = 125;
@@ -114,6 +114,12 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         Action::Snapshot(SnapshotAction::Save { id, name, force, publish: false }) => {
             host.save(&host.open(&id).await?, &name, force).await?
         }
+        Action::Snapshot(SnapshotAction::Push { name, url, options }) => {
+            say_moved("uploaded", host.push_snapshot(&name, &url, &options.into_settings()?).await?)
+        }
+        Action::Snapshot(SnapshotAction::Pull { url, name, force, options }) => {
+            say_moved("downloaded", host.pull_snapshot(&url, &name, &options.into_settings()?, force).await?)
+        }
         Action::Snapshot(SnapshotAction::Ls(format)) => {
             listings::snapshots(&host.snapshots().await?, format)?
         }
@@ -128,6 +134,14 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         }
     }
     Ok(0)
+}
+
+fn say_moved(verb: &str, Moved { files, bytes, skipped, .. }: Moved) {
+    say(&format!(
+        "{verb} {files} of {} files, {:.1} MiB",
+        files + skipped,
+        bytes as f64 / f64::from(1 << 20)
+    ));
 }
 
 /// Acts on every key, even after a failure, and returns the exit status.

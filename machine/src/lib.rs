@@ -10,6 +10,7 @@ mod monitor;
 mod platform;
 mod save;
 mod snapshot;
+mod supply;
 mod template;
 
 use std::sync::Arc;
@@ -20,9 +21,9 @@ pub use error::{Error, printable};
 pub use machine::{Identity, Machine};
 pub use monitor::Monitor;
 pub use platform::{Platform, hardware_refusal};
-pub use save::After;
-pub use snapshot::Snapshot;
-pub use template::{REHEARSALS, Template};
+pub use save::{After, MAX_LAYERS};
+pub use snapshot::{MemoryLayer, Snapshot};
+pub use template::{REHEARSALS, Template, prune_cache};
 
 /// Receives one line for a person about each step of a slow job.
 pub type Reporter = Arc<dyn Fn(&str) + Send + Sync>;

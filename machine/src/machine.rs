@@ -12,7 +12,7 @@ use thawbox_store::Blobs;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::{After, Error, Monitor, Snapshot, printable};
+use crate::{After, Error, Monitor, Snapshot, printable, unblock};
 
 /// How long the agent may take over an operation that is quick unless the guest is wedged.
 const AGENT_PATIENCE: Duration = Duration::from_secs(120);
@@ -108,6 +108,14 @@ impl Machine {
             }),
             _ => Err(Error::Nonsense("monitor")),
         }
+    }
+
+    /// Fetches the memory that has not arrived, which a save needs. The guest runs meanwhile.
+    pub async fn fetch_rest(&self) -> Result<(), Error> {
+        for layer in self.parent.lock().await.partials() {
+            unblock(move || layer.fetch_all()).await?;
+        }
+        Ok(())
     }
 
     /// Stores what has changed since the last save in `blobs`, which also gets whatever else the snapshot

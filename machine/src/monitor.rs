@@ -9,14 +9,17 @@ use thawbox_protocol::agent::READY_PORT;
 use thawbox_protocol::link::{Channel, Link, Side};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::{
-    Answer, CONSOLE_PORT, CONTROL_PORT, Command, Counters, FAILURE_PORT, Failure, FailureKind, Job, VERSION,
+    Answer, CONSOLE_PORT, CONTROL_PORT, Command, Counters, FAILURE_PORT, Failure, FailureKind, Job,
+    SUPPLY_PORT, VERSION,
 };
+use thawbox_snapshot::Partial;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::process::Child;
 use tokio::sync::{Mutex, OwnedMutexGuard, mpsc, watch};
 use tokio::time::timeout;
 
+use crate::supply::supply;
 use crate::{Console, Error, Platform, printable};
 
 /// How long a monitor whose stream has ended gets to exit, and how long news of that is waited for.
@@ -49,13 +52,23 @@ struct News {
 impl Monitor {
     /// Starts a monitor with `job`, and returns it with its first answer.
     pub async fn start(platform: &Platform, job: &Job, console: &Console) -> Result<(Self, Answer), Error> {
+        Self::start_supplied(platform, job, console, Vec::new()).await
+    }
+
+    /// As [`Self::start`], for a job that has these `layers` supplied.
+    pub(crate) async fn start_supplied(
+        platform: &Platform,
+        job: &Job,
+        console: &Console,
+        layers: Vec<Arc<Partial>>,
+    ) -> Result<(Self, Answer), Error> {
         let (stream, child) = platform.spawn().await?;
         let link = Link::asynchronous(Side::Parent);
         let control = link.open(CONTROL_PORT).map_err(Error::system("reach the monitor"))?;
         let (publish, news) = watch::channel(News::default());
         let console = console.successor();
         let (admit, callers) = mpsc::channel(BACKLOG);
-        tokio::spawn(attend(link.clone(), stream, child, console.clone(), publish, admit));
+        tokio::spawn(attend(link.clone(), stream, child, console.clone(), publish, admit, layers));
         let (control, callers) = (Arc::new(Mutex::new(control)), Mutex::new(callers));
         let monitor = Self { link, control, console, news, callers };
 
@@ -180,9 +193,11 @@ async fn attend(
     console: Console,
     news: watch::Sender<News>,
     callers: mpsc::Sender<Caller>,
+    layers: Vec<Arc<Partial>>,
 ) {
     let (reader, writer) = stream.split();
-    let (_, failure) = tokio::join!(link.drive(reader, writer), accept(&link, &console, &news, callers));
+    let (_, failure) =
+        tokio::join!(link.drive(reader, writer), accept(&link, &console, &news, callers, layers));
     let _ = stream.shutdown().await;
     let status = match child {
         Some(child) => reap(child).await,
@@ -207,6 +222,7 @@ async fn accept(
     console: &Console,
     news: &watch::Sender<News>,
     callers: mpsc::Sender<Caller>,
+    mut layers: Vec<Arc<Partial>>,
 ) -> Option<Failure> {
     let (mut recording, mut failure) = (None, None);
     while let Some((port, mut channel)) = link.accept().await {
@@ -219,6 +235,7 @@ async fn accept(
                 failure = receive(&mut channel).await.ok();
                 link.close();
             }
+            SUPPLY_PORT if !layers.is_empty() => supply(channel, std::mem::take(&mut layers)),
             READY_PORT => news.send_modify(|news| news.booted = true),
             _ => drop(callers.try_send((port, channel))),
         }

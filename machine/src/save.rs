@@ -10,10 +10,10 @@ use thawbox_protocol::monitor::{Answer, Command, Space};
 use thawbox_snapshot::{Layer, LayerWriter, Manifest, PAGE, Shape, Stack};
 use thawbox_store::{Blob, Blobs};
 
-use crate::{Error, Monitor, Snapshot, unblock};
+use crate::{Error, MemoryLayer, Monitor, Snapshot, unblock};
 
 /// A longer chain is merged into one layer, since each layer costs a descriptor and a little time.
-const MAX_LAYERS: usize = 64;
+pub const MAX_LAYERS: usize = 64;
 
 /// What a guest does once it has been saved, or has failed to be.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -121,7 +121,8 @@ impl Writers {
                 let image = Arc::new(blobs.open(&parent.image.digest)?);
                 Ok::<_, Error>((image, extend(&parent.disk, self.disk, shape.disk, blobs)?))
             });
-            let memory = extend(&parent.memory, self.memory, shape.memory, blobs);
+            let below = parent.memory.iter().map(|layer| layer.whole(blobs)).collect::<Result<Vec<_>, _>>();
+            let memory = below.and_then(|below| extend(&below, self.memory, shape.memory, blobs));
             (memory, rest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let (memory, (image, disk)) = (memory?, rest?);
@@ -131,6 +132,7 @@ impl Writers {
         let is_new = |layer: &&Arc<Blob>| !parent.manifest.files().any(|digest| *digest == layer.digest);
         let sizes = memory.iter().chain(&disk).filter(is_new).filter_map(|layer| layer.file.metadata().ok());
         let added_bytes = sizes.map(|file| file.len()).sum();
+        let memory = memory.into_iter().map(MemoryLayer::Whole).collect();
         Ok(Snapshot { manifest, added_bytes, image, memory, disk })
     }
 }

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use thawbox_protocol::agent;
-use thawbox_protocol::monitor::{Answer, FailureKind, Job, MemoryBackend, Preload, Restore, Share, Storage};
-use thawbox_snapshot::{Layer, Manifest};
+use thawbox_protocol::monitor::{
+    self, Answer, FailureKind, Job, MemoryBackend, Preload, Restore, Share, Storage,
+};
+use thawbox_snapshot::{Layer, Manifest, Partial};
 use thawbox_store::{Blob, Blobs, Digest};
 
 use crate::{Console, Error, Identity, Machine, Monitor, Platform};
@@ -20,34 +22,56 @@ pub struct Snapshot {
     /// The size of the layers that it added to its parent's, if it has just been saved.
     pub added_bytes: u64,
     pub(crate) image: Arc<Blob>,
-    pub(crate) memory: Vec<Arc<Blob>>,
+    pub(crate) memory: Vec<MemoryLayer>,
     pub(crate) disk: Vec<Arc<Blob>>,
+}
+
+/// A layer of a snapshot's memory.
+#[derive(Clone)]
+pub enum MemoryLayer {
+    /// A file, which the monitor reads.
+    Whole(Arc<Blob>),
+    /// It arrives as the monitor asks for it.
+    Partial(Arc<Partial>),
+}
+
+impl MemoryLayer {
+    /// Its file, which is made in `blobs` if there is none.
+    pub(crate) fn whole(&self, blobs: &Blobs) -> Result<Arc<Blob>, Error> {
+        match self {
+            Self::Whole(blob) => Ok(Arc::clone(blob)),
+            Self::Partial(partial) => Ok(Arc::new(partial.finish(blobs)?)),
+        }
+    }
 }
 
 impl Snapshot {
     /// Opens the files of `manifest`, and reads through those that have been touched since they were checked.
     pub fn open(manifest: Manifest, blobs: &Blobs) -> Result<Self, Error> {
-        if manifest.agent_version > agent::VERSION {
-            let (found, known) = (manifest.agent_version.into(), agent::VERSION.into());
-            return Err(thawbox_snapshot::Error::Version {
-                what: "the snapshot's agent".into(),
-                found,
-                known,
-            }
-            .into());
-        }
         let open = |layers: &[Digest]| -> Result<Vec<_>, Error> {
             layers.iter().map(|digest| Ok(Arc::new(Layer::open_checked(blobs, digest)?))).collect()
         };
-        let image =
-            Arc::new(blobs.open_for_mapping(&manifest.image).map_err(thawbox_snapshot::Error::Store)?);
-        Ok(Self {
-            added_bytes: 0,
-            image,
-            memory: open(&manifest.memory)?,
-            disk: open(&manifest.disk)?,
-            manifest,
-        })
+        let image = blobs.open_for_mapping(&manifest.image).map_err(thawbox_snapshot::Error::Store)?;
+        let memory = open(&manifest.memory)?.into_iter().map(MemoryLayer::Whole).collect();
+        let disk = open(&manifest.disk)?;
+        Self::of(manifest, Arc::new(image), memory, disk)
+    }
+
+    /// The snapshot of `manifest`, whose files the caller has opened and checked.
+    pub fn of(
+        manifest: Manifest,
+        image: Arc<Blob>,
+        memory: Vec<MemoryLayer>,
+        disk: Vec<Arc<Blob>>,
+    ) -> Result<Self, Error> {
+        check_agent(&manifest)?;
+        Ok(Self { manifest, added_bytes: 0, image, memory, disk })
+    }
+
+    /// Fails if `platform` could not run the snapshot of `manifest`. It needs none of the snapshot's files.
+    pub async fn check(manifest: &Manifest, platform: &Platform) -> Result<(), Error> {
+        check_agent(manifest)?;
+        Monitor::errand(platform, &Job::Check(manifest.encode().into())).await.map(drop)
     }
 
     /// Starts a clone. `backend` is as in [`Restore::backend`].
@@ -62,14 +86,16 @@ impl Snapshot {
         let job = self.job(platform, backend, preload, &identity.shares);
         let mut stagings = 0;
         loop {
-            match Monitor::start(platform, &Job::Restore(job.clone()), console).await {
+            match Monitor::start_supplied(platform, &Job::Restore(job.clone()), console, self.partials())
+                .await
+            {
                 Ok((monitor, Answer::Started { backend })) => {
                     return Machine::new(monitor, backend, self.clone(), identity);
                 }
                 Ok(_) => return Err(Error::Nonsense("monitor")),
                 Err(Error::Stopped { kind: FailureKind::NotStaged, .. }) if stagings < MAX_STAGINGS => {
                     stagings += 1;
-                    Monitor::errand(platform, &Job::Stage(job.clone())).await?;
+                    self.stage(platform, backend).await?;
                 }
                 Err(error) => return Err(error),
             }
@@ -79,7 +105,16 @@ impl Snapshot {
     /// Does ahead of time what the first restore would.
     pub async fn stage(&self, platform: &Platform, backend: Option<MemoryBackend>) -> Result<(), Error> {
         let job = Job::Stage(self.job(platform, backend, Preload::For(String::new()), &[]));
-        Monitor::errand(platform, &job).await.map(drop)
+        Monitor::start_supplied(platform, &job, &Console::default(), self.partials()).await.map(drop)
+    }
+
+    /// The memory layers that have not arrived whole.
+    pub(crate) fn partials(&self) -> Vec<Arc<Partial>> {
+        let partial = |layer: &MemoryLayer| match layer {
+            MemoryLayer::Whole(_) => None,
+            MemoryLayer::Partial(partial) => Some(Arc::clone(partial)),
+        };
+        self.memory.iter().filter_map(partial).collect()
     }
 
     fn job(
@@ -89,9 +124,13 @@ impl Snapshot {
         preload: Preload,
         shares: &[Share],
     ) -> Restore {
+        let locate = |layer: &MemoryLayer| match layer {
+            MemoryLayer::Whole(blob) => monitor::MemoryLayer::File(platform.path_of(blob)),
+            MemoryLayer::Partial(partial) => monitor::MemoryLayer::Supplied(partial.digest().0),
+        };
         Restore {
             manifest: self.manifest.encode().into(),
-            memory_layers: self.memory.iter().map(|layer| platform.path_of(layer)).collect(),
+            memory_layers: self.memory.iter().map(locate).collect(),
             storage: self.storage(platform, shares),
             backend,
             preload,
@@ -106,4 +145,13 @@ impl Snapshot {
             shares: shares.into(),
         }
     }
+}
+
+fn check_agent(manifest: &Manifest) -> Result<(), Error> {
+    if manifest.agent_version > agent::VERSION {
+        let (found, known) = (manifest.agent_version.into(), agent::VERSION.into());
+        let what = "the snapshot's agent".into();
+        return Err(thawbox_snapshot::Error::Version { what, found, known }.into());
+    }
+    Ok(())
 }

@@ -53,7 +53,7 @@ impl Template {
         let mut draft = cache.blobs().draft()?;
         draft.write_all(&snapshot.manifest.encode()).doing("write", cache.blobs().folder())?;
         cache.set(KIND, &key, &cache.blobs().add(draft)?.digest)?;
-        prune(&cache);
+        prune_cache(&cache);
         Ok(Self { snapshot, is_new: true, key, cache })
     }
 
@@ -62,7 +62,7 @@ impl Template {
         let manifest = |product: &Digest| read_manifest(&cache.blobs().open(product).ok()?);
         cache.forget_if(KIND, |product| manifest(product).is_some_and(|manifest| manifest.image == *image));
         let _ = fs::remove_file(cache.blobs().path(image));
-        prune(cache);
+        prune_cache(cache);
     }
 
     /// Forgets a template that has proved damaged, so that the next start builds it again.
@@ -88,7 +88,7 @@ fn read_manifest(blob: &Blob) -> Option<Manifest> {
 }
 
 /// Removes from the cache what no recent entry needs.
-fn prune(cache: &Cache) {
+pub fn prune_cache(cache: &Cache) {
     cache.prune(|kind, product| {
         let manifest = (kind == KIND).then(|| read_manifest(&cache.blobs().open(product).ok()?)).flatten();
         manifest.map_or_else(BTreeSet::new, |manifest| manifest.files().copied().collect())

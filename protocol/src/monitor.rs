@@ -1,8 +1,9 @@
 //! What the supervisor and the monitor say to each other, over a [link](crate::link) on the monitor's stdio.
 //!
 //! The supervisor opens [`CONTROL_PORT`] first, and sends [`VERSION`] and then a [`Job`]. Every other channel
-//! is a vsock connection to or from the guest, with the same port, except for the two that the monitor opens
-//! to [`CONSOLE_PORT`] and [`FAILURE_PORT`]. Dropping a vsock channel discards what the guest has no room for.
+//! is a vsock connection to or from the guest, with the same port, except for those that the monitor opens
+//! to [`CONSOLE_PORT`], [`FAILURE_PORT`] and [`SUPPLY_PORT`]. Dropping a vsock channel discards what the guest
+//! has no room for.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 /// The version of this protocol. Both ends come from one release, so they must match.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 /// Ports from this one up are not vsock ports.
 pub const FIRST_RESERVED_PORT: u32 = u32::MAX - 15;
 /// Carries the job, then [`Command`]s, and the [`Answer`]s to both.
@@ -23,6 +24,8 @@ pub const CONTROL_PORT: u32 = FIRST_RESERVED_PORT;
 pub const CONSOLE_PORT: u32 = FIRST_RESERVED_PORT + 1;
 /// Carries one [`Failure`], after which the monitor exits.
 pub const FAILURE_PORT: u32 = FIRST_RESERVED_PORT + 2;
+/// Carries pairs of a supplied layer's digest and a [`Want`], each of which is answered with a [`Supply`].
+pub const SUPPLY_PORT: u32 = FIRST_RESERVED_PORT + 3;
 
 /// What a monitor process is for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,6 +41,8 @@ pub enum Job {
     Stage(Restore),
     /// Removes what was staged for the snapshot with this manifest. Answers [`Answer::Done`] and exits.
     Unstage(ByteBuf),
+    /// Checks that this host can run the snapshot with this manifest. Answers [`Answer::Done`] and exits.
+    Check(ByteBuf),
 }
 
 /// A path as the monitor sees it.
@@ -81,7 +86,7 @@ pub struct Restore {
     /// The snapshot's manifest, as it is stored.
     pub manifest: ByteBuf,
     /// Its memory layers, oldest first.
-    pub memory_layers: Vec<HostPath>,
+    pub memory_layers: Vec<MemoryLayer>,
     /// The image and the disk.
     pub storage: Storage,
     /// How memory arrives. `None` is userfaultfd where it is permitted, and otherwise a file mapping.
@@ -89,6 +94,29 @@ pub struct Restore {
     /// What to load before the guest runs.
     pub preload: Preload,
 }
+
+/// Where a layer of a snapshot's memory is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum MemoryLayer {
+    /// In a file whose name is its digest.
+    File(HostPath),
+    /// With the supervisor, which knows it by this digest. See [`SUPPLY_PORT`].
+    Supplied([u8; 32]),
+}
+
+/// What a monitor needs of a supplied layer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Want {
+    /// The envelope of its index.
+    Index,
+    /// The chunk of packed pages with this number.
+    Chunk(u64),
+    /// Nothing yet, but these chunks are next.
+    Soon(Vec<Range<u64>>),
+}
+
+/// How many unframed bytes follow this message, or why they cannot be had.
+pub type Supply = Result<u64, String>;
 
 /// The files behind a machine's storage devices. A layer's file name is its digest.
 #[derive(Clone, Debug, Serialize, Deserialize)]

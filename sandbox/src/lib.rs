@@ -15,6 +15,7 @@ mod config;
 mod control;
 mod error;
 mod host;
+mod shelf;
 mod state;
 mod supervisor;
 
@@ -22,6 +23,7 @@ pub use client::{Command, Controls, Event, Exit, Output, Process, ProcessInfo, R
 pub use config::{Accel, Config, Lease, OnExpiry, S3, S3Mount, Size, Time, Volume};
 pub use error::Error;
 pub use host::{Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
+pub use shelf::Moved;
 pub use supervisor::Start;
 pub use thawbox_kernel::Recipe as KernelRecipe;
 pub use thawbox_machine::printable;

@@ -11,13 +11,14 @@ use std::io;
 use std::path::PathBuf;
 
 pub use format::envelope::Kind;
-pub use format::layer::{Layer, LayerWriter};
+pub use format::layer::{Layer, LayerWriter, Supplier};
 pub use format::manifest::{Manifest, Shape, WorkingSet};
+pub use format::partial::{Original, Partial};
 pub use format::stack::Stack;
 pub use memory::mapping::Mapping;
 pub use memory::pager::Pager;
 pub use memory::{BLOCK_PAGES, Memory, staging};
-pub use pages::{ChangeSink, PAGE, Page, Pages, is_zero};
+pub use pages::{ChangeSink, PAGE, Page, Pages, is_zero, pieces};
 
 /// Why a snapshot could not be written or used.
 #[derive(Debug, thiserror::Error)]
@@ -51,9 +52,19 @@ pub enum Error {
         /// The newest version that this release reads.
         known: u32,
     },
-    /// Pages were given to a [`LayerWriter`] twice, backwards or past its end.
+    /// Pages were given to a [`LayerWriter`] twice or backwards, or lie past a layer's end.
     #[error("the pages of a layer arrived out of order or out of range")]
     Disorder,
+    /// A part of a snapshot could not be moved to or from where it is stored.
+    #[error("cannot {action} {what}: {cause}")]
+    Transfer {
+        /// What was being done, such as "download".
+        action: &'static str,
+        /// The part's address.
+        what: String,
+        /// The store's answer.
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
     /// Shared memory is too small.
     #[error("{} has no room for the {needed_mib} MiB that this snapshot needs there", folder.display())]
     NoRoom {
@@ -76,7 +87,11 @@ impl Error {
         match self {
             Self::Damaged { .. } | Self::Foreign { .. } | Self::Version { .. } => true,
             Self::Store(error) => error.is_not_found() || matches!(error, thawbox_store::Error::Damaged(_)),
-            Self::Disorder | Self::NoRoom { .. } | Self::NoUserfaultfd(_) | Self::Memory(..) => false,
+            Self::Disorder
+            | Self::Transfer { .. }
+            | Self::NoRoom { .. }
+            | Self::NoUserfaultfd(_)
+            | Self::Memory(..) => false,
         }
     }
 

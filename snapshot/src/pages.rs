@@ -16,6 +16,11 @@ pub fn is_zero(page: &Page) -> bool {
     page == &[0; PAGE]
 }
 
+/// Cuts `run` into pieces of `length`. The last may be shorter.
+pub fn pieces(run: Range<u64>, length: u64) -> impl Iterator<Item = Range<u64>> {
+    run.clone().step_by(length as usize).map(move |start| start..run.end.min(start + length))
+}
+
 /// Receives, in rising order, the pages that differ from a parent snapshot.
 pub trait ChangeSink {
     /// Page `number` now holds `content`.

@@ -6,6 +6,7 @@ mod checked;
 mod digest;
 mod draft;
 mod folders;
+mod parallel;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ pub use cache::{BuildLock, Cache};
 pub use digest::Digest;
 pub use draft::Draft;
 pub use folders::{cache_folder, create_private, home_folder, shared_memory_folder};
+pub use parallel::in_parallel;
 
 /// Receives one line for a person about each step of a slow job.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Send + Sync);

@@ -25,6 +25,7 @@ mod processes;
 mod s3_boundary;
 mod s3_durability;
 mod s3_files;
+mod s3_snapshots;
 mod sandboxes;
 mod snapshot_faults;
 mod snapshots;

@@ -8,6 +8,7 @@ mod failure;
 mod layout;
 mod machine;
 mod memory;
+mod supply;
 mod thaw;
 mod vcpu;
 
@@ -51,10 +52,13 @@ fn work(link: &Link) -> Result<(), Error> {
             thaw::restore(&restore, link).map(|(machine, backend)| (machine, Some(backend)))?
         }
         Job::Stage(restore) => {
-            return thaw::stage(&restore).and_then(|()| control::send(&control, &Answer::Done));
+            return thaw::stage(&restore, link).and_then(|()| control::send(&control, &Answer::Done));
         }
         Job::Unstage(manifest) => {
             return thaw::unstage(&manifest).and_then(|()| control::send(&control, &Answer::Done));
+        }
+        Job::Check(manifest) => {
+            return thaw::check(&manifest).and_then(|_| control::send(&control, &Answer::Done));
         }
         Job::Probe => {
             machine::create_vm(&machine::open_kvm()?)?;

@@ -8,7 +8,7 @@ use kvm_ioctls::VcpuFd;
 use thawbox_protocol::link::Link;
 use thawbox_protocol::monitor::{MemoryBackend, Preload, Restore};
 use thawbox_snapshot::staging::{Extent, Stage};
-use thawbox_snapshot::{Manifest, Mapping, Memory, PAGE, Pager, Stack, WorkingSet};
+use thawbox_snapshot::{Manifest, Mapping, Memory, PAGE, Pager, WorkingSet};
 use thawbox_store::IoContext;
 
 use crate::devices::Devices;
@@ -17,13 +17,13 @@ use crate::failure::fail;
 use crate::layout::{self, PAGE_BYTES};
 use crate::machine::{Chassis, Machine, MachineState, STATE_KIND, open_kvm};
 use crate::memory::{AddressSpace, map_image, open_image};
-use crate::vcpu;
+use crate::{supply, vcpu};
 
 pub fn restore(job: &Restore, link: &Link) -> Result<(Machine, MemoryBackend), Error> {
     let (manifest, state) = decode(&job.manifest)?;
     let pager = choose_pager(job.backend)?;
     let backend = if pager.is_some() { MemoryBackend::Uffd } else { MemoryBackend::File };
-    let space = map_memory(job, &manifest, pager)?;
+    let space = map_memory(job, &manifest, pager, link)?;
     let attach =
         |vm: &_| Devices::new(vm, space, link, manifest.shape.disk, &job.storage, Some(&state.devices));
     let (chassis, devices) = Chassis::new(&open_kvm()?, space, manifest.shape.cpus, attach)?;
@@ -38,12 +38,18 @@ pub fn restore(job: &Restore, link: &Link) -> Result<(Machine, MemoryBackend), E
 }
 
 /// Does, once for all clones, whatever a restore needs that is slow.
-pub fn stage(job: &Restore) -> Result<(), Error> {
-    let (manifest, state) = decode(&job.manifest)?;
+pub fn stage(job: &Restore, link: &Link) -> Result<(), Error> {
+    let manifest = check(&job.manifest)?;
+    let extent = extent_for(choose_pager(job.backend)?.as_ref());
+    Ok(shared_stage()?.prepare(&manifest, extent, &mut supply::stack(&job.memory_layers, link)?)?)
+}
+
+/// Fails unless this host can run a snapshot.
+pub fn check(manifest: &[u8]) -> Result<Manifest, Error> {
+    let (manifest, state) = decode(manifest)?;
     let kvm = open_kvm()?;
     state.vcpus.iter().take(1).try_for_each(|vcpu| vcpu.check_host(&kvm))?;
-    let extent = extent_for(choose_pager(job.backend)?.as_ref());
-    Ok(shared_stage()?.prepare(&manifest, extent, &mut Stack::open(&job.memory_layers)?)?)
+    Ok(manifest)
 }
 
 pub fn unstage(manifest: &[u8]) -> Result<(), Error> {
@@ -78,17 +84,19 @@ fn map_memory(
     job: &Restore,
     manifest: &Manifest,
     pager: Option<Pager>,
+    link: &Link,
 ) -> Result<&'static AddressSpace, Error> {
     let (bytes, image) = (manifest.shape.memory, job.storage.image.as_ref());
+    let stack = || supply::stack(&job.memory_layers, link);
     match pager {
         Some(pager) if matches!(job.preload, Preload::Record) => {
-            let ram = Memory::restore_slowly(bytes, pager, Stack::open(&job.memory_layers)?, fail)?;
+            let ram = Memory::restore_slowly(bytes, pager, stack()?, fail)?;
             AddressSpace::new(ram, page_image(image)?)
         }
         pager => {
             let staged =
                 shared_stage()?.open(manifest, extent_for(pager.as_ref())).ok_or(Error::NotStaged)?;
-            let source = pager.map(|pager| Stack::open(&job.memory_layers).map(|stack| (pager, stack)));
+            let source = pager.map(|pager| stack().map(|stack| (pager, stack)));
             let ram = Memory::restore(bytes, &staged, source.transpose()?, fail)?;
             if !matches!(job.preload, Preload::For(_)) {
                 ram.refuse_huge_pages();

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 pub use exec::ExecOptions;
+use s3::TravelOptions;
 pub use sandbox::{SandboxOptions, word};
 
 const EXIT_CODES: &str = "Exit status: the command's own; 128+N for signal N; 124 timeout; \
@@ -135,7 +136,7 @@ pub enum Action {
         #[arg(long)]
         share_writes: bool,
     },
-    /// Save, list and remove snapshots
+    /// Save, list, remove, push and pull snapshots
     #[command(subcommand)]
     Snapshot(SnapshotAction),
     /// Import, list and remove images
@@ -171,6 +172,27 @@ pub enum SnapshotAction {
         /// Their names
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
+    },
+    /// Upload a snapshot to S3, with the parts of its parents and its image that are not there yet
+    Push {
+        /// The snapshot's name
+        name: String,
+        /// s3://BUCKET/NAME or s3://BUCKET/FOLDER/NAME. A snapshot that is there is replaced
+        url: String,
+        #[command(flatten)]
+        options: TravelOptions,
+    },
+    /// Download a snapshot from S3, except for the parts that this host has
+    Pull {
+        /// Where it was pushed to
+        url: String,
+        /// The name to save it under
+        name: String,
+        /// Replace a snapshot that has this name
+        #[arg(short, long)]
+        force: bool,
+        #[command(flatten)]
+        options: TravelOptions,
     },
 }
 

@@ -1,7 +1,9 @@
 //! The flags about S3.
 
+use std::path::PathBuf;
+
 use clap::Args;
-use thawbox_sandbox::{S3, S3Mount, Size};
+use thawbox_sandbox::{Config, S3, S3Mount, Size};
 
 #[derive(Args)]
 #[command(next_help_heading = "S3 options")]
@@ -40,6 +42,23 @@ pub struct MountOptions {
     /// Mount another prefix
     #[arg(long, value_name = "s3://BUCKET/PREFIX:GUEST[:ro]")]
     s3_mount: Vec<S3Mount>,
+}
+
+#[derive(Args)]
+pub struct TravelOptions {
+    /// A YAML or JSON file whose `s3` settings apply, unless flags override them
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    store: StoreOptions,
+}
+
+impl TravelOptions {
+    pub fn into_settings(self) -> anyhow::Result<S3> {
+        let mut flags = Config::default();
+        flags.s3 = self.store.into_settings();
+        Ok(flags.or(self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default()).s3)
+    }
 }
 
 impl StoreOptions {

@@ -21,7 +21,7 @@ pub struct SandboxOptions {
     /// A stored image, or a registry reference to pull [default: default]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
-    /// A saved snapshot to start from
+    /// A saved snapshot to start from, or the s3:// URL of one that was pushed
     #[arg(long, value_name = "SNAPSHOT")]
     from: Option<String>,
     /// vCPUs, from 1 to 32 [default: 1]

@@ -10,6 +10,7 @@ use std::path::{self, PathBuf};
 use std::time::Duration;
 
 pub use s3::{S3, S3Mount};
+pub(crate) use s3::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
 use thawbox_snapshot::{BLOCK_PAGES, PAGE, Shape};
 use thawbox_store::IoContext;
@@ -34,7 +35,7 @@ pub struct Config {
     pub name: Option<String>,
     /// The image to start from: a stored one, or a registry reference to pull.
     pub image: Option<String>,
-    /// A saved snapshot to start from, which decides the image, the size and the kernel.
+    /// A saved snapshot or its `s3://` URL to start from, which decides the image, the size and the kernel.
     pub from: Option<String>,
     /// The number of vCPUs.
     pub cpus: Option<u32>,

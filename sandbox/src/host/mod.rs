@@ -6,6 +6,7 @@ mod sandboxes;
 mod sensitive;
 mod setup;
 mod snapshots;
+mod travel;
 
 use std::env;
 use std::path::{Path, PathBuf};

@@ -11,6 +11,7 @@ impl Supervisor {
     /// Saves the sandbox, which carries on. Its files are kept until it ends or is saved again.
     pub(super) async fn save(&self) -> Result<Record, Error> {
         let _turn = self.saving.lock().await;
+        self.machine.fetch_rest().await?;
         let _pin = self.library.pin().await?;
         // No command may run in a copy before that has been woken.
         let saved = async {
@@ -28,6 +29,7 @@ impl Supervisor {
     /// Stores the sandbox and ends it. If that fails, it carries on.
     pub(super) async fn pause(&self) -> Result<(), Error> {
         let _turn = self.saving.lock().await;
+        self.machine.fetch_rest().await?;
         let pin = self.library.pin().await?;
         // A guest cannot refuse to be paused.
         let _ = self.machine.ask(Op::Freeze).await;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template};
+use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template, unblock};
 use thawbox_protocol::agent::Op;
 use thawbox_protocol::monitor::Preload;
 use thawbox_rootfs::Settings;
@@ -13,6 +13,7 @@ use thawbox_store::IoContext;
 
 use super::{Image, Supervisor};
 use crate::config::DEFAULT_IMAGE;
+use crate::shelf::Shelf;
 use crate::state::{self, Entry, Label, Notes, Record};
 use crate::{Accel, Config, Error, Host, MemoryBackend, Volume};
 
@@ -80,14 +81,22 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
         Origin::Settings(config) => {
             let config = host.admit(&config)?;
             let _pin = host.library().pin().await?;
-            let record = host.library().load(config.from.as_deref().unwrap_or_default())?;
+            let from = config.from.as_deref().unwrap_or_default();
+            let shelf = Shelf::is_url(from).then(|| Shelf::new(host, from, &config.s3)).transpose()?;
+            let record = match shelf.clone() {
+                Some(shelf) => unblock(move || shelf.record()).await?,
+                None => host.library().load(from)?,
+            };
             let (shape, image) = (record.manifest.shape, &record.notes.image);
             if record.notes.s3_user.is_some() && record.notes.s3_user != config.s3.user {
                 return Err(Error::OtherUser(config.from.unwrap_or_default()));
             }
             config.check_against(shape, image)?;
             let launch = launch(config.or(record.notes.config.clone()), shape, image, None)?;
-            let started = launch.restore(&record).await?;
+            let started = match shelf {
+                Some(shelf) => launch.restore_from(shelf, &record).await?,
+                None => launch.restore(&record).await?,
+            };
             (launch, started)
         }
         Origin::Fork(record) => {
@@ -208,10 +217,21 @@ impl<'a> Launch<'a> {
     /// The library must be pinned.
     async fn restore(&self, record: &Record) -> Result<Started, Error> {
         let snapshot = Snapshot::open(record.manifest.clone(), &self.host.library().blobs())?;
+        self.thaw(&snapshot, record).await
+    }
+
+    /// As [`Self::restore`], for a snapshot in S3. A host that cannot run it downloads nothing.
+    async fn restore_from(&self, shelf: Shelf, record: &Record) -> Result<Started, Error> {
+        Snapshot::check(&record.manifest, &self.platform).await?;
+        let manifest = record.manifest.clone();
+        self.thaw(&unblock(move || shelf.open(&manifest)).await?, record).await
+    }
+
+    async fn thaw(&self, snapshot: &Snapshot, record: &Record) -> Result<Started, Error> {
         self.entry.set_base(record)?;
         let asked = Instant::now();
         let settings = record.notes.settings.clone();
-        let machine = self.clone_of(&snapshot, &self.identity(&settings), &self.console()?).await?;
+        let machine = self.clone_of(snapshot, &self.identity(&settings), &self.console()?).await?;
         Ok(Started { machine, template: None, asked, settings, notes: Some(record.notes.clone()) })
     }
 

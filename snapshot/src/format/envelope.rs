@@ -61,25 +61,21 @@ impl Kind {
         bytes.extend((bytes.len() as u64).to_le_bytes());
         (bytes, digest)
     }
-
-    /// Reads the end of a file: the body, the envelope's digest, and how many bytes come before it.
-    pub(crate) fn read_trailer<T: DeserializeOwned>(
-        &self,
-        file: &File,
-        path: &Path,
-    ) -> Result<(T, Digest, u64), Error> {
-        let cut_short = || Error::damaged(path.display(), "it is cut short, or its end is overwritten");
-        let mut length = [0; 8];
-        let end = file.metadata().doing("inspect", path)?.len().checked_sub(8).ok_or_else(cut_short)?;
-        file.read_exact_at(&mut length, end).doing("read", path)?;
-        let length = u64::from_le_bytes(length);
-        let start = end.checked_sub(length).filter(|_| length <= MAX_TRAILER).ok_or_else(cut_short)?;
-        let mut bytes = vec![0; length as usize];
-        file.read_exact_at(&mut bytes, start).doing("read", path)?;
-        Ok((self.unwrap(&bytes, &path.display())?, digest_in(&bytes), start))
-    }
 }
 
-fn digest_in(envelope: &[u8]) -> Digest {
+/// Reads the envelope at the end of a file, unchecked, and tells how many bytes come before it.
+pub(crate) fn read_trailer(file: &File, path: &Path) -> Result<(Vec<u8>, u64), Error> {
+    let cut_short = || Error::damaged(path.display(), "it is cut short, or its end is overwritten");
+    let mut length = [0; 8];
+    let end = file.metadata().doing("inspect", path)?.len().checked_sub(8).ok_or_else(cut_short)?;
+    file.read_exact_at(&mut length, end).doing("read", path)?;
+    let length = u64::from_le_bytes(length);
+    let start = end.checked_sub(length).filter(|_| length <= MAX_TRAILER).ok_or_else(cut_short)?;
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, start).doing("read", path)?;
+    Ok((bytes, start))
+}
+
+pub(crate) fn digest_in(envelope: &[u8]) -> Digest {
     Digest(envelope.last_chunk().copied().unwrap_or_default())
 }

@@ -3,6 +3,7 @@
 //! The index holds a digest of each chunk of packed pages, and the digest of the index names the layer. So
 //! a name vouches for every byte, and yet one page can be verified without reading the others.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::ops::Range;
@@ -12,14 +13,14 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use thawbox_store::{Blob, Blobs, Digest, Draft, IoContext};
 
-use super::envelope::Kind;
+use super::envelope::{Kind, digest_in, read_trailer};
 use crate::{Error, PAGE, Page, Pages};
 
 const KIND: Kind = Kind { name: "snapshot layer", magic: *b"THAWLAYR", version: 1 };
 /// How many packed pages one digest covers.
 pub(super) const CHUNK_PAGES: u64 = 4;
-const CHUNK: usize = CHUNK_PAGES as usize * PAGE;
-const WRITE_BUFFER: usize = 1 << 20;
+pub(super) const CHUNK: usize = CHUNK_PAGES as usize * PAGE;
+pub(super) const WRITE_BUFFER: usize = 1 << 20;
 
 /// A page that is in neither set is inherited from the layer below.
 #[derive(Default, Serialize, Deserialize)]
@@ -32,7 +33,22 @@ pub(super) struct Index {
 }
 
 /// An open layer, of which nothing has been read yet.
-pub struct Layer(pub(super) Blob);
+pub enum Layer {
+    /// A file of this host.
+    File(Blob),
+    /// The layer with this digest, of which the parts have to be asked for.
+    Supplied(Digest, Box<dyn Supplier>),
+}
+
+/// Hands out the parts of one layer.
+pub trait Supplier: Send {
+    /// The envelope of its index.
+    fn index(&self) -> Result<Vec<u8>, Error>;
+    /// The packed pages that one digest covers.
+    fn chunk(&self, number: u64) -> Result<Vec<u8>, Error>;
+    /// Gets these chunks ready, which is faster than asking for each in turn.
+    fn expect(&self, chunks: &Pages) -> Result<(), Error>;
+}
 
 impl Layer {
     /// Opens the layer at `path`, whose file name is its digest.
@@ -40,7 +56,7 @@ impl Layer {
         let digest = path.file_name().and_then(|name| Digest::parse(name.to_str()?));
         let digest =
             digest.ok_or_else(|| Error::Foreign { what: path.display().to_string(), kind: KIND.name })?;
-        Ok(Self(Blob { digest, file: File::open(path).doing("open", path)?, path: path.to_owned() }))
+        Ok(Self::File(Blob { digest, file: File::open(path).doing("open", path)?, path: path.to_owned() }))
     }
 
     /// Opens a stored layer, and reads it through if its file has been touched since it was last checked.
@@ -54,18 +70,47 @@ impl Layer {
         let mut chunk = Vec::new();
         (0..index.chunks()).try_for_each(|number| index.read_chunk(blob, number, &mut chunk))
     }
+
+    pub(super) fn index(&self) -> Result<Index, Error> {
+        match self {
+            Self::File(blob) => Index::read(blob),
+            Self::Supplied(digest, supplier) => Index::decode(&supplier.index()?, digest, None, digest),
+        }
+    }
+
+    /// Fills `chunk` with verified pages.
+    pub(super) fn read_chunk(&self, index: &Index, number: u64, chunk: &mut Vec<u8>) -> Result<(), Error> {
+        match self {
+            Self::File(blob) => index.read_chunk(blob, number, chunk),
+            Self::Supplied(digest, supplier) => {
+                *chunk = supplier.chunk(number)?;
+                index.check(number, chunk, digest)
+            }
+        }
+    }
 }
 
 impl Index {
     pub(super) fn read(blob: &Blob) -> Result<Self, Error> {
-        let (index, digest, data_bytes) = KIND.read_trailer::<Self>(&blob.file, &blob.path)?;
+        let (envelope, data_bytes) = read_trailer(&blob.file, &blob.path)?;
+        Self::decode(&envelope, &blob.digest, Some(data_bytes), &blob.path.display())
+    }
+
+    /// Checks an envelope against its layer's name, and against the bytes before it if those are known.
+    pub(super) fn decode(
+        envelope: &[u8],
+        name: &Digest,
+        data_bytes: Option<u64>,
+        what: &dyn Display,
+    ) -> Result<Self, Error> {
+        let index: Self = KIND.unwrap(envelope, what)?;
         let pages = index.changed.count();
-        if digest != blob.digest {
-            return Err(Error::damaged(blob.path.display(), "it is not the layer that its name says"));
+        if digest_in(envelope) != *name {
+            return Err(Error::damaged(what, "it is not the layer that its name says"));
         }
-        if pages.checked_mul(PAGE as u64) != Some(data_bytes) || pages.div_ceil(CHUNK_PAGES) != index.chunks()
-        {
-            return Err(Error::damaged(blob.path.display(), "its size does not match its index"));
+        let fits = data_bytes.is_none_or(|bytes| pages.checked_mul(PAGE as u64) == Some(bytes));
+        if !fits || pages.div_ceil(CHUNK_PAGES) != index.chunks() {
+            return Err(Error::damaged(what, "its size does not match its index"));
         }
         Ok(index)
     }
@@ -74,18 +119,28 @@ impl Index {
         self.digests.as_chunks().0
     }
 
-    fn chunks(&self) -> u64 {
+    pub(super) fn chunks(&self) -> u64 {
         self.digests().len() as u64
     }
 
-    /// Fills `chunk` with verified pages. Only the last chunk can be short.
+    /// The bytes of the file that these chunks take. Only the last chunk can be short.
+    pub(super) fn span(&self, chunks: Range<u64>) -> Range<u64> {
+        let is_last = chunks.end == self.chunks();
+        let pages = if is_last { self.changed.count() } else { chunks.end * CHUNK_PAGES };
+        chunks.start * CHUNK as u64..pages * PAGE as u64
+    }
+
+    /// Fills `chunk` with verified pages.
     pub(super) fn read_chunk(&self, blob: &Blob, number: u64, chunk: &mut Vec<u8>) -> Result<(), Error> {
-        let is_last = number + 1 == self.chunks();
-        let pages = if is_last { self.changed.count() - number * CHUNK_PAGES } else { CHUNK_PAGES };
-        chunk.resize(pages as usize * PAGE, 0);
-        blob.file.read_exact_at(chunk, number * CHUNK as u64).doing("read", &blob.path)?;
+        let span = self.span(number..number + 1);
+        chunk.resize((span.end - span.start) as usize, 0);
+        blob.file.read_exact_at(chunk, span.start).doing("read", &blob.path)?;
+        self.check(number, chunk, &blob.path.display())
+    }
+
+    pub(super) fn check(&self, number: u64, chunk: &[u8], what: &dyn Display) -> Result<(), Error> {
         if self.digests().get(number as usize) != Some(&Digest::of(chunk).0) {
-            return Err(Error::damaged(blob.path.display(), "a page does not match its checksum"));
+            return Err(Error::damaged(what, "a page does not match its checksum"));
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 pub mod envelope;
 pub mod layer;
 pub mod manifest;
+pub mod partial;
 pub mod stack;
 #[cfg(test)]
 mod tests;

@@ -36,8 +36,27 @@ struct Extent {
 impl Stack {
     /// Opens the layers at `paths`, oldest first.
     pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self, Error> {
-        let layers = paths.iter().map(|path| Layer::open(path.as_ref())).collect::<Result<_, _>>()?;
-        Ok(Self { layers, view: None, cached: None, chunk: Vec::new() })
+        paths.iter().map(|path| Layer::open(path.as_ref())).collect::<Result<_, _>>().map(Self::of)
+    }
+
+    /// These layers, oldest first.
+    pub fn of(layers: Vec<Layer>) -> Self {
+        Self { layers, view: None, cached: None, chunk: Vec::new() }
+    }
+
+    /// Tells the layers that are supplied that `pages` are about to be read, and waits until they are ready.
+    pub fn expect(&mut self, pages: &Pages) -> Result<(), Error> {
+        let view = View::load(&mut self.view, &self.layers)?;
+        let mut wanted = BTreeMap::<usize, Pages>::new();
+        if self.layers.iter().any(|layer| matches!(layer, Layer::Supplied(..))) {
+            for (layer, slot) in pages.runs().flatten().filter_map(|page| view.find(page)) {
+                wanted.entry(layer).or_default().add(slot / CHUNK_PAGES..slot / CHUNK_PAGES + 1);
+            }
+        }
+        wanted.into_iter().try_for_each(|(layer, chunks)| match &self.layers[layer] {
+            Layer::Supplied(_, supplier) => supplier.expect(&chunks),
+            Layer::File(_) => Ok(()),
+        })
     }
 
     /// The pages that are not zero.
@@ -56,7 +75,7 @@ impl Stack {
         let wanted = (layer, slot / CHUNK_PAGES);
         if self.cached != Some(wanted) {
             self.cached = None;
-            view.indexes[layer].read_chunk(&self.layers[layer].0, wanted.1, &mut self.chunk)?;
+            self.layers[layer].read_chunk(&view.indexes[layer], wanted.1, &mut self.chunk)?;
             self.cached = Some(wanted);
         }
         *page = self.chunk.as_chunks::<PAGE>().0[(slot % CHUNK_PAGES) as usize];
@@ -69,7 +88,7 @@ impl View {
         if view.is_none() {
             let mut loaded = Self::default();
             for layer in layers {
-                loaded.push(Index::read(&layer.0)?);
+                loaded.push(layer.index()?);
             }
             *view = Some(loaded);
         }

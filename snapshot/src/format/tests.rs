@@ -51,7 +51,7 @@ fn damage_anywhere_in_a_layer_is_found() {
     let folder = tempfile::tempdir().unwrap();
     let blobs = Blobs::new(folder.path().to_owned());
     let paths = [layer(&blobs, (0..6).map(|page| (page * 2, 7)))];
-    let digest = Layer::open(&paths[0]).unwrap().0.digest;
+    let digest = Digest::parse(paths[0].file_name().unwrap().to_str().unwrap()).unwrap();
     let whole = fs::read(&paths[0]).unwrap();
     fs::set_permissions(&paths[0], Permissions::from_mode(0o600)).unwrap();
 

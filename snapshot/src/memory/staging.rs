@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use thawbox_store::{Digest, Draft, IoContext};
 
 use super::{BLOCK_PAGES, blocks_around};
-use crate::{Error, Kind, Manifest, PAGE, Pages, Stack};
+use crate::format::envelope::read_trailer;
+use crate::{Error, Kind, Manifest, PAGE, Pages, Stack, pieces};
 
 const KIND: Kind = Kind { name: "staged snapshot", magic: *b"THAWSTAG", version: 1 };
 /// Older files are evicted to keep the folder under this size, and under half of its file system.
@@ -54,7 +55,8 @@ impl Stage {
     pub fn open(&self, manifest: &Manifest, extent: Extent) -> Option<Staged> {
         let path = self.path(manifest, extent);
         let file = File::open(&path).ok()?;
-        let (plan, _, bytes) = KIND.read_trailer::<Plan>(&file, &path).ok()?;
+        let (envelope, bytes) = read_trailer(&file, &path).ok()?;
+        let plan: Plan = KIND.unwrap(&envelope, &path.display()).ok()?;
         let fits =
             bytes == manifest.shape.memory && plan.staged.end().max(plan.paged.end()) <= bytes / PAGE as u64;
         let untouched = file.metadata().is_ok_and(|metadata| metadata.mtime() == 0);
@@ -63,9 +65,6 @@ impl Stage {
 
     /// Stages a snapshot whose memory is `stack`, unless another process has.
     pub fn prepare(&self, manifest: &Manifest, extent: Extent, stack: &mut Stack) -> Result<(), Error> {
-        thawbox_store::create_private(&self.0)?;
-        let turn = File::open(&self.0).doing("open", &self.0)?;
-        turn.lock().doing("lock", &self.0)?;
         if self.open(manifest, extent).is_some() {
             return Ok(());
         }
@@ -74,13 +73,23 @@ impl Stage {
             return Err(Error::damaged("the snapshot", "its layers hold pages outside its memory"));
         }
         let plan = Plan::new(manifest, extent, &stored);
-        let pages = || stored.runs().flatten().filter(|page| plan.staged.contains(*page));
-        self.make_room(pages().count() as u64 * PAGE as u64)?;
+        let pages = stored.runs().flatten().filter(|page| plan.staged.contains(*page));
+        let pages: Pages = pages.map(|page| page..page + 1).collect();
+        // Before the lock, so that a slow download holds up no other snapshot.
+        stack.expect(&pages)?;
+
+        thawbox_store::create_private(&self.0)?;
+        let turn = File::open(&self.0).doing("open", &self.0)?;
+        turn.lock().doing("lock", &self.0)?;
+        if self.open(manifest, extent).is_some() {
+            return Ok(());
+        }
+        self.make_room(pages.count() * PAGE as u64)?;
 
         let path = self.path(manifest, extent);
         let draft = Draft::new(&self.0)?;
         let mut buffer = vec![[0; PAGE]; BLOCK_PAGES as usize];
-        for run in pages().map(|page| page..page + 1).collect::<Pages>().runs() {
+        for run in pages.runs() {
             for Range { start, end } in pieces(run, BLOCK_PAGES) {
                 let piece = &mut buffer[..(end - start) as usize];
                 (start..end).zip(&mut *piece).try_for_each(|(number, page)| stack.read(number, page))?;
@@ -140,8 +149,4 @@ impl Plan {
         let blocks = occupied.runs().flat_map(|run| pieces(run, BLOCK_PAGES));
         Self { paged: blocks.filter(|block| !staged.contains(block.start)).collect(), staged }
     }
-}
-
-fn pieces(run: Range<u64>, pages: u64) -> impl Iterator<Item = Range<u64>> {
-    run.clone().step_by(pages as usize).map(move |start| start..run.end.min(start + pages))
 }

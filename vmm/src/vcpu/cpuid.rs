@@ -4,6 +4,7 @@
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Kvm, VcpuFd};
 
+use super::features;
 use crate::error::{Error, HostContext};
 
 type Leaf = kvm_cpuid_entry2;
@@ -122,23 +123,31 @@ pub fn check(promised: &[Leaf], supported: &[Leaf]) -> Result<(), Error> {
         let leaf = leaves.iter().find(|leaf| (leaf.function, leaf.index) == (function, index));
         leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
     };
-    if registers(promised, 0, 0)[1..] != registers(supported, 0, 0)[1..] {
-        return Err(Error::ForeignHost("a CPU from the same vendor".into()));
+    let vendor = |leaves| {
+        let [_, ebx, ecx, edx] = registers(leaves, 0, 0);
+        [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened().escape_ascii().to_string()
+    };
+    let (theirs, ours) = (vendor(promised), vendor(supported));
+    if theirs != ours {
+        return Err(Error::ForeignHost(format!(
+            "a CPU from the same vendor, {theirs} (its own is from {ours})"
+        )));
     }
     let address_bits = |leaves| registers(leaves, 0x8000_0008, 0)[0] & 0xff;
     if address_bits(promised) > address_bits(supported) {
         return Err(Error::ForeignHost(format!("physical addresses of {} bits", address_bits(promised))));
     }
+    let mut lacking = Vec::new();
     for (function, index, masks) in FEATURES {
         let (wanted, offered) = (registers(promised, function, index), registers(supported, function, index));
         for (register, name) in ["eax", "ebx", "ecx", "edx"].into_iter().enumerate() {
             let missing = wanted[register] & masks[register] & !offered[register];
-            if missing != 0 {
-                let features =
-                    format!("the CPU features {missing:#x} in {name} of leaf {function:#x}.{index}");
-                return Err(Error::ForeignHost(features));
-            }
+            let bits = (0..32).filter(|bit| missing >> bit & 1 == 1);
+            lacking.extend(bits.map(|bit| features::name(function, index, name, bit)));
         }
+    }
+    if !lacking.is_empty() {
+        return Err(Error::ForeignHost(format!("the CPU features {}", lacking.join(", "))));
     }
     Ok(())
 }
@@ -152,10 +161,13 @@ mod tests {
         let host = |vendor, features| {
             [Leaf { ebx: vendor, ..Leaf::default() }, Leaf { function: 7, ebx: features, ..Leaf::default() }]
         };
-        let promised = for_vcpu(&host(1, 0b0110), 1, 2);
-        check(&promised, &host(1, 0b1110)).unwrap();
+        let promised = for_vcpu(&host(1, bits([1, 5, 16, 22])), 1, 2);
+        check(&promised, &host(1, !0)).unwrap();
         let cause = |offered: &[Leaf]| check(&promised, offered).unwrap_err().to_string();
-        assert!(cause(&host(1, 0b0010)).contains("0x4 in ebx of leaf 0x7.0"));
-        assert!(cause(&host(2, 0b0110)).contains("same vendor"));
+        assert!(
+            cause(&host(1, 0b0010))
+                .ends_with("lacks the CPU features avx2, avx512f, bit 22 in ebx of leaf 0x7.0")
+        );
+        assert!(cause(&host(2, !0)).contains("same vendor"));
     }
 }

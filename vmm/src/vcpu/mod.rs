@@ -1,6 +1,7 @@
 //! The guest's processors.
 
 mod cpuid;
+mod features;
 mod ioctls;
 mod state;
 mod thread;

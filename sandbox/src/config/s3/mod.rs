@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use mount::S3Mount;
+pub(crate) use mount::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
 use thawbox_s3::Service;
 

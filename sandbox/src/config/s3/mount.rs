@@ -133,7 +133,7 @@ pub(crate) fn is_bucket(name: &str) -> bool {
 }
 
 /// These are the characters of a session tag, and none means anything in a policy.
-fn is_folder(name: &str) -> bool {
+pub(crate) fn is_folder(name: &str) -> bool {
     let is_plain = |next: char| next.is_alphanumeric() || " _.:=+@-".contains(next);
     name.chars().all(is_plain) && !["", ".", ".."].contains(&name) && !name.starts_with(RESERVED)
 }

@@ -1,0 +1,250 @@
+//! Snapshots that travel through S3.
+
+use std::fs;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use thawbox_snapshot::{Kind, Manifest};
+
+use crate::harness::s3::BUCKET;
+use crate::harness::{Fault, Host, MIB, Minio, SMALL, Sandbox};
+
+const RECORDS: &str = "saved/.thawbox-snapshots/records";
+const BULK: u64 = 20 * MIB;
+const READ_BULK: &str = "cksum </dev/shm/bulk";
+
+fn url(name: &str) -> String {
+    format!("s3://{BUCKET}/saved/{name}")
+}
+
+fn push(host: &Host, minio: &Minio, name: &str) {
+    host.call(&format!("snapshot push {name} {} {}", url(name), minio.endpoint())).succeeds();
+}
+
+fn from(minio: &Minio, name: &str) -> String {
+    format!("--from {} {}", url(name), minio.endpoint())
+}
+
+/// Fills much of the guest's memory with what no other snapshot holds, and returns the output of [`READ_BULK`].
+fn fill(vm: &Sandbox) -> String {
+    vm.sh(&format!("head -c {BULK} /dev/urandom >/dev/shm/bulk; {READ_BULK}"))
+}
+
+/// The lines of the requests with this method that have come since the last look.
+fn requests(minio: &Minio, method: &str) -> Vec<String> {
+    minio
+        .proxy
+        .take()
+        .into_iter()
+        .map(|exchange| exchange.line)
+        .filter(|line| line.starts_with(method))
+        .collect()
+}
+
+/// How many bytes of a blob have been downloaded since the last look.
+fn downloaded(minio: &Minio, digest: &str) -> u64 {
+    let exchanges = minio.proxy.take().into_iter().filter(|exchange| exchange.line.ends_with(digest));
+    exchanges.map(|exchange| exchange.answer_bytes as u64).sum()
+}
+
+/// A record's manifest and notes.
+struct Record(Manifest, Value);
+
+impl Record {
+    const KIND: Kind = Kind { name: "record", magic: *b"THAWSAVE", version: 1 };
+
+    fn get(minio: &Minio, name: &str) -> Self {
+        let bytes = minio.get(&format!("{RECORDS}/{name}")).unwrap();
+        let (manifest, notes): (Vec<u8>, String) = Self::KIND.unwrap(&bytes, &name).unwrap();
+        Self(Manifest::decode(&manifest, &name).unwrap(), notes.parse().unwrap())
+    }
+
+    /// Stores a changed copy of the record `original`, with valid checksums.
+    fn forge(minio: &Minio, original: &str, name: &str, change: impl FnOnce(&mut Manifest, &mut Value)) {
+        let Self(mut manifest, mut notes) = Self::get(minio, original);
+        change(&mut manifest, &mut notes);
+        minio.put(&format!("{RECORDS}/{name}"), Self::KIND.wrap(&(manifest.encode(), notes.to_string())));
+    }
+}
+
+#[test]
+fn push_and_pull_move_only_what_is_missing_and_trust_nothing() {
+    let (here, there) = (Host::new(), Host::new());
+    let minio = Minio::start(&here);
+    minio.admit(&there);
+    let vm = here.create(SMALL);
+    for name in ["parent", "child"] {
+        vm.sh(&format!("echo {name} >>note; sync"));
+        vm.save(name);
+    }
+    vm.call("rm ID").succeeds();
+
+    minio.proxy.inject(|line| {
+        if line.starts_with("PUT") { Fault::Refuse(403, "AccessDenied") } else { Fault::None }
+    });
+    here.call(&format!("snapshot push parent {} {}", url("parent"), minio.endpoint())).fails("AccessDenied");
+    assert!(requests(&minio, "PUT").iter().all(|line| !line.contains(RECORDS)));
+    minio.proxy.heal();
+    push(&here, &minio, "parent");
+    minio.proxy.take();
+    push(&here, &minio, "child");
+    let (Record(child, _), puts) = (Record::get(&minio, "child"), requests(&minio, "PUT"));
+    let added = [child.memory.last(), child.disk.last()].map(|digest| digest.unwrap().to_string());
+    let is_added =
+        |line: &String| added.iter().any(|digest| line.contains(digest)) || line.ends_with("/child");
+    assert!(puts.iter().all(is_added) && puts.last().unwrap().ends_with("/child"), "{puts:?}");
+
+    // With an empty cache, it has neither the image nor the template.
+    let pull = |name: &str, rest: &str| {
+        let words = format!("snapshot pull {} {rest} {}", url(name), minio.endpoint());
+        there.call(&words).env("XDG_CACHE_HOME", there.path("empty"))
+    };
+    minio
+        .proxy
+        .inject(|line| if line.contains("/blobs/") { Fault::Rewrite(flip_last_byte) } else { Fault::None });
+    pull("parent", "copy").fails("is damaged");
+    assert_eq!(there.snapshots(), [] as [Value; 0]);
+    minio.proxy.heal();
+    pull("parent", "copy").succeeds();
+    pull("child", "copy").fails("already a snapshot");
+    minio.proxy.take();
+    pull("child", "copy --force").exits(0).says("downloaded 2 of");
+    let gets = requests(&minio, "GET");
+    assert!(gets.iter().all(is_added), "{gets:?}");
+    assert_eq!(there.call("run --from copy -- cat note").succeeds(), "parent\nchild\n");
+
+    there.write("private/secret", "the host's");
+    Record::forge(&minio, "child", "greedy", |_, notes| {
+        let volume = json!({ "source": there.path("private"), "target": "/loot" });
+        notes["config"] =
+            json!({ "volumes": [volume], "name": "forged", "console": there.path("private/secret") });
+    });
+    pull("greedy", "greedy").succeeds();
+    for source in [from(&minio, "greedy"), "--from greedy".into()] {
+        let vm = there.create(&source);
+        assert_eq!(vm.sh("cat note; test ! -e /loot/secret"), "parent\nchild\n");
+        assert!(vm.row().unwrap()["name"].is_null());
+    }
+
+    Record::forge(&minio, "child", "theirs", |_, notes| notes["s3_user"] = "alice".into());
+    Record::forge(&minio, "child", "huge", |manifest, _| manifest.shape.memory = 1 << 60);
+    Record::forge(&minio, "child", "alien", |manifest, _| change_vendor(&mut manifest.machine));
+    let stranger = Host::new();
+    minio.admit(&stranger);
+    minio.proxy.take();
+    for (name, cause) in [
+        ("theirs", "belongs to another S3 user"),
+        ("huge", "memory must be from"),
+        ("alien", "lacks a CPU from the same vendor, Fake"),
+        ("absent", "there is no snapshot"),
+    ] {
+        stranger.call(&format!("run {} -- true", from(&minio, name))).fails(cause);
+    }
+    assert!(requests(&minio, "").iter().all(|line| line.contains(RECORDS)));
+    stranger.assert_no_sandboxes();
+}
+
+/// Spoils the body of an answer that has one.
+#[expect(clippy::ptr_arg, reason = "it is for `Fault::Rewrite`")]
+fn flip_last_byte(answer: &mut Vec<u8>) {
+    if answer.starts_with(b"HTTP/1.1 206") {
+        *answer.last_mut().unwrap() ^= 1;
+    }
+}
+
+/// Replaces the first four letters of the CPU's vendor in a machine's state, and mends its checksum.
+fn change_vendor(state: &mut [u8]) {
+    let (body, digest) = state.split_last_chunk_mut::<32>().unwrap();
+    let place = body.windows(4).position(|word| word == b"Auth" || word == b"Genu").unwrap();
+    body[place..place + 4].copy_from_slice(b"Fake");
+    *digest = blake3::hash(body).into();
+}
+
+#[test]
+fn a_push_to_where_sandboxes_mount_is_refused_before_any_request() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    let settings =
+        json!({ "s3": { "bucket": BUCKET, "mounts": [{ "prefix": "teams/{org}", "target": "/team" }] } });
+    host.write("settings.json", settings.to_string());
+    let push =
+        |path| host.call(&format!("snapshot push any {path} --config settings.json {}", minio.endpoint()));
+    for folder in ["users/alice", "orgs/acme/deep", "public", "teams/acme"] {
+        push(format!("s3://{BUCKET}/{folder}/work")).fails("sandboxes can mount the prefix");
+    }
+    push(format!("s3://{BUCKET}")).fails("not a snapshot's URL");
+    push(url("work")).fails("there is no snapshot");
+    assert_eq!(requests(&minio, ""), [] as [String; 0]);
+}
+
+#[test]
+fn work_goes_on_at_another_host_before_its_memory_has_arrived() {
+    let (here, there) = (Host::new(), Host::isolated());
+    let minio = Minio::start(&here);
+    minio.admit(&there);
+    let original = here.create(SMALL);
+    original.start_counter();
+    assert_eq!(original.count(), 1);
+    let checksum = fill(&original);
+    original.save("work");
+    original.call("rm ID").succeeds();
+    push(&here, &minio, "work");
+    let Record(manifest, _) = Record::get(&minio, "work");
+    fs::remove_file(there.cache().join(format!("blobs/{}", manifest.image))).unwrap();
+    let top = manifest.memory.last().unwrap().to_string();
+    let size = fs::metadata(here.state(&format!("blobs/{top}"))).unwrap().len();
+
+    minio.proxy.take();
+    let vm = there.create(&from(&minio, "work"));
+    assert_eq!(vm.count(), 2);
+    let early = downloaded(&minio, &top);
+    eprintln!("EARLY {early} of {size}");
+    assert!(early < size / 2, "{early} of {size} bytes were downloaded");
+    assert_eq!(vm.sh(READ_BULK), checksum);
+
+    // What has arrived is cached.
+    minio.proxy.take();
+    assert_eq!(there.call(&format!("run {}", from(&minio, "work"))).sh(READ_BULK).succeeds(), checksum);
+    let again: usize = minio.proxy.take().iter().map(|exchange| exchange.answer_bytes).sum();
+    assert!((again as u64) < BULK / 8, "{again} bytes were downloaded again");
+
+    let fork = there.sandbox(vm.call("fork ID").succeeds().trim_end());
+    drop(minio);
+    fs::remove_dir_all(there.cache().join("partial")).unwrap();
+    assert_eq!((vm.count(), fork.count()), (3, 3));
+}
+
+#[test]
+fn a_store_that_fails_during_a_fault_stops_the_sandbox() {
+    let (here, there) = (Host::new(), Host::new());
+    let minio = Minio::start(&here);
+    minio.admit(&there);
+    let original = here.create(SMALL);
+    let checksum = fill(&original);
+    original.save("work");
+    original.call("rm ID").succeeds();
+    push(&here, &minio, "work");
+
+    let refuse = Fault::Refuse(403, "AccessDenied");
+    for (fault, cause) in
+        [(refuse, "AccessDenied"), (Fault::Rewrite(flip_last_byte), "does not match its checksum")]
+    {
+        minio.proxy.heal();
+        let vm = there.create(&from(&minio, "work"));
+        let mut reader =
+            vm.exec("-i").stdin(Stdio::piped()).sh(&format!("echo ready; read _; {READ_BULK}")).start();
+        reader.prints("ready");
+        minio.proxy.inject(move |_| fault);
+        reader.send("\n");
+        assert_eq!(reader.fails(cause).says("/blobs/").text(), "ready\n");
+        there.assert_no_sandboxes();
+    }
+
+    // Nothing false was cached. A pause needs the rest of the memory, and after it the store is not needed.
+    minio.proxy.heal();
+    let vm = there.create(&from(&minio, "work"));
+    vm.call("pause ID").succeeds();
+    drop(minio);
+    vm.call("resume ID").succeeds();
+    assert_eq!(vm.sh(READ_BULK), checksum);
+}
