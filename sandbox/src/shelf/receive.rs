@@ -43,6 +43,8 @@ impl Shelf {
 
     /// A snapshot that can start. Of the memory layers that this host lacks, it has only the indexes.
     pub fn open(&self, manifest: &Manifest) -> Result<Snapshot, Error> {
+        // First, so that neither takes a file that is found below.
+        prune_cache(&self.host.cache);
         Partial::trim(&self.partials());
         let (memory, disk) = (manifest.shape.memory, manifest.shape.disk);
         let memory = in_parallel(&manifest.memory, |digest| match self.find(digest, Part::Layer(memory)) {
@@ -56,15 +58,14 @@ impl Shelf {
 
     /// A file that this host has, or else downloads into its cache.
     fn cached(&self, digest: &Digest, part: Part) -> Result<Arc<Blob>, Error> {
-        if let Some(blob) = self.find(digest, part) {
-            return Ok(Arc::new(blob));
-        }
-        if matches!(part, Part::Image) {
-            (self.host.progress)(&format!("downloading the image of {}", self.address));
-        }
-        let blob = self.download(digest, part, &self.host.cache.blobs())?;
-        self.host.cache.set(DOWNLOADS, digest, digest)?;
-        prune_cache(&self.host.cache);
+        let cache = &self.host.cache;
+        let blob = match self.find(digest, part) {
+            Some(blob) if cache.product(DOWNLOADS, digest).is_none() => return Ok(Arc::new(blob)),
+            Some(blob) => blob,
+            None => self.download(digest, part, &cache.blobs())?,
+        };
+        // Each use renews the entry, since the oldest are evicted.
+        cache.set(DOWNLOADS, digest, digest)?;
         Ok(Arc::new(blob))
     }
 
@@ -77,7 +78,10 @@ impl Shelf {
     }
 
     fn download(&self, digest: &Digest, part: Part, blobs: &Blobs) -> Result<Blob, Error> {
-        let Part::Layer(bytes) = part else { return Ok(self.object(digest).download(blobs)?) };
+        let Part::Layer(bytes) = part else {
+            (self.host.progress)(&format!("downloading the image of {}", self.address));
+            return Ok(self.object(digest).download(blobs)?);
+        };
         let layer = self.partial(digest, bytes)?;
         layer.fetch_all()?;
         Ok(layer.finish(blobs)?)
