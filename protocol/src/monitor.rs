@@ -26,6 +26,8 @@ pub const CONSOLE_PORT: u32 = FIRST_RESERVED_PORT + 1;
 pub const FAILURE_PORT: u32 = FIRST_RESERVED_PORT + 2;
 /// Carries pairs of a supplied layer's digest and a [`Want`], each of which is answered with a [`Supply`].
 pub const SUPPLY_PORT: u32 = FIRST_RESERVED_PORT + 3;
+/// How many chunks answer [`Want::Chunks`]. The pager often needs the neighbours, and a round trip costs more.
+pub const CHUNKS_AT_ONCE: u64 = 4;
 
 /// What a monitor process is for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -109,8 +111,8 @@ pub enum MemoryLayer {
 pub enum Want {
     /// The envelope of its index.
     Index,
-    /// The chunk of packed pages with this number.
-    Chunk(u64),
+    /// [`CHUNKS_AT_ONCE`] chunks of packed pages from this one on, or as many as there are.
+    Chunks(u64),
     /// Nothing yet, but these chunks are next.
     Soon(Vec<Range<u64>>),
 }

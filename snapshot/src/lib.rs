@@ -11,7 +11,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use format::envelope::Kind;
-pub use format::layer::{Layer, LayerWriter, Supplier};
+pub use format::layer::{CHUNK, Layer, LayerWriter, Supplier};
 pub use format::manifest::{Manifest, Shape, WorkingSet};
 pub use format::partial::{Original, Partial};
 pub use format::stack::Stack;

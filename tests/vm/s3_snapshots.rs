@@ -199,7 +199,7 @@ fn work_goes_on_at_another_host_before_its_memory_has_arrived() {
     assert_eq!(vm.count(), 2);
     let early = downloaded(&minio, &top);
     eprintln!("EARLY {early} of {size}");
-    assert!(early < size / 2, "{early} of {size} bytes were downloaded");
+    assert!(early + BULK / 2 < size, "{early} of {size} bytes were downloaded");
     assert_eq!(vm.sh(READ_BULK), checksum);
 
     // What has arrived is cached.

@@ -1,12 +1,13 @@
 //! Memory layers that the supervisor supplies, since they are not files on this host.
 
+use std::cell::RefCell;
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use thawbox_protocol::link::{Channel, Link};
 use thawbox_protocol::message;
-use thawbox_protocol::monitor::{MemoryLayer, SUPPLY_PORT, Supply, Want};
-use thawbox_snapshot::{Layer, Pages, Stack, Supplier};
+use thawbox_protocol::monitor::{CHUNKS_AT_ONCE, MemoryLayer, SUPPLY_PORT, Supply, Want};
+use thawbox_snapshot::{CHUNK, Layer, Pages, Stack, Supplier};
 use thawbox_store::Digest;
 
 use crate::error::{Error, HostContext};
@@ -24,7 +25,8 @@ pub fn stack(layers: &[MemoryLayer], link: &Link) -> Result<Stack, Error> {
                 Some(channel) => channel,
                 None => shared.insert(Arc::new(Mutex::new(link.open(SUPPLY_PORT).host("ask for memory")?))),
             };
-            let supplier = Supervisor { layer: *digest, channel: Arc::clone(channel) };
+            let supplier =
+                Supervisor { layer: *digest, channel: Arc::clone(channel), recent: RefCell::default() };
             Ok(Layer::Supplied(Digest(*digest), Box::new(supplier)))
         }
     };
@@ -35,6 +37,8 @@ pub fn stack(layers: &[MemoryLayer], link: &Link) -> Result<Stack, Error> {
 struct Supervisor {
     layer: [u8; 32],
     channel: Arc<Mutex<Channel>>,
+    /// The latest answers with chunks, by their first. A group of pages that is served at once can span two.
+    recent: RefCell<[Option<(u64, Vec<u8>)>; 2]>,
 }
 
 impl Supervisor {
@@ -57,7 +61,15 @@ impl Supplier for Supervisor {
     }
 
     fn chunk(&self, number: u64) -> Result<Vec<u8>, thawbox_snapshot::Error> {
-        self.ask(Want::Chunk(number))
+        let (first, mut recent) = (number - number % CHUNKS_AT_ONCE, self.recent.borrow_mut());
+        let pick = |(_, chunks): &(u64, Vec<u8>)| {
+            chunks.chunks(CHUNK).nth((number - first) as usize).unwrap_or_default().to_vec()
+        };
+        if let Some(answer) = recent.iter().flatten().find(|answer| answer.0 == first) {
+            return Ok(pick(answer));
+        }
+        recent.swap(0, 1);
+        Ok(pick(recent[0].insert((first, self.ask(Want::Chunks(first))?))))
     }
 
     fn expect(&self, chunks: &Pages) -> Result<(), thawbox_snapshot::Error> {

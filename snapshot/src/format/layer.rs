@@ -19,7 +19,8 @@ use crate::{Error, PAGE, Page, Pages};
 const KIND: Kind = Kind { name: "snapshot layer", magic: *b"THAWLAYR", version: 1 };
 /// How many packed pages one digest covers.
 pub(super) const CHUNK_PAGES: u64 = 4;
-pub(super) const CHUNK: usize = CHUNK_PAGES as usize * PAGE;
+/// The bytes of a chunk. Only the last of a layer can have fewer.
+pub const CHUNK: usize = CHUNK_PAGES as usize * PAGE;
 pub(super) const WRITE_BUFFER: usize = 1 << 20;
 
 /// A page that is in neither set is inherited from the layer below.

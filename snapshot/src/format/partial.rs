@@ -67,6 +67,11 @@ impl Partial {
         self.copy.digest
     }
 
+    /// How many chunks it has.
+    pub fn chunks(&self) -> u64 {
+        self.index.chunks()
+    }
+
     /// Fetches all that has not arrived.
     pub fn fetch_all(&self) -> Result<(), Error> {
         self.expect(&std::iter::once(0..self.index.chunks()).collect())
