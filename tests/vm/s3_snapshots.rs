@@ -198,7 +198,6 @@ fn work_goes_on_at_another_host_before_its_memory_has_arrived() {
     let vm = there.create(&from(&minio, "work"));
     assert_eq!(vm.count(), 2);
     let early = downloaded(&minio, &top);
-    eprintln!("EARLY {early} of {size}");
     assert!(early + BULK / 2 < size, "{early} of {size} bytes were downloaded");
     assert_eq!(vm.sh(READ_BULK), checksum);
 
