@@ -37,9 +37,12 @@ pub fn stack(layers: &[MemoryLayer], link: &Link) -> Result<Stack, Error> {
 struct Supervisor {
     layer: [u8; 32],
     channel: Arc<Mutex<Channel>>,
-    /// The latest answers with chunks, by their first. A group of pages that is served at once can span two.
-    recent: RefCell<[Option<(u64, Vec<u8>)>; 2]>,
+    /// The latest answers. A group of pages that is served at once can span two.
+    recent: RefCell<[Option<Chunks>; 2]>,
 }
+
+/// The number of the first, and their bytes.
+type Chunks = (u64, Vec<u8>);
 
 impl Supervisor {
     fn ask(&self, want: Want) -> Result<Vec<u8>, thawbox_snapshot::Error> {
@@ -62,7 +65,7 @@ impl Supplier for Supervisor {
 
     fn chunk(&self, number: u64) -> Result<Vec<u8>, thawbox_snapshot::Error> {
         let (first, mut recent) = (number - number % CHUNKS_AT_ONCE, self.recent.borrow_mut());
-        let pick = |(_, chunks): &(u64, Vec<u8>)| {
+        let pick = |(_, chunks): &Chunks| {
             chunks.chunks(CHUNK).nth((number - first) as usize).unwrap_or_default().to_vec()
         };
         if let Some(answer) = recent.iter().flatten().find(|answer| answer.0 == first) {
