@@ -65,7 +65,7 @@ print(zipfile.ZipFile('/private/book.zip').read('sheet'))
 }
 
 #[test]
-fn a_start_makes_no_request_and_what_others_store_shows_up() {
+fn a_start_makes_no_request_and_what_others_store_or_copy_in_shows_up() {
     let host = Host::new();
     let minio = Minio::start(&host);
     minio.put("users/alice/implied/note", "first\n");
@@ -82,6 +82,11 @@ fn a_start_makes_no_request_and_what_others_store_shows_up() {
     eventually("the removed object is gone", || vm.sh("test -e /private/late; echo $?") == "1\n");
     vm.sh("rm /private/implied/note");
     assert_eq!(minio.keys("users/"), ["users/alice/implied/"]);
+
+    host.write("tree/leaf", "copied\n");
+    vm.call("cp tree ID:/private").succeeds();
+    vm.call("cp ID:/private/tree back").succeeds();
+    assert_eq!(minio.text("users/alice/tree/leaf") + &host.read("back/leaf"), "copied\ncopied\n");
 }
 
 #[test]

@@ -97,7 +97,7 @@ impl<'a> Aside<'a> {
         // From the kernel each time: a generator's state would be the same in every clone of a snapshot.
         let mut random = [0; 8];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        let name = OsString::from(format!(".thawbox-{:016x}", u64::from_ne_bytes(random)));
+        let name = OsString::from(format!(".thawbox.{:016x}", u64::from_ne_bytes(random)));
         let created = create(&name)?;
         Ok((Self { folder, name: Some(name) }, created))
     }
