@@ -32,7 +32,13 @@ impl Scope {
             },
             { "Effect": "Deny", "Action": actions, "Resource": [format!("{bucket}/*{SNAPSHOT_FOLDER}/*")] },
         ]);
-        json!({ "Version": "2012-10-17", "Statement": statements }).to_string()
+        let policy = json!({ "Version": "2012-10-17", "Statement": statements }).to_string();
+        // STS takes no character past U+00FF.
+        let escape = |unit: u16| match u8::try_from(unit) {
+            Ok(byte @ ..0x80) => char::from(byte).to_string(),
+            _ => format!("\\u{unit:04x}"),
+        };
+        policy.encode_utf16().map(escape).collect()
     }
 
     /// The value of the session tag `S3Prefix`.

@@ -14,6 +14,8 @@ use crate::{Error, Scope, Service, credentials, lock};
 const LIFETIME_SECONDS: &str = "900";
 /// Credentials that end sooner than this are renewed.
 const MARGIN: Duration = Duration::from_secs(300);
+/// After a renewal has failed, credentials that still work are used for this long before the next.
+const RESPITE: Duration = Duration::from_secs(60);
 
 /// A role to assume.
 #[derive(Clone, Debug)]
@@ -27,7 +29,8 @@ pub struct Role {
 pub(crate) struct Session {
     role: Role,
     scope: Scope,
-    current: Mutex<Option<Credentials>>,
+    /// With when they are to be renewed.
+    current: Mutex<Option<(Credentials, SystemTime)>>,
 }
 
 #[derive(Deserialize)]
@@ -58,17 +61,18 @@ impl Session {
 
     pub fn credentials(&self, service: &Service) -> Result<Credentials, Error> {
         let mut current = lock(&self.current);
-        let lasting = |time| {
-            current.clone().filter(|known| known.expiry().is_some_and(|end| SystemTime::now() + time < end))
+        if let Some((known, _)) = current.as_ref().filter(|(_, due)| SystemTime::now() < *due) {
+            return Ok(known.clone());
+        }
+        let end = |credentials: &Credentials| credentials.expiry().unwrap_or(SystemTime::UNIX_EPOCH);
+        let (credentials, due) = match (self.assume(service), current.take(), SystemTime::now()) {
+            (Ok(new), _, _) => (new.clone(), end(&new) - MARGIN),
+            (Err(_), Some((old, _)), now) if now < end(&old) => (old.clone(), end(&old).min(now + RESPITE)),
+            (Err(cause), ..) => {
+                return Err(Error::Role { role: self.role.arn.clone(), cause: Box::new(cause) });
+            }
         };
-        if let Some(known) = lasting(MARGIN) {
-            return Ok(known);
-        }
-        match self.assume(service) {
-            Ok(new) => Ok(current.insert(new).clone()),
-            Err(cause) => lasting(Duration::ZERO)
-                .ok_or_else(|| Error::Role { role: self.role.arn.clone(), cause: Box::new(cause) }),
-        }
+        Ok(current.insert((credentials, due)).0.clone())
     }
 
     /// For when the store says that the credentials have ended early.

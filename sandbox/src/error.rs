@@ -55,9 +55,10 @@ pub enum Error {
     /// Files on S3 mounts were still open, and what had been written to them could not be uploaded.
     #[error("files that were still open did not reach S3: {0}")]
     NotFlushed(String),
-    /// The snapshot with this name holds the data of another S3 user.
+    /// The snapshot with this name holds the data of another S3 user or organization.
     #[error(
-        "snapshot {0:?} belongs to another S3 user: start it as that user, or save it again with --publish"
+        "snapshot {0:?} belongs to another S3 user or organization: start it as theirs, or save it again \
+         with --publish"
     )]
     OtherUser(String),
     /// What a supervisor in another process reported.

@@ -49,6 +49,8 @@ fn the_store_itself_keeps_each_mounts_credentials_to_its_prefix() {
         let (got, body) = minio.request(keys, method, target, &Vec::from_iter(header.as_deref()), b"");
         assert_eq!(got, status, "{method} {target}: {}", String::from_utf8_lossy(&body));
     }
+    host.call(&format!("run {SMALL} {}", minio.user("用户"))).sh("echo x >/private/x").succeeds();
+    assert_eq!(minio.text("users/用户/x"), "x\n");
     vm.exec("-u root").sh("mount -o remount,bind,rw /shared && echo x >/shared/rules").exits(1);
     assert_eq!(minio.text("orgs/acme/rules"), "x");
 
@@ -117,6 +119,7 @@ fn a_snapshot_is_its_users_unless_it_is_published_and_a_fork_only_reads() {
     let from =
         |name, options: &str| host.call(&format!("run --from {name} {options}")).sh("cat /private/note");
     from("own", &minio.user("bob")).fails("another S3 user");
+    from("own", &minio.user("alice").replace("acme", "rival")).fails("another S3 user or organization");
     from("own", "").fails("another S3 user");
     assert_eq!(from("own", &minio.user("alice")).succeeds(), "alice's\n");
     assert_eq!(from("open", &minio.user("bob")).succeeds(), "bob's\n");

@@ -34,7 +34,7 @@ pub struct SnapshotInfo {
 impl Host {
     /// Saves a sandbox's memory, processes and disk under `name`, for [`Config::from`]. The sandbox carries on.
     ///
-    /// If the sandbox has an S3 user, only that user can start from the snapshot.
+    /// If the sandbox has an S3 user or organization, only the same can start from the snapshot.
     pub async fn save(&self, sandbox: &Sandbox, name: &str, replace: bool) -> Result<(), Error> {
         self.store(sandbox, name, replace, false).await
     }
@@ -57,7 +57,9 @@ impl Host {
         let pin = library.pin().await?;
         let mut record = sandbox.save().await?;
         record.notes.config = Config { sudo: record.notes.config.sudo, ..Config::default() };
-        record.notes.s3_user.take_if(|_| is_public);
+        if is_public {
+            (record.notes.s3_user, record.notes.s3_org) = (None, None);
+        }
         unblock(move || library.store(&name, &record, replace)).await?;
         drop(pin);
         if let Some(replaced) = replaced {

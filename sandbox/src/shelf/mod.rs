@@ -126,7 +126,7 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
     if manifest.memory.len().max(manifest.disk.len()) > MAX_LAYERS {
         return Err(refuse(&format!("it has more than {MAX_LAYERS} layers")));
     }
-    let Notes { created, image, settings, size, config, commands, remove_after: _, s3_user } = notes;
+    let Notes { created, image, settings, size, config, commands, remove_after: _, s3_user, s3_org } = notes;
     let notes = Notes {
         created: printable(&created),
         image: printable(&image),
@@ -136,6 +136,7 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
         commands,
         remove_after: None,
         s3_user,
+        s3_org,
     };
     Ok(Record { manifest, notes })
 }

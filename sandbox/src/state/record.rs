@@ -11,7 +11,7 @@ use thawbox_rootfs::Settings;
 use thawbox_snapshot::{Kind, Manifest};
 use thawbox_store::IoContext;
 
-use crate::{Config, Error};
+use crate::{Config, Error, S3};
 
 /// Its body is the stored manifest and the notes as JSON, to which a later release can add.
 const KIND: Kind = Kind { name: "saved snapshot", magic: *b"THAWSAVE", version: 1 };
@@ -42,6 +42,17 @@ pub struct Notes {
     /// The only S3 user who may start from it, unless anyone may.
     #[serde(default)]
     pub s3_user: Option<String>,
+    /// The same for an organization.
+    #[serde(default)]
+    pub s3_org: Option<String>,
+}
+
+impl Notes {
+    /// Whether a sandbox with these settings may start from the snapshot.
+    pub fn admits(&self, store: &S3) -> bool {
+        let owners = [(&self.s3_user, &store.user), (&self.s3_org, &store.org)];
+        owners.into_iter().all(|(owner, claimant)| owner.is_none() || owner == claimant)
+    }
 }
 
 impl Record {

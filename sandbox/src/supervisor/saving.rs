@@ -58,6 +58,7 @@ impl Supervisor {
             commands: self.commands().clone(),
             remove_after,
             s3_user: self.config.s3.user.clone(),
+            s3_org: self.config.s3.org.clone(),
         };
         let record = Record { manifest: snapshot.manifest, notes };
         self.with_entry(|entry| entry.set_base(&record))?;

@@ -88,7 +88,7 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
                 None => host.library().load(from)?,
             };
             let (shape, image) = (record.manifest.shape, &record.notes.image);
-            if record.notes.s3_user.is_some() && record.notes.s3_user != config.s3.user {
+            if !record.notes.admits(&config.s3) {
                 return Err(Error::OtherUser(config.from.unwrap_or_default()));
             }
             config.check_against(shape, image)?;

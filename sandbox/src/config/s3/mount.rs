@@ -129,7 +129,7 @@ impl S3Mount {
 /// It becomes part of a host name, a path and a policy.
 pub(crate) fn is_bucket(name: &str) -> bool {
     let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b".-".contains(&byte);
-    (3..=63).contains(&name.len()) && name.bytes().all(is_plain) && name.starts_with(char::is_alphanumeric)
+    (3..=63).contains(&name.len()) && name.bytes().all(is_plain) && name.trim_matches(['.', '-']) == name
 }
 
 /// These are the characters of a session tag, and none means anything in a policy.
