@@ -142,6 +142,19 @@ impl Bucket {
         self.send(&self.call(Method::DELETE, key, &[])).map(drop)
     }
 
+    /// Removes an object unless it has been replaced. Not every store heeds the condition, so this looks first.
+    pub(crate) fn delete_version(&self, key: &str, version: &str) -> Result<(), Error> {
+        if self.head(key)?.is_none_or(|(current, _)| current != version) {
+            return Ok(());
+        }
+        let headers = Vec::from_iter(Expect::Version(version).header());
+        match self.send(&Call { headers, ..self.call(Method::DELETE, key, &[]) }) {
+            Err(error) if error.is_conflict() => Ok(()),
+            Err(error) if error.status() == Some(501) => self.delete(key),
+            outcome => outcome.map(drop),
+        }
+    }
+
     pub(crate) fn call(&self, method: Method, key: &str, query: &[(&str, &str)]) -> Call<'static> {
         let mut url = format!("{}/{}", self.service.bucket_url(&self.name), encode_path(key));
         if !query.is_empty() {

@@ -1,6 +1,7 @@
 //! What has been acknowledged on an S3 mount is in the store, whatever goes wrong.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use rustix::process::Signal;
 
@@ -139,4 +140,37 @@ fn a_quota_counts_what_was_there_and_what_is_removed() {
     assert_eq!(minio.keys("users/"), ["users/u/old"]);
     vm.sh(&format!("rm /private/old; {store} && {store}"));
     assert_eq!(minio.keys("users/"), ["users/u/new"]);
+    // A reader keeps the file whose upload has failed in the guest's memory.
+    vm.sh("exec 3</private/new; truncate -s 2M big; echo small >small; ! cp big /private/new && cp small /private/new");
+    assert_eq!(minio.text("users/u/new"), "small\n");
+}
+
+#[test]
+fn what_another_writer_has_stored_survives_an_append_and_a_move() {
+    let host = Host::new();
+    let minio = Arc::new(Minio::start(&host));
+    ["users/u/log", "users/u/old/raced", "users/u/old/still"].iter().for_each(|key| minio.put(key, "old\n"));
+    host.write("slow.yaml", "s3: { refresh: 1h }");
+    let vm = host.create(&format!("{SMALL} --config slow.yaml {}", minio.user("u")));
+    vm.sh("mkfifo ask answer");
+    // Opening through /proc looks up no name, so the kernel keeps the length that it knew.
+    let script =
+        "exec 3</private/log; echo >answer; cat ask; true </proc/self/fd/3; echo mine >>/proc/self/fd/3";
+    let pid = vm.detach(script);
+    vm.sh("cat answer");
+    minio.put("users/u/log", "another writer's\n");
+    vm.sh("echo >ask");
+    vm.attach(pid).succeeds();
+    assert_eq!(minio.text("users/u/log"), "another writer's\nmine\n");
+
+    let rival = Arc::downgrade(&minio);
+    minio.proxy.inject(move |line| {
+        if line.starts_with("HEAD") && line.ends_with("old/raced") {
+            rival.upgrade().unwrap().put("users/u/old/raced", "newer\n");
+        }
+        Fault::None
+    });
+    vm.sh("mv /private/old /private/new");
+    assert_eq!(minio.keys("users/u/old/"), ["users/u/old/raced"]);
+    assert_eq!(minio.text("users/u/old/raced") + &minio.text("users/u/new/raced"), "newer\nold\n");
 }

@@ -61,7 +61,7 @@ impl Mount {
                 self.describe(&place()?, &version, attributes).map(|()| Reply::Done)?
             }
             Op::MakeFolder => self.make_folder(&place()?).map(|()| Reply::Done)?,
-            Op::Remove => self.remove(&place()?).map(|()| Reply::Done)?,
+            Op::Remove => self.remove(&place()?, None).map(|()| Reply::Done)?,
             Op::RemoveFolder => self.remove_folder(&place()?).map(|()| Reply::Done)?,
             Op::Rename(to) => Reply::Renamed(self.rename(&place()?, &Place::new(self.prefix(), &to)?)?),
         };
@@ -199,13 +199,17 @@ impl Mount {
         Ok(())
     }
 
-    pub fn remove(&self, place: &Place) -> Result<()> {
+    /// Removes a file, or only this `version` of it.
+    pub fn remove(&self, place: &Place, version: Option<&str>) -> Result<()> {
         let size = match self.find(place)?.ok_or(Errno::NOENT)? {
             Entry::File { size, .. } => size,
             Entry::Folder => return Err(Errno::ISDIR.into()),
         };
         self.keep_folder(&place.folder, &place.name)?;
-        self.bucket.delete(&place.key())?;
+        match version {
+            Some(version) => self.bucket.delete_version(&place.key(), version)?,
+            None => self.bucket.delete(&place.key())?,
+        }
         self.quota.refund(cost(size));
         self.in_folder(&place.folder, |folder| {
             folder.remove(&place.name);

@@ -1,4 +1,5 @@
-//! Moves, which S3 does not have: everything is copied, and only then are the originals removed.
+//! Moves, which S3 does not have: everything is copied, and only then are the originals removed,
+//! except for any that someone has replaced meanwhile.
 
 use std::sync::Mutex;
 use std::thread;
@@ -60,7 +61,7 @@ impl Mount {
         self.quota.charge(cost(size));
         self.quota.refund(replaced);
         self.note_file(to, &copied, size, attributes)?;
-        self.remove(from)?;
+        self.remove(from, Some(&version))?;
         Ok(Vec::from_iter((copied != version).then_some((version, copied))))
     }
 
@@ -93,7 +94,9 @@ impl Mount {
         for folder in objects.iter().filter_map(|(key, _)| key.strip_suffix(attributes::NAME)) {
             self.follow_versions(&target, folder, &changed)?;
         }
-        in_parallel(&objects, |(key, _)| Ok(self.bucket.delete(&format!("{source}{key}"))?))?;
+        in_parallel(&objects, |(key, object)| {
+            Ok(self.bucket.delete_version(&format!("{source}{key}"), &object.version)?)
+        })?;
         Ok(changed.into_iter().map(|(_, old, new)| (old, new)).collect())
     }
 

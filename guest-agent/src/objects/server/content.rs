@@ -53,7 +53,7 @@ impl Server {
             .map_err(|errno| if errno == Errno::NOENT { Errno::STALE } else { errno })?;
         let mut table = self.table();
         let node = table.node(id)?;
-        if node.generation != seen || (node.place.is_none() && node.handles == 0) {
+        if node.generation != seen || node.is_abandoned || (node.place.is_none() && node.handles == 0) {
             return Err(Errno::STALE);
         }
         let handle = Handle::open(node, flags.intersects(OFlags::WRONLY | OFlags::RDWR));
@@ -84,7 +84,7 @@ impl Server {
         let ((file, _), handle) =
             self.create(parent, name, Attributes { link: true, ..Attributes::default() })?;
         let id = file.ino.0;
-        let stored = self.write(id, 0, target).and_then(|()| self.sync(id));
+        let stored = self.write(id, None, target).and_then(|()| self.sync(id));
         self.release(id, handle);
         stored.inspect_err(|_| self.table().forget(id, 1))?;
         self.describe(&mut self.table(), id)
@@ -115,7 +115,8 @@ impl Server {
         Ok(bytes)
     }
 
-    pub fn write(&self, id: u64, offset: u64, bytes: &[u8]) -> Result<()> {
+    /// Without an `offset`, it appends.
+    pub fn write(&self, id: u64, offset: Option<u64>, bytes: &[u8]) -> Result<()> {
         let (_names, staging) = (self.hold_names(), self.table().node(id)?.staging.clone());
         let mut staging = lock(&staging);
         // A shell closes a file once before it writes, and looks only at how the write went.
@@ -123,7 +124,8 @@ impl Server {
             self.upload(id, &mut staging)?;
         }
         let file = self.stage(id, &mut staging, u64::MAX)?;
-        let written = file.write_all_at(bytes, offset).map_err(errno);
+        let end = self.table().node(id)?.size;
+        let written = file.write_all_at(bytes, offset.unwrap_or(end)).map_err(errno);
         let size = file.metadata().map_err(errno)?.len();
         self.table().node(id)?.note_write(size);
         written
@@ -132,6 +134,9 @@ impl Server {
     pub fn change(&self, id: u64, Changes { size, executable, modified }: Changes) -> Result<Description> {
         let (_names, staging) = (self.hold_names(), self.table().node(id)?.staging.clone());
         let mut staging = lock(&staging);
+        if self.table().node(id)?.is_abandoned {
+            return Err(Errno::STALE);
+        }
         self.revalidate(id, if size.is_some() { Op::Refresh } else { Op::Find })?;
         size.map(|size| self.resize(id, &mut staging, size)).transpose()?;
 

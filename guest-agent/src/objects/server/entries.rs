@@ -124,7 +124,7 @@ impl Server {
         let op =
             if node.is_folder { Some(Op::RemoveFolder) } else { node.version.as_ref().map(|_| Op::Remove) };
         drop(table);
-        op.map(|op| self.client.ask(&path, op)).transpose()?;
+        op.map(|op| self.client.ask(&path, op)).transpose().inspect_err(|_| self.settle(id, &mut staging))?;
         let mut table = self.table();
         table.detach(id);
         table.touch(parent);
@@ -151,7 +151,11 @@ impl Server {
         let table = self.table();
         let (from, to) = (table.path(id)?, table.path_in(new_parent, new_name)?);
         drop(table);
-        let Reply::Renamed(versions) = self.client.ask(&from, Op::Rename(to))? else { return Err(Errno::IO) };
+        let reply = self.client.ask(&from, Op::Rename(to));
+        if let Some((replaced, staging)) = replaced.zip(other.as_deref_mut()).filter(|_| reply.is_err()) {
+            self.settle(replaced, staging);
+        }
+        let Reply::Renamed(versions) = reply? else { return Err(Errno::IO) };
         let mut table = self.table();
         table.attach(id, new_parent, new_name);
         table.node(id)?.known = Instant::now();

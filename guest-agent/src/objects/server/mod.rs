@@ -100,6 +100,8 @@ impl Server {
 
     /// Uploads the files that are open for writing. Returns the path and the error of one that failed.
     fn flush(&self, kernel: &Notifier) -> Option<(String, i32)> {
+        // A move that is under way must neither be cut short, nor be made again by a restored copy.
+        drop(self.names.write());
         let (written, mut failure) = (self.table().written(), None);
         for id in written {
             // Unlike a sync, this waits until the pages that were changed through a mapping have arrived.

@@ -134,10 +134,12 @@ impl Filesystem for Requests {
     }
 
     fn write(
-        &self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, bytes: &[u8], _: WriteFlags, _: OpenFlags,
-        _: Option<LockOwner>, reply: ReplyWrite,
+        &self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, bytes: &[u8], origin: WriteFlags,
+        flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
-        answer!(reply, self.0.write(id.0, offset, bytes), |()| reply.written(bytes.len() as u32));
+        // The kernel's idea of the end can be older than the version that was opened.
+        let appends = flags.0 & libc::O_APPEND != 0 && !origin.contains(WriteFlags::FUSE_WRITE_CACHE);
+        answer!(reply, self.0.write(id.0, (!appends).then_some(offset), bytes), |()| reply.written(bytes.len() as u32));
     }
 
     fn flush(&self, _: &Request, id: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {

@@ -31,6 +31,8 @@ pub struct Node {
     pub writers: u32,
     /// Whether it has writes that have not been uploaded.
     pub is_dirty: bool,
+    /// Whether it has lost its name because an upload failed. The kernel may still know it by that name.
+    pub is_abandoned: bool,
     /// When all this was true, and until when it may be believed.
     pub known: Instant,
     pub expires: Instant,
@@ -69,6 +71,7 @@ impl Node {
             handles: 0,
             writers: 0,
             is_dirty: false,
+            is_abandoned: false,
             known: now,
             expires: now,
             staging: Arc::default(),

@@ -121,6 +121,7 @@ impl Server {
         }
         let has_failed = std::mem::take(staging).failure.is_some();
         if std::mem::take(&mut node.is_dirty) || has_failed {
+            node.is_abandoned = true;
             table.detach(id);
         }
     }
