@@ -6,6 +6,7 @@ mod bench;
 mod copy;
 mod emulate;
 mod listings;
+mod policy;
 mod report;
 mod run;
 mod signals;
@@ -102,6 +103,7 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
             host.list().await?.iter().try_for_each(|sandbox| print_line(&sandbox.id))?
         }
         Action::Ls { format, .. } => listings::sandboxes(&host.list().await?, format)?,
+        Action::Policy(options) => policy::policy(&host, options).await?,
         Action::Pause { id } => host.open(&id).await?.pause().await?,
         Action::Resume { id } => drop(host.resume(&id).await?),
         Action::Fork { id, count, share_writes } => {

@@ -41,11 +41,10 @@ fn start_broker(emulator: &Emulator, socket: &Path, locked: &Locked) -> Result<(
     let program = if has_folder { path::absolute(program).doing("locate", program)? } else { program.into() };
 
     let mut command = Command::new(&program);
+    // Monitors run under the broker, and must find no credential and no secret there.
+    let is_needed = |name: &str| ["HOME", "PATH", "TMPDIR"].contains(&name) || name.starts_with("XDG_");
+    command.env_clear().envs(env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_needed)));
     command.args(emulator.broker.iter().skip(1)).env(SOCKET_VARIABLE, socket);
-    // Monitors run under the broker, and must find no credentials there.
-    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_")) {
-        command.env_remove(name);
-    }
     process::detach(command.stdin(locked.share()?).stdout(Stdio::piped()).stderr(Stdio::piped()));
     let output = command.output().doing("run the emulated host's broker", &program)?;
     match &*String::from_utf8_lossy(&output.stdout) {

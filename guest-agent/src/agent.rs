@@ -18,7 +18,7 @@ use crate::names::NameFiles;
 use crate::objects::Prefixes;
 use crate::shares::Shares;
 use crate::wake::Waker;
-use crate::{copy, reaper, splice};
+use crate::{copy, network, reaper, splice};
 
 /// The kind of machine whose init the agent is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,6 +132,11 @@ impl Agent {
                 return Ok(Outcome::Answered);
             }
             Op::Splice { .. } => return Err(unsupported("only the emulated host splices programs")),
+            Op::Connect(port) => {
+                network::admit(connection, port)?;
+                return Ok(Outcome::Answered);
+            }
+            Op::Trust(certificate) => network::trust::install(&certificate)?,
             Op::Upload(location) => {
                 copy::upload(connection, &location.path, &self.accounts.resolve(location.user.as_deref())?)?;
             }

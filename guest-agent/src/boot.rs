@@ -17,7 +17,7 @@ use crate::listener::Listener;
 use crate::objects::Prefixes;
 use crate::shares::Shares;
 use crate::system::{self, INERT, mount};
-use crate::{limits, sys};
+use crate::{limits, network, sys};
 
 const IMAGE: &str = "/dev/pmem0";
 const DISK: &str = "/dev/vda";
@@ -38,7 +38,12 @@ pub fn run() -> io::Result<()> {
     // A short command then runs to its end before the agent looks, and one packet reports all about it.
     sys::scheduling::stop_preempting()?;
 
-    Listener::start(Agent::start(Role::Sandbox, Some(mounts))?)?;
+    let agent = Agent::start(Role::Sandbox, Some(mounts))?;
+    // A kernel without tunnels still runs commands.
+    if let Err(error) = network::start() {
+        eprintln!("thawbox-agent: there will be no network: {error}");
+    }
+    Listener::start(agent)?;
     // A host that does not wait for this refuses it.
     let _ = sys::vsock::connect_to_host(READY_PORT);
     loop {

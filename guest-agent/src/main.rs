@@ -13,11 +13,13 @@ mod connection;
 mod copy;
 mod devices;
 mod failure;
+mod helpers;
 mod host;
 mod limits;
 mod listener;
 mod mounts;
 mod names;
+mod network;
 mod objects;
 mod reaper;
 mod shares;
@@ -36,9 +38,9 @@ use crate::failure::Context;
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
-        if objects::server::is_called_for() {
-            let report = |error| eprintln!("thawbox-agent: the server of an S3 mount has failed: {error}");
-            return objects::server::run().map_err(report).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        if let Some(outcome) = helpers::run() {
+            let report = |error| eprintln!("thawbox-agent: a helper has failed: {error}");
+            return outcome.map_err(report).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }
         eprintln!("thawbox-agent: this program is a guest's init, and runs only as process 1");
         return ExitCode::FAILURE;

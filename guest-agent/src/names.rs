@@ -44,7 +44,8 @@ impl NameFiles {
     }
 }
 
-fn cover(name: &str, contents: &[u8]) -> io::Result<File> {
+/// Mounts a new file over the one in `/etc` that has this name.
+pub fn cover(name: &str, contents: &[u8]) -> io::Result<File> {
     let (source, target) = (Path::new(FOLDER).join(name), Path::new("/etc").join(name));
     fs::create_dir_all(FOLDER)?;
     let file = File::create_new(&source)?;

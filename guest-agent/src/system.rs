@@ -8,7 +8,7 @@ use rustix::process;
 
 use crate::devices;
 use crate::failure::Context;
-pub use crate::sys::loopback::bring_up_loopback;
+pub use crate::sys::interfaces::bring_up_loopback;
 
 /// For a file system that holds neither programs nor devices.
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);

@@ -25,7 +25,7 @@ use crate::{Console, Error, Platform, printable};
 /// How long a monitor whose stream has ended gets to exit, and how long news of that is waited for.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 /// How many of the guest's connections may wait to be accepted.
-const BACKLOG: usize = 128;
+const BACKLOG: usize = 1024;
 
 /// A connection that the guest has opened, and the port that it is to.
 type Caller = (u32, Channel);

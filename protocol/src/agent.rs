@@ -107,6 +107,11 @@ pub enum Op {
     Changes(String),
     /// Uploads what has been written to files that are still open on S3 mounts, and answers [`Reply::Done`].
     Flush,
+    /// Connects to this port on the guest's loopback, and answers [`Reply::Done`]. The rest of the connection
+    /// leads there, and the host sends none of it before the answer.
+    Connect(u16),
+    /// Adds this certificate, in PEM, to [`crate::network::BUNDLE`], and answers [`Reply::Done`].
+    Trust(String),
 }
 
 /// A command to start.

@@ -6,5 +6,6 @@ pub mod agent;
 pub mod link;
 pub mod message;
 pub mod monitor;
+pub mod network;
 pub mod objects;
 pub mod shares;

@@ -30,6 +30,8 @@ pub enum Call {
     Counters,
     /// Answered with [`Answer::Config`].
     Config,
+    /// Replaces the network rules with these, as JSON.
+    SetEgress(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,4 +51,6 @@ pub enum Answer {
     Counters(Counters),
     /// The sandbox's settings, as JSON.
     Config(String),
+    /// Between the two answers to [`Call::Watch`]: what has been blocked, for a person.
+    Notice(String),
 }

@@ -64,6 +64,9 @@ pub enum Error {
     /// What a supervisor in another process reported.
     #[error("{0}")]
     Supervisor(String),
+    /// A port of the host cannot be forwarded.
+    #[error("cannot listen on {0}: {1}")]
+    Listen(std::net::SocketAddr, io::Error),
     /// The system refused.
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
@@ -105,6 +108,7 @@ macro_rules! host_errors {
 }
 
 host_errors!(
+    thawbox_egress::Error,
     thawbox_emulator::Error,
     thawbox_kernel::Error,
     thawbox_machine::Error,

@@ -20,7 +20,9 @@ mod state;
 mod supervisor;
 
 pub use client::{Command, Controls, Event, Exit, Output, Process, ProcessInfo, Reason, Sandbox, Stdin};
-pub use config::{Accel, Config, Lease, OnExpiry, S3, S3Mount, Size, Time, Volume};
+pub use config::{
+    Accel, Allow, Config, Egress, Lease, Network, OnExpiry, Port, S3, S3Mount, Secret, Size, Time, Volume,
+};
 pub use error::Error;
 pub use host::{Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
 pub use shelf::Moved;

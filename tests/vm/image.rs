@@ -102,7 +102,7 @@ fn nothing_of_the_hosts_configuration_is_inside() {
     let script = r"
         grep -rils proxy /etc/apt /etc/environment /etc/pip.conf /etc/gitconfig
         grep -rhoE 'https?://[^/ ]+' /etc/apt/sources.list* | grep -v '\.debian\.org$'
-        grep -vE '^(#|$|nameserver 127\.)' /etc/resolv.conf
+        grep -vE '^(#|$|nameserver 198\.18\.0\.2$)' /etc/resolv.conf
         grep -vE '^(#|$|127\.|::1)' /etc/hosts
         find /usr/local/share/ca-certificates /etc/apt/auth.conf* /root/.ssh -type f
         ls /home";

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod exec;
+mod network;
 mod s3;
 mod sandbox;
 
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 pub use exec::ExecOptions;
+pub use network::RuleOptions;
 use s3::TravelOptions;
 pub use sandbox::{SandboxOptions, word};
 
@@ -101,6 +103,8 @@ pub enum Action {
         /// The volume's path in the guest, if there is more than one
         target: Option<PathBuf>,
     },
+    /// Print the network rules and ports of a sandbox, after replacing the rules with any that are given
+    Policy(crate::policy::PolicyOptions),
     /// List sandboxes
     Ls {
         /// Print only their ids

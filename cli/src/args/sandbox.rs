@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 use thawbox_sandbox::{Accel, Config, Lease, MemoryBackend, OnExpiry, Size, Time, Volume};
 
+use super::network::NetworkOptions;
 use super::s3::MountOptions;
 
 #[derive(Args)]
@@ -73,6 +74,8 @@ pub struct SandboxOptions {
     #[arg(long, value_name = "auto|kvm|emulated", value_parser = word::<Accel>)]
     accel: Option<Accel>,
     #[command(flatten)]
+    network: NetworkOptions,
+    #[command(flatten)]
     s3: MountOptions,
 }
 
@@ -99,11 +102,13 @@ impl SandboxOptions {
             allow_sensitive: _,
             config: _,
             s3: _,
+            network: _,
             no_sudo: _,
             cold: _,
         } = self;
         (flags.sudo, flags.cold) = (self.no_sudo.then_some(false), self.cold.then_some(true));
         flags.allow_sensitive = self.allow_sensitive.then_some(true);
+        self.network.apply(&mut flags)?;
         flags.s3 = self.s3.into_settings();
         Ok(flags.or(self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default()))
     }

@@ -19,9 +19,8 @@ use thawbox_protocol::message;
 
 use crate::accounts::Credentials;
 use crate::failure::Context;
+use crate::helpers;
 use crate::mounts::{create_mount_point, new_file_system, set_writable};
-use crate::reaper::Child;
-use crate::sys::spawn::Plan;
 use crate::threads::lock;
 
 pub struct Prefixes {
@@ -109,18 +108,8 @@ impl Prefixes {
         let orders: Orders =
             (prefix.name.clone(), owner.uid.as_raw(), owner.gid.as_raw(), stat.stx_dev_minor);
         message::send(&mut control, &orders)?;
-        let plan = Plan {
-            programs: &[c"/proc/self/exe".into()],
-            argv: &[server::NAME.into()],
-            env: &[],
-            folders: &[CString::new(format!("/proc/1/fd/{}", self.disk.as_raw_fd()))?],
-            stdio: [device.as_fd(), theirs.as_fd(), rustix::stdio::stderr()],
-            terminal: false,
-            credentials: None,
-            no_new_privileges: true,
-            cgroup: None,
-        };
-        Child::spawn(&plan).map_err(|(_, errno)| errno)?;
+        let folder = CString::new(format!("/proc/1/fd/{}", self.disk.as_raw_fd()))?;
+        helpers::start(server::NAME, device.as_fd(), theirs.as_fd(), folder)?;
         create_mount_point(target(prefix), false, owner)?;
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         mount::move_mount(&root, c"", CWD, target(prefix), flags)?;

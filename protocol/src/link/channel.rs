@@ -35,6 +35,11 @@ impl Channel {
         self.link.update(|state| state.poll_write(self.id, context.waker(), data))
     }
 
+    /// Ready once the peer has written its last, even if that is unread. It takes the place of the reader.
+    pub fn poll_finished(&self, context: &Context) -> Poll<()> {
+        self.link.update(|state| state.poll_finished(self.id, context.waker()))
+    }
+
     /// Ready once the peer has dropped its end, or the link has ended. It takes the place of the writer.
     pub fn poll_closed(&self, context: &Context) -> Poll<()> {
         self.link.update(|state| state.poll_closed(self.id, context.waker()))

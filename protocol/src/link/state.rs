@@ -127,6 +127,16 @@ impl State {
         Poll::Ready(Ok(length))
     }
 
+    pub(super) fn poll_finished(&mut self, id: u32, waker: &Waker) -> Poll<()> {
+        match self.channels.get_mut(&id) {
+            Some(channel) if !channel.peer_finished && !self.closed => {
+                channel.reader = Some(waker.clone());
+                Poll::Pending
+            }
+            _ => Poll::Ready(()),
+        }
+    }
+
     pub(super) fn poll_closed(&mut self, id: u32, waker: &Waker) -> Poll<()> {
         match self.channels.get_mut(&id) {
             Some(channel) if !channel.peer_closed && !self.closed => {

@@ -8,8 +8,7 @@ use thawbox_patch::{Base, write_patch};
 use thawbox_protocol::agent::Op;
 
 use super::Sandbox;
-use crate::control::{Answer, Call};
-use crate::{Config, Error, Patched, Volume};
+use crate::{Error, Patched, Volume};
 
 impl Sandbox {
     /// Writes a patch that `git apply` takes in the source of the copy-on-write volume at `target`, and that
@@ -36,10 +35,7 @@ impl Sandbox {
     }
 
     async fn cow_volume(&self, target: Option<&Path>) -> Result<Volume, Error> {
-        let Answer::Config(json) = self.route.call(Call::Config).await?.0 else {
-            return Err(Error::nonsense("supervisor"));
-        };
-        let mut volumes = Config::from_json(&json)?.volumes;
+        let mut volumes = self.config().await?.volumes;
         volumes.retain(|volume| volume.cow);
         let targets: Vec<_> = volumes.iter().map(|volume| volume.target.clone()).collect();
         volumes.retain(|volume| target.is_none_or(|target| target == volume.target));

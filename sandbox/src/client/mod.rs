@@ -4,6 +4,7 @@ mod command;
 mod diff;
 mod exit;
 mod files;
+mod network;
 mod process;
 mod route;
 

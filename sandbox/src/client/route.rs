@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use crate::Error;
 use crate::control::{Answer, Call, VERSION};
 use crate::state::Folder;
-use crate::supervisor::Supervisor;
+use crate::supervisor::{Notices, Supervisor};
 
 /// How long to wait for news of a sandbox's end, after a connection to it has broken.
 const NEWS_PATIENCE: Duration = Duration::from_secs(3);
@@ -43,7 +43,8 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub async fn watch(folder: Folder) -> io::Result<Self> {
+    /// `report` hears what the sandbox has been kept from reaching.
+    pub async fn watch(folder: Folder, report: Option<Reporter>) -> io::Result<Self> {
         let mut stream = folder.connect().await?;
         send(&mut stream, &(VERSION, Call::Watch)).await?;
         let Answer::Status { pid, lease } = receive(&mut stream).await? else {
@@ -51,10 +52,15 @@ impl Remote {
         };
         let (publish, ending) = watch::channel(None);
         let watcher = tokio::spawn(async move {
-            publish.send_replace(Some(match receive(&mut stream).await {
-                Ok(Answer::Ended(reason)) => reason,
-                _ => "its supervisor has ended".to_owned(),
-            }));
+            let notices = report.map(Notices::new);
+            let reason = loop {
+                match receive(&mut stream).await {
+                    Ok(Answer::Notice(notice)) => notices.iter().for_each(|notices| notices.show(&notice)),
+                    Ok(Answer::Ended(reason)) => break reason,
+                    _ => break "its supervisor has ended".to_owned(),
+                }
+            };
+            publish.send_replace(Some(reason));
         });
         Ok(Self { folder, pid, lease, ending, watcher: watcher.abort_handle() })
     }

@@ -23,7 +23,8 @@ impl Config {
         let parsed = parse(&bytes).map_err(|cause| format!("{}: {cause}", path.display()));
         let mut config = parsed.map_err(|message| Error::Invalid(printable(&message)))?;
         let sources = config.volumes.iter_mut().map(|volume| &mut volume.source);
-        for setting in [&mut config.kernel, &mut config.console].into_iter().flatten().chain(sources) {
+        let files = [&mut config.kernel, &mut config.console, &mut config.network.log].into_iter().flatten();
+        for setting in files.chain(sources).chain(&mut config.network.roots) {
             *setting = resolve(setting, path.parent().unwrap_or(Path::new("")));
         }
         Ok(config)

@@ -1,6 +1,7 @@
 //! What kind of sandbox to start.
 
 mod file;
+mod network;
 mod s3;
 mod units;
 mod volume;
@@ -9,6 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+pub use network::{Allow, Egress, Network, Port, Secret};
 pub use s3::{S3, S3Mount};
 pub(crate) use s3::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
@@ -51,6 +53,10 @@ pub struct Config {
     pub on_expiry: Option<OnExpiry>,
     /// The host's folders and files that the guest gets.
     pub volumes: Vec<Volume>,
+    /// What the guest may reach, and how it can be reached.
+    pub network: Network,
+    /// Variables of this process that the guest may send to certain hosts, without seeing them.
+    pub secrets: Vec<Secret>,
     /// The S3 store, and the prefixes of it that the guest gets.
     pub s3: S3,
     /// Whether a volume may expose the system's folders, the home folder, its keys or thawbox's own files.
@@ -103,6 +109,8 @@ impl Config {
         fallback.volumes.retain(|theirs| self.volumes.iter().all(|ours| ours.target != theirs.target));
         Self {
             volumes: [fallback.volumes, self.volumes].concat(),
+            network: self.network.or(fallback.network),
+            secrets: [fallback.secrets, self.secrets].concat(),
             s3: self.s3.or(fallback.s3),
             allow_sensitive: self.allow_sensitive.or(fallback.allow_sensitive),
             name: self.name.or(fallback.name),
@@ -153,6 +161,7 @@ impl Config {
         let volumes = Volume::check_all(&self.volumes)?;
         Ok(Self {
             kernel,
+            network: self.network.checked(&self.secrets)?,
             s3: self.s3.checked(&volumes)?,
             volumes,
             console: self.console.as_ref().map(absolute).transpose()?,

@@ -97,7 +97,8 @@ impl Host {
     /// Connects to a running sandbox, whichever process supervises it.
     pub async fn open(&self, id_or_name: &str) -> Result<Sandbox, Error> {
         let folder = self.registry().find(id_or_name)?;
-        let watched = timeout(STATUS_PATIENCE, Remote::watch(folder.clone())).await;
+        let watched =
+            timeout(STATUS_PATIENCE, Remote::watch(folder.clone(), Some(self.progress.clone()))).await;
         match watched.map_err(|_| Error::Unresponsive(folder.id.clone()))? {
             Ok(remote) => Ok(Sandbox::remote(folder.id, remote)),
             Err(_) if folder.is_paused() => Err(Error::Paused(folder.id)),
@@ -131,7 +132,7 @@ impl Host {
 /// `None` if the sandbox has gone meanwhile.
 async fn describe(folder: Folder) -> Option<SandboxInfo> {
     let Label { name, image, cpus, memory, disk, created } = folder.label();
-    let (state, remote) = match timeout(STATUS_PATIENCE, Remote::watch(folder.clone())).await {
+    let (state, remote) = match timeout(STATUS_PATIENCE, Remote::watch(folder.clone(), None)).await {
         Ok(Ok(remote)) => (State::Running, Some(remote)),
         Ok(Err(_)) if folder.is_paused() => (State::Paused, None),
         Ok(Err(_)) if folder.label().created.is_empty() => return None,

@@ -57,6 +57,7 @@ impl Host {
         let pin = library.pin().await?;
         let mut record = sandbox.save().await?;
         record.notes.config = Config { sudo: record.notes.config.sudo, ..Config::default() };
+        record.notes.network = (0, None);
         if is_public {
             (record.notes.s3_user, record.notes.s3_org) = (None, None);
         }
@@ -70,7 +71,7 @@ impl Host {
     }
 
     /// Starts `count` copies of a sandbox as it is now, each as [`Self::create`] would, with the original's
-    /// settings and no name. The original carries on. If one of them fails, none is left.
+    /// settings, but no name and no ports. The original carries on. If one of them fails, none is left.
     ///
     /// Unless they are to `share_writes`, the copies can only read the volumes and S3 mounts that the original can change.
     pub async fn fork(
@@ -87,6 +88,7 @@ impl Host {
             (volume.read_only, volume.quota) = (true, None);
         }
         record.notes.config.s3.mounts.iter_mut().for_each(|mount| mount.read_only |= !share_writes);
+        record.notes.config.network.ports.clear();
         let forks = self.start_forks(&record, count).await;
         self.unstage(&record.manifest).await;
         forks

@@ -126,7 +126,18 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
     if manifest.memory.len().max(manifest.disk.len()) > MAX_LAYERS {
         return Err(refuse(&format!("it has more than {MAX_LAYERS} layers")));
     }
-    let Notes { created, image, settings, size, config, commands, remove_after: _, s3_user, s3_org } = notes;
+    let Notes {
+        created,
+        image,
+        settings,
+        size,
+        config,
+        commands,
+        remove_after: _,
+        s3_user,
+        s3_org,
+        network: _,
+    } = notes;
     let notes = Notes {
         created: printable(&created),
         image: printable(&image),
@@ -137,6 +148,7 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
         remove_after: None,
         s3_user,
         s3_org,
+        network: (0, None),
     };
     Ok(Record { manifest, notes })
 }

@@ -45,6 +45,9 @@ pub struct Notes {
     /// The same for an organization.
     #[serde(default)]
     pub s3_org: Option<String>,
+    /// For a fork or a paused sandbox: the bytes that have crossed the network, and its authority's key.
+    #[serde(default)]
+    pub network: (u64, Option<String>),
 }
 
 impl Notes {

@@ -41,7 +41,11 @@ impl Supervisor {
                 (topic, Ok(guest)) => return self.relay(client, guest, topic).await,
                 (_, Err(error)) => Err(error),
             },
-            Call::Config => self.config.to_json().map(Answer::Config),
+            Call::Config => self.current_config().to_json().map(Answer::Config),
+            Call::SetEgress(json) => match serde_json::from_str(&json) {
+                Ok(egress) => self.set_egress(egress).await.map(|()| Answer::Done),
+                Err(cause) => Err(Error::System("read the rules", cause.into())),
+            },
             Call::Remove => {
                 let flushed = self.close("it was removed").await;
                 self.machine.monitor.stopped().await;
@@ -63,7 +67,11 @@ impl Supervisor {
             .await
     }
 
-    async fn request(&self, op: Op) -> Result<Channel, Error> {
+    async fn request(&self, mut op: Op) -> Result<Channel, Error> {
+        self.establish_trust().await?;
+        if let Op::Exec(exec) = &mut op {
+            self.add_network_variables(exec);
+        }
         Ok(self.machine.request(defaults::apply(&self.image.settings, op)?).await?)
     }
 
@@ -79,10 +87,20 @@ impl Supervisor {
     }
 
     async fn watch(&self, mut client: UnixStream) -> io::Result<()> {
+        let mut notices = self.wiring.notices.subscribe();
         send(&mut client, &Answer::Status { pid: std::process::id(), lease: self.lease.remaining() }).await?;
-        tokio::select! {
-            reason = self.ended() => send(&mut client, &Answer::Ended(reason)).await,
-            _ = client.read_u8() => Ok(()),
+        loop {
+            tokio::select! {
+                biased;
+                notice = notices.recv() => {
+                    // A client that is slow to read misses some.
+                    if let Ok(notice) = notice {
+                        send(&mut client, &Answer::Notice(notice)).await?;
+                    }
+                }
+                reason = self.ended() => return send(&mut client, &Answer::Ended(reason)).await,
+                _ = client.read_u8() => return Ok(()),
+            }
         }
     }
 }

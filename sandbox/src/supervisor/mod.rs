@@ -5,6 +5,7 @@ mod defaults;
 pub mod detached;
 mod expiry;
 mod lease;
+mod network;
 mod objects;
 mod relay;
 mod saving;
@@ -16,6 +17,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use lease::Lease;
+pub use network::Notices;
+use network::Wiring;
 pub use start::{Origin, Start, start};
 use thawbox_machine::{Machine, Template};
 use thawbox_rootfs::Settings;
@@ -44,6 +47,7 @@ pub struct Supervisor {
     library: Library,
     machine: Machine,
     pub gateway: Option<Arc<Gateway>>,
+    wiring: Wiring,
     /// Gone once the sandbox has ended.
     entry: Mutex<Option<Entry>>,
     lease: Lease,
@@ -60,7 +64,7 @@ pub struct Supervisor {
 impl Supervisor {
     fn spawn(
         host: &Host,
-        config: Config,
+        (config, wiring): (Config, Wiring),
         image: Image,
         entry: Entry,
         machine: Machine,
@@ -78,6 +82,7 @@ impl Supervisor {
             library: host.library(),
             machine,
             gateway,
+            wiring,
             entry: Mutex::new(Some(entry)),
             lease: Lease::new(length, extension),
             commands: Mutex::default(),
@@ -93,7 +98,7 @@ impl Supervisor {
         tokio::select! {
             never = self.accept(listener) => match never {},
             never = self.enforce_lease() => match never {},
-            never = self.serve_objects() => match never {},
+            never = self.serve_connections() => match never {},
             cause = self.machine.monitor.stopped() => {
                 if let Some(template) = template.filter(|_| cause.is_bad_snapshot()) {
                     template.discard();
@@ -142,6 +147,11 @@ impl Supervisor {
     fn inherit(self: &Arc<Self>, notes: Notes) {
         self.commands().extend(notes.commands);
         notes.remove_after.into_iter().for_each(|pid| self.remove_after(pid));
+    }
+
+    /// With the network's settings as they are now.
+    fn current_config(&self) -> Config {
+        Config { network: self.wiring.settings().clone(), ..self.config.clone() }
     }
 
     fn commands(&self) -> MutexGuard<'_, BTreeSet<u32>> {

@@ -1,13 +1,12 @@
 //! A sandbox's S3 mounts: its connections to the gateway, and the uploads that must come before its end.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use thawbox_machine::{Reporter, unblock};
 use thawbox_protocol::agent::Op;
-use thawbox_protocol::objects::PORT;
+use thawbox_protocol::link::Channel;
 use thawbox_s3::{Gateway, Role};
 
 use super::Supervisor;
@@ -29,17 +28,13 @@ pub(super) fn gateway(store: &S3, id: &str, report: Reporter) -> Result<Option<A
 }
 
 impl Supervisor {
-    pub(super) async fn serve_objects(&self) -> Infallible {
-        let seats = Arc::new(());
-        while let Some((port, channel)) = self.machine.monitor.accept().await {
-            let has_room = Arc::strong_count(&seats) <= CONNECTIONS_PER_MOUNT * self.config.s3.mounts.len();
-            if let Some(gateway) = self.gateway.clone().filter(|_| port == PORT && has_room) {
-                let seat = seats.clone();
-                // Either failure closes the connection, and the guest's call then fails.
-                let _ = thread::Builder::new().spawn(move || drop((gateway.serve(&channel, &channel), seat)));
-            }
+    /// Each connection holds one of the `seats`.
+    pub(super) fn serve_objects(&self, channel: Channel, seats: &Arc<()>) {
+        let has_room = Arc::strong_count(seats) <= CONNECTIONS_PER_MOUNT * self.config.s3.mounts.len();
+        if let Some((gateway, seat)) = self.gateway.clone().zip(has_room.then(|| seats.clone())) {
+            // Either failure closes the connection, and the guest's call then fails.
+            let _ = thread::Builder::new().spawn(move || drop((gateway.serve(&channel, &channel), seat)));
         }
-        std::future::pending().await
     }
 
     /// Uploads what has been written to files that are still open.

@@ -11,7 +11,7 @@ use thawbox_rootfs::Settings;
 use thawbox_snapshot::Shape;
 use thawbox_store::IoContext;
 
-use super::{Image, Supervisor};
+use super::{Image, Supervisor, Wiring};
 use crate::config::DEFAULT_IMAGE;
 use crate::shelf::Shelf;
 use crate::state::{self, Entry, Label, Notes, Record};
@@ -47,6 +47,7 @@ pub enum Origin {
 struct Launch<'a> {
     host: &'a Host,
     config: Config,
+    wiring: Wiring,
     platform: Platform,
     entry: Entry,
     label: Label,
@@ -149,7 +150,8 @@ impl<'a> Launch<'a> {
         let accel = host.choose_accel(config.accel)?;
         // A fork or a resumed sandbox needs the CPU that this one has.
         config.accel = Some(accel);
-        Ok(Self { host, platform: host.platform(accel)?, config, entry, label, program, began })
+        let wiring = Wiring::new(&config, &entry.folder.id, host.progress.clone())?;
+        Ok(Self { host, platform: host.platform(accel)?, config, wiring, entry, label, program, began })
     }
 
     fn identity(&self, image: &Settings) -> Identity {
@@ -228,6 +230,7 @@ impl<'a> Launch<'a> {
     }
 
     async fn thaw(&self, snapshot: &Snapshot, record: &Record) -> Result<Started, Error> {
+        self.wiring.gate.inherit(record.notes.network.0, record.notes.network.1.as_deref())?;
         self.entry.set_base(record)?;
         let asked = Instant::now();
         let settings = record.notes.settings.clone();
@@ -256,10 +259,10 @@ impl<'a> Launch<'a> {
             prepare: asked - self.began,
             machine: asked.elapsed(),
         };
-        let Self { host, config, label, entry, .. } = self;
+        let Self { host, config, wiring, label, entry, .. } = self;
         let supervisor = Supervisor::spawn(
             host,
-            config,
+            (config, wiring),
             Image { name: label.image, settings },
             entry,
             machine,

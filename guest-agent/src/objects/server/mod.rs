@@ -13,14 +13,12 @@ mod upload;
 
 use std::collections::HashMap;
 use std::ffi::CStr;
+use std::fs;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
-use std::{env, fs};
 
 use client::Client;
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
@@ -52,18 +50,8 @@ struct Server {
     next_listing: AtomicU64,
 }
 
-/// Whether this process was started as a file server, by a process 1 that runs the same program.
-pub fn is_called_for() -> bool {
-    let program =
-        |pid: &str| fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()));
-    env::args_os().next().is_some_and(|name| name.as_bytes() == NAME.to_bytes())
-        && program("1").is_some_and(|first| Some(first) == program("self"))
-}
-
 /// Returns once the mount is gone.
 pub fn run() -> io::Result<()> {
-    fs::write("/proc/self/oom_score_adj", "-1000")?;
-    rustix::thread::set_name(NAME)?;
     let mut control = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     let (name, uid, gid, minor): Orders = message::receive(&mut control)?;
     let server = Arc::new(Server {

@@ -1,0 +1,32 @@
+//! A sandbox's way out. The guest names a host and a port; the [`Gate`] checks the [`Policy`], resolves the name,
+//! connects, and watches what is said first. Nothing that the guest sends is trusted.
+
+mod dial;
+mod error;
+mod event;
+mod gate;
+mod guest;
+mod host;
+mod http;
+mod meter;
+mod opening;
+mod policy;
+mod rule;
+mod secret;
+mod tls;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use dial::Proxy;
+pub use error::Error;
+pub use event::{Event, Kind, Sink};
+pub use gate::{Gate, Settings};
+pub use guest::Guest;
+pub use meter::Limits;
+pub use policy::Policy;
+pub use rule::Rule;
+pub use secret::{Secret, placeholder};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

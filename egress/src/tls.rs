@@ -1,0 +1,141 @@
+//! Ends the guest's TLS under the sandbox's own authority, and speaks TLS to the server in its place.
+
+use std::io;
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
+};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
+use tokio_rustls::rustls::{
+    ClientConfig, ConfigBuilder, ConfigSide, RootCertStore, ServerConfig, WantsVerifier, WantsVersions,
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use crate::Error;
+use crate::host::Host;
+
+const PROTOCOL: &[u8] = b"http/1.1";
+
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    /// In PEM, as is the key.
+    pub certificate: String,
+    pub key: String,
+}
+
+/// What servers' certificates are checked against: this machine's roots, which are read at the first use, and more.
+pub struct Trust {
+    extra: RootCertStore,
+    connector: OnceLock<TlsConnector>,
+}
+
+impl Authority {
+    /// With the `key` of an earlier one, it issues certificates that hold for those who trust that.
+    pub fn new(key: Option<&str>) -> Result<Self, Error> {
+        let key = key.map_or_else(KeyPair::generate, KeyPair::from_pem)?;
+        let mut subject = named("thawbox sandbox authority", CertificateParams::default());
+        subject.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        subject.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let certificate = subject.self_signed(&key)?.pem();
+        Ok(Self { certificate, key: key.serialize_pem(), issuer: Issuer::new(subject, key) })
+    }
+
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        host: &Host,
+        guest: S,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + use<S>> {
+        let (certificate, key) = self.issue(host).map_err(io::Error::other)?;
+        let config = with_defaults(ServerConfig::builder_with_provider)
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate], key.into());
+        let mut config = config.map_err(io::Error::other)?;
+        (config.alpn_protocols, config.send_tls13_tickets) = (vec![PROTOCOL.into()], 0);
+        TlsAcceptor::from(Arc::new(config)).accept(guest).await.map(forgiving)
+    }
+
+    fn issue(
+        &self,
+        host: &Host,
+    ) -> Result<(CertificateDer<'static>, PrivatePkcs8KeyDer<'static>), rcgen::Error> {
+        let mut subject = named("thawbox inspection", CertificateParams::new([host.to_string()])?);
+        subject.use_authority_key_identifier_extension = true;
+        subject.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate()?;
+        Ok((subject.signed_by(&key, &self.issuer)?.into(), key.serialize_der().into()))
+    }
+}
+
+impl Trust {
+    pub fn new(files: &[PathBuf]) -> Result<Self, Error> {
+        let mut extra = RootCertStore::empty();
+        for file in files {
+            let refuse = |problem: &dyn ToString| Error::Roots(file.clone(), problem.to_string());
+            let roots = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+            if extra.add_parsable_certificates(roots.map_err(|error| refuse(&error))?).0 == 0 {
+                return Err(refuse(&"it has none in PEM"));
+            }
+        }
+        Ok(Self { extra, connector: OnceLock::new() })
+    }
+
+    pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        host: &Host,
+        server: S,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + use<S>> {
+        let connector = self.connector.get_or_init(|| {
+            let mut roots = self.extra.clone();
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            let mut config = with_defaults(ClientConfig::builder_with_provider)
+                .with_root_certificates(roots)
+                .with_no_client_auth();
+            config.alpn_protocols = vec![PROTOCOL.into()];
+            Arc::new(config).into()
+        });
+        let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
+        connector.connect(name, server).await.map(forgiving)
+    }
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is what the other clients use")]
+fn with_defaults<S: ConfigSide>(
+    builder: fn(Arc<CryptoProvider>) -> ConfigBuilder<S, WantsVersions>,
+) -> ConfigBuilder<S, WantsVerifier> {
+    builder(ring::default_provider().into()).with_safe_default_protocol_versions().expect("ring has them all")
+}
+
+fn named(name: &str, mut subject: CertificateParams) -> CertificateParams {
+    subject.distinguished_name = DistinguishedName::new();
+    subject.distinguished_name.push(DnType::CommonName, name);
+    subject
+}
+
+/// Many peers hang up without TLS's farewell. HTTP's own framing tells whether anything is missing.
+fn forgiving<S: AsyncRead + AsyncWrite>(stream: S) -> impl AsyncRead + AsyncWrite + Unpin {
+    let (reader, writer) = tokio::io::split(stream);
+    tokio::io::join(Forgiving(reader), writer)
+}
+
+struct Forgiving<R>(R);
+
+impl<R: AsyncRead + Unpin> AsyncRead for Forgiving<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        match ready!(Pin::new(&mut self.0).poll_read(context, buffer)) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
+            read => Poll::Ready(read),
+        }
+    }
+}

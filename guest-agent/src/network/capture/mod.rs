@@ -1,0 +1,151 @@
+//! The helper that reads the tunnel. Its stdin is that.
+//!
+//! A connection's first packet is held until the host has connected, so a refusal reaches `connect` itself. The
+//! connection's packets are then readdressed to a listener here, and the kernel's own TCP does the rest.
+
+mod dns;
+mod flows;
+mod packets;
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use dns::Names;
+use flows::{Flows, Step};
+use packets::{Content, Packet};
+use thawbox_protocol::message;
+use thawbox_protocol::network::{PORT, Reply, Request};
+
+use super::{OWN, PEER, relay};
+use crate::sys::{interfaces, memory, vsock};
+use crate::threads::{self, lock};
+
+pub const NAME: &CStr = c"thawbox-net";
+const DNS_PORT: u16 = 53;
+const BACKLOG: i32 = 4096;
+
+struct Capture {
+    tunnel: File,
+    listener_port: u16,
+    flows: Mutex<Flows>,
+    names: Mutex<Names>,
+}
+
+pub fn run() -> io::Result<()> {
+    memory::tune_allocator();
+    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0))?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    let (tunnel, listener_port) =
+        (io::stdin().as_fd().try_clone_to_owned()?.into(), listener.local_addr()?.port());
+    let capture =
+        Arc::new(Capture { tunnel, listener_port, flows: Mutex::default(), names: Mutex::default() });
+    let acceptor = capture.clone();
+    threads::start(move || acceptor.accept(&listener))?;
+    let mut buffer = vec![0; interfaces::MTU];
+    loop {
+        let length = (&capture.tunnel).read(&mut buffer)?;
+        capture.handle(&mut buffer[..length]);
+    }
+}
+
+impl Capture {
+    fn handle(self: &Arc<Self>, bytes: &mut [u8]) {
+        let Some(packet) = Packet::parse(bytes) else { return };
+        match packet.content {
+            Content::Tcp { .. }
+                if packet.to.ip() == of_family(PEER, packet.to)
+                    && packet.from.port() == self.listener_port =>
+            {
+                let ends = lock(&self.flows).ends(packet.to.port());
+                if let Some((client, server)) =
+                    ends.filter(|(client, _)| client.is_ipv4() == packet.to.is_ipv4())
+                {
+                    self.send(packet.readdress(bytes, server, client));
+                }
+            }
+            Content::Tcp { opening, is_reset, .. } => {
+                let step = lock(&self.flows).step((packet.from, packet.to), opening);
+                match step {
+                    Step::Pass(number) if is_reset => {
+                        lock(&self.flows).abandon(number);
+                        self.divert(&packet, bytes, number);
+                    }
+                    Step::Pass(number) => self.divert(&packet, bytes, number),
+                    Step::Ask(number) => self.ask(packet, bytes.to_vec(), number),
+                    Step::Wait => {}
+                    Step::Refuse => self.send(&packet.refusal(bytes)),
+                }
+            }
+            Content::Udp if packet.to == SocketAddr::from((PEER.0, DNS_PORT)) => {
+                let (capture, query) = (self.clone(), packet.payload(bytes).to_vec());
+                // Without a thread, the query is asked again.
+                let _ = threads::start(move || {
+                    let answer = dns::answer(&query, &capture.names, |name| {
+                        call(&Request::Lookup(name.into())).is_some()
+                    });
+                    answer.into_iter().for_each(|answer| capture.send(&packet.datagram(&answer)));
+                });
+            }
+            Content::Udp | Content::Echo => self.send(&packet.refusal(bytes)),
+        }
+    }
+
+    fn ask(self: &Arc<Self>, packet: Packet, mut bytes: Vec<u8>, number: u16) {
+        let capture = self.clone();
+        let asked = threads::start(move || {
+            let name = lock(&capture.names).name_of(packet.to.ip());
+            let host =
+                call(&Request::Connect(name.unwrap_or_else(|| packet.to.ip().to_string()), packet.to.port()));
+            let is_granted = host.is_some();
+            lock(&capture.flows).settle(number, host);
+            if is_granted {
+                capture.divert(&packet, &mut bytes, number)
+            } else {
+                capture.send(&packet.refusal(&bytes))
+            }
+        });
+        if asked.is_err() {
+            lock(&self.flows).settle(number, None);
+        }
+    }
+
+    fn divert(&self, packet: &Packet, bytes: &mut [u8], number: u16) {
+        let (from, to) =
+            ((of_family(PEER, packet.to), number), (of_family(OWN, packet.to), self.listener_port));
+        self.send(packet.readdress(bytes, from.into(), to.into()));
+    }
+
+    fn accept(self: Arc<Self>, listener: &TcpListener) {
+        for client in listener.incoming().flatten() {
+            let is_diverted =
+                |from: &SocketAddr| [IpAddr::from(PEER.0), PEER.1.into()].contains(&from.ip().to_canonical());
+            let Some(number) = client.peer_addr().ok().filter(is_diverted).map(|from| from.port()) else {
+                continue;
+            };
+            if let Some((host, hold)) = lock(&self.flows).claim(number) {
+                // Without a thread, both ends are closed.
+                let _ = threads::start(move || drop((relay::join(client, host), hold)));
+            }
+        }
+    }
+
+    fn send(&self, packet: &[u8]) {
+        // As on any network, a packet may be lost.
+        let _ = (&self.tunnel).write(packet);
+    }
+}
+
+/// The connection on which the host has granted `request`, if it has.
+fn call(request: &Request) -> Option<OwnedFd> {
+    let mut host = File::from(vsock::connect_to_host(PORT).ok()?);
+    message::send(&mut host, request).ok()?;
+    (message::receive::<Reply>(&mut host).ok()? == Reply::Granted).then(|| host.into())
+}
+
+fn of_family(addresses: (std::net::Ipv4Addr, Ipv6Addr), like: SocketAddr) -> IpAddr {
+    if like.is_ipv4() { addresses.0.into() } else { addresses.1.into() }
+}

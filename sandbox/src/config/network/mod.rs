@@ -1,0 +1,109 @@
+//! What a sandbox may reach, and how it can be reached.
+
+mod port;
+mod rules;
+mod secret;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::{self, PathBuf};
+
+pub use port::Port;
+pub use rules::{Allow, Egress};
+pub use secret::Secret;
+use serde::{Deserialize, Serialize};
+use thawbox_egress::{Limits, Policy, Rule, Settings, Sink};
+use thawbox_store::IoContext;
+
+use super::Size;
+use crate::Error;
+
+/// A monitor has 1,024 vsock connections in all, and a process often as many descriptors.
+const MAX_CONNECTIONS: usize = 768;
+
+/// By default a sandbox reaches nothing, and nothing reaches it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Network {
+    /// What it may reach.
+    pub egress: Egress,
+    /// Names with addresses of your choosing, which need not be public. They still have to be allowed.
+    pub hosts: BTreeMap<String, IpAddr>,
+    /// The host's ports that lead to the guest's.
+    pub ports: Vec<Port>,
+    /// `http://[USER:PASSWORD@]HOST:PORT` of a proxy to go through. It is trusted to resolve names.
+    pub proxy: Option<String>,
+    /// PEM files of certificates that inspected servers may have as their root, beside this machine's.
+    pub roots: Vec<PathBuf>,
+    /// A file to append events to, as JSON Lines.
+    pub log: Option<PathBuf>,
+    /// The most bytes a second, both ways together.
+    pub max_bandwidth: Option<Size>,
+    /// The most bytes in all.
+    pub max_bytes: Option<Size>,
+    /// The most connections out at once.
+    pub max_connections: Option<usize>,
+}
+
+impl Network {
+    /// As [`super::Config::or`]. Lists are joined.
+    pub(super) fn or(self, fallback: Self) -> Self {
+        Self {
+            egress: fallback.egress.and(self.egress),
+            hosts: fallback.hosts.into_iter().chain(self.hosts).collect(),
+            ports: [fallback.ports, self.ports].concat(),
+            proxy: self.proxy.or(fallback.proxy),
+            roots: [fallback.roots, self.roots].concat(),
+            log: self.log.or(fallback.log),
+            max_bandwidth: self.max_bandwidth.or(fallback.max_bandwidth),
+            max_bytes: self.max_bytes.or(fallback.max_bytes),
+            max_connections: self.max_connections.or(fallback.max_connections),
+        }
+    }
+
+    pub(super) fn checked(&self, secrets: &[Secret]) -> Result<Self, Error> {
+        self.policy(secrets)?;
+        if self.max_connections > Some(MAX_CONNECTIONS) {
+            return Err(Error::Invalid(format!("max_connections can be at most {MAX_CONNECTIONS}")));
+        }
+        if self.max_bandwidth == Some(Size(0)) {
+            return Err(Error::Invalid("a max_bandwidth of 0 would let nothing through".into()));
+        }
+        let absolute = |path: &PathBuf| path::absolute(path).doing("locate", path);
+        let roots = self.roots.iter().map(absolute).collect::<Result<_, _>>()?;
+        Ok(Self { roots, log: self.log.as_ref().map(absolute).transpose()?, ..self.clone() })
+    }
+
+    /// A secret's destinations are allowed and inspected.
+    pub(crate) fn policy(&self, secrets: &[Secret]) -> Result<Policy, Error> {
+        let mut policy = Policy::default();
+        for Allow { host, inspect } in &self.egress.allow {
+            policy.allow(Rule::allowing(host)?, *inspect);
+        }
+        for secret in secrets {
+            secret.destinations()?.into_iter().for_each(|rule| policy.allow(rule, true));
+        }
+        for rule in &self.egress.deny {
+            policy.deny(Rule::denying(rule)?);
+        }
+        self.hosts.iter().try_for_each(|(name, address)| policy.add_host(name, *address))?;
+        Ok(policy)
+    }
+
+    /// It takes the secrets' values from this process's environment.
+    pub(crate) fn settings(&self, secrets: &[Secret], sink: Sink) -> Result<Settings, Error> {
+        Ok(Settings {
+            policy: self.policy(secrets)?,
+            secrets: secrets.iter().map(Secret::read).collect::<Result<_, _>>()?,
+            limits: Limits {
+                bandwidth: self.max_bandwidth.map(|size| size.0),
+                total: self.max_bytes.map(|size| size.0),
+                connections: self.max_connections.unwrap_or(MAX_CONNECTIONS),
+            },
+            proxy: self.proxy.as_deref().map(str::parse).transpose()?,
+            roots: self.roots.clone(),
+            sink,
+        })
+    }
+}
