@@ -7,6 +7,7 @@ mod process;
 mod proxy;
 pub mod s3;
 mod sandbox;
+pub mod servers;
 pub mod store;
 
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ pub use process::Process;
 pub use proxy::{Fault, Proxy};
 pub use s3::Minio;
 pub use sandbox::Sandbox;
+pub use servers::Servers;
 
 pub const MIB: u64 = 1 << 20;
 

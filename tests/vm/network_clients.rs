@@ -1,0 +1,137 @@
+//! Real clients in a guest, with no proxy settings, and servers in it.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+
+use serde_json::Value;
+
+use crate::harness::{Host, MIB, Servers, assert_same, eventually, noise};
+
+#[test]
+fn pip_and_curl_reach_what_is_allowed_and_each_request_is_logged() {
+    let host = Host::new();
+    let Servers { http, https, .. } = &Servers::start(&host);
+    host.write("site/large", noise("large", 3 * MIB));
+    let vm = host
+        .create(&format!("{} --allow API.test.:{http} --allow *.test:{https} -v site:/site", Servers::HOSTS));
+    let wheel = "
+import os, zipfile
+os.makedirs('/site/simple/tiny')
+with zipfile.ZipFile('/site/simple/tiny/tiny-1-py3-none-any.whl', 'w') as wheel:
+    wheel.writestr('tiny.py', 'print(42)')
+    wheel.writestr('tiny-1.dist-info/METADATA', 'Metadata-Version: 2.1\\nName: tiny\\nVersion: 1\\n')
+    wheel.writestr('tiny-1.dist-info/WHEEL', 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n')
+    wheel.writestr('tiny-1.dist-info/RECORD', '')
+";
+    vm.exec("").python(wheel).succeeds();
+    let pip = format!(
+        "pip install -q --disable-pip-version-check --cert /site/root.pem -i https://api.test:{https}/simple"
+    );
+    assert_eq!(vm.sh(&format!("{pip} tiny && python3 -m tiny")), "42\n");
+
+    let script = format!(
+        "set -e; curl -fsS -o copy 'http://api.test:{http}/large?token=x'; cmp copy /site/large
+        test $(curl -fsS --data-binary @copy http://api.test:{http}/digest) = $(sha256sum <copy | cut -c-64)"
+    );
+    vm.sh(&script);
+    eventually("both requests are logged", || Servers::events(&host, "request").len() == 2);
+    let fields = ["method", "path", "status", "sent", "received", "host", "allowed"];
+    let summary = |event: &Value| fields.map(|field| event[field].to_string()).join(" ");
+    assert_eq!(
+        Servers::events(&host, "request").iter().map(summary).collect::<Vec<_>>(),
+        [
+            r#""GET" "/large" 200 0 3145728 "api.test" true"#,
+            r#""POST" "/digest" 200 3145728 64 "api.test" true"#
+        ]
+    );
+}
+
+#[test]
+fn raw_connections_half_close_switch_protocols_and_come_by_the_hundred() {
+    let host = Host::new();
+    let Servers { http, raw, .. } = &Servers::start(&host);
+    let program = format!(
+        "
+import os, socket
+def finish(connection, data):
+    connection.sendall(data)
+    connection.shutdown(socket.SHUT_WR)
+    return connection.makefile('rb').read()
+
+large = b'\\0' + os.urandom(2 << 20)
+assert finish(socket.create_connection(('api.test', {raw})), large) == b'hello\\n' + large
+address = socket.gethostbyname('api.test'), {raw}
+many = [socket.create_connection(address) for _ in range(500)]
+assert all(connection.recv(6) == b'hello\\n' for connection in many)
+assert all(finish(connection, b'%d' % n) == b'%d' % n for n, connection in enumerate(many))
+
+ask = lambda path: finish(socket.create_connection(('api.test', {http})), b'GET %s HTTP/1.1\\r\\n\\r\\n' % path)
+assert ask(b'/digest').startswith(b'HTTP/1.1 200')
+# This server waits until it hears that the client has finished, and then hangs up.
+assert ask(b'/silent') == b''
+
+web = socket.create_connection(('api.test', {http}))
+web.sendall(b'GET /socket HTTP/1.1\\r\\nHost: api.test\\r\\nConnection: Upgrade\\r\\nUpgrade: websocket\\r\\n\\r\\n')
+answer = web.makefile('rb')
+head = b''.join(iter(answer.readline, b'\\r\\n'))
+assert b' 101 ' in head and b'Connection: Upgrade' in head, head
+web.sendall(b'frame\\n')
+print(answer.read())
+"
+    );
+    let run = format!("run {} --allow api.test:{http} --allow 127.0.0.0/8:{raw}", Servers::HOSTS);
+    assert_eq!(host.call(&run).python(&program).succeeds(), "b'FRAME\\n'\n");
+    let connections = Servers::events(&host, "connection");
+    assert_eq!(connections.len(), 504);
+    assert!(connections.iter().any(|event| event["sent"] == 2 * MIB + 1 && event["received"] == 2 * MIB + 7));
+}
+
+#[test]
+fn an_upstream_proxy_is_given_the_name_and_only_for_what_is_allowed() {
+    let host = Host::new();
+    let Servers { http, .. } = &Servers::start(&host);
+    host.write("site/page", "through\n");
+    let run = format!(
+        "run --proxy http://me:p%40ss@127.0.0.1:{http} --allow far.invalid:{http} --allow [2606:4700::1]:{http}"
+    );
+    let script = format!(
+        "for host in far.invalid [2606:4700::1] denied.invalid; do curl -sg http://$host:{http}/page; done"
+    );
+    assert_eq!(host.call(&run).sh(&script).exits(6).text(), "through\nthrough\n");
+    let tunnel = |target| format!("{target}:{http} Basic bWU6cEBzcw==\n/page None\n");
+    assert_eq!(host.read("site/seen"), tunnel("far.invalid") + &tunnel("[2606:4700::1]"));
+}
+
+#[test]
+fn two_sandboxes_serve_on_one_port_and_keep_their_own_ports_of_the_host() {
+    let host = Host::new();
+    let server = "
+import socket
+server = socket.create_server(('127.0.0.1', 3000))
+while True:
+    with server.accept()[0] as client:
+        client.sendall(socket.gethostname().encode() + client.makefile('rb').read())
+";
+    let visit = |address: &str, data: &[u8]| {
+        let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
+        // Until the server listens, the connection is closed.
+        let _ = stream.write_all(data).and_then(|()| stream.shutdown(Shutdown::Write));
+        let _ = stream.read_to_end(&mut answer);
+        answer
+    };
+    let sandboxes = [(); 2].map(|()| {
+        let vm = host.create("-p 0:3000");
+        vm.exec("-d").python(server).succeeds();
+        let policy: Value = serde_json::from_str(&vm.call("policy ID").succeeds()).unwrap();
+        (policy["ports"][0].as_str().unwrap().strip_suffix(":3000").unwrap().to_owned(), vm)
+    });
+    for (address, vm) in &sandboxes {
+        assert!(address.starts_with("127.0.0.1:"), "{address}");
+        eventually("the server answers", || visit(address, b"") == vm.id.as_bytes());
+    }
+    let ((address, vm), large) = (&sandboxes[0], noise("large", 2 * MIB));
+    assert_same(&visit(address, &large), &[vm.id.as_bytes(), &large].concat());
+    host.call(&format!("run -p {address}:80 true")).fails("cannot listen");
+    let fork = host.sandbox(vm.call("fork ID").succeeds().trim_end());
+    assert!(fork.call("policy ID").succeeds().contains("\"ports\": []"));
+}
