@@ -1,7 +1,7 @@
 //! `thawbox bench`: times starts, saves, transfers and mounts, beside Firecracker, QEMU and rclone if given.
 //!
 //! Everything runs where monitors run. So under emulation the benchmark moves itself into the emulated host,
-//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3.
+//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3 and the network.
 
 mod emulated;
 mod firecracker;
@@ -70,15 +70,23 @@ pub async fn run(host: &Host, mut plan: Plan) -> Result<Report, Error> {
     let accel = host.choose_accel(plan.config.accel)?;
     plan.config.accel = Some(accel);
     let mut rows = Vec::new();
-    if plan.scenarios.iter().any(|scenario| ![Scenario::Native, Scenario::S3].contains(scenario)) {
+    if plan
+        .scenarios
+        .iter()
+        .any(|scenario| ![Scenario::Native, Scenario::Network, Scenario::S3].contains(scenario))
+    {
         let mut plan = plan.clone();
-        plan.config.s3 = thawbox_sandbox::S3::default();
+        (plan.config.s3, plan.config.secrets) = Default::default();
+        plan.config.network.ports.clear();
         rows = match accel {
             Accel::Emulated => emulated::run_there(host, &plan).await?,
             _ => scenarios::with_guests(host, &plan).await?,
         };
     }
     let mut omissions = Vec::new();
+    if plan.scenarios.contains(&Scenario::Network) {
+        rows.extend(scenarios::network::measure(host, &plan).await?);
+    }
     if plan.scenarios.contains(&Scenario::S3) {
         match plan.config.s3.bucket {
             Some(_) => rows.extend(scenarios::s3::measure(host, &plan).await?),

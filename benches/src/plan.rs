@@ -73,13 +73,15 @@ pub enum Scenario {
     Shares,
     /// The same on an S3 mount, and a listing.
     S3,
+    /// Throughput and connection latency to a server on loopback.
+    Network,
     /// The monitor's own share of a restore, on this machine's `/dev/kvm`.
     Native,
 }
 
 impl Scenario {
     /// Every scenario.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::Warm,
         Self::File,
         Self::Cold,
@@ -94,6 +96,7 @@ impl Scenario {
         Self::Memory,
         Self::Shares,
         Self::S3,
+        Self::Network,
         Self::Native,
     ];
 

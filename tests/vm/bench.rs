@@ -59,6 +59,14 @@ fn an_s3_mount_has_five_rates_with_their_requests_and_is_left_empty() {
 }
 
 #[test]
+fn the_network_has_two_rates_and_a_latency() {
+    let line = format!("bench {SMALL} --scenario network --runs 1 --json");
+    let report: Value = serde_json::from_str(&Host::new().call(&line).succeeds()).unwrap();
+    let measured = report["results"].as_array().unwrap().iter().filter(|row| row["p50"].as_f64() > Some(0.0));
+    assert_eq!(measured.map(|row| &row["unit"]).collect::<Vec<_>>(), ["MiB/s", "MiB/s", "ms"]);
+}
+
+#[test]
 fn a_benchmark_refuses_settings_that_it_cannot_keep_to() {
     let host = Host::new();
     host.call("bench --name one").fails("name");
