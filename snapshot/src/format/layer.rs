@@ -143,6 +143,11 @@ impl Index {
         if self.digests().get(number as usize) != Some(&Digest::of(chunk).0) {
             return Err(Error::damaged(what, "a page does not match its checksum"));
         }
+        // Whoever made the index may have taken the digest of too few bytes.
+        let span = self.span(number..number + 1);
+        if chunk.len() as u64 != span.end - span.start {
+            return Err(Error::damaged(what, "its size does not match its index"));
+        }
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use thawbox_store::{Blobs, Digest};
 
-use crate::{Error, Kind, Layer, LayerWriter, Manifest, PAGE, Shape, Stack, WorkingSet};
+use crate::{Error, Kind, Layer, LayerWriter, Manifest, PAGE, Pages, Shape, Stack, Supplier, WorkingSet};
 
 const PAGES: u64 = 64;
 
@@ -67,6 +67,31 @@ fn damage_anywhere_in_a_layer_is_found() {
         assert!(read_all(&paths).unwrap_err().is_bad_snapshot());
         assert!(Layer::open_checked(&blobs, &digest).unwrap_err().is_bad_snapshot());
     }
+}
+
+#[test]
+fn a_supplied_chunk_that_matches_its_digest_must_still_have_all_its_pages() {
+    struct Short(Vec<u8>);
+
+    impl Supplier for Short {
+        fn index(&self) -> Result<Vec<u8>, Error> {
+            Ok(self.0.clone())
+        }
+
+        fn chunk(&self, _: u64) -> Result<Vec<u8>, Error> {
+            Ok(vec![1; PAGE])
+        }
+
+        fn expect(&self, _: &Pages) -> Result<(), Error> {
+            Ok(())
+        }
+    }
+
+    let index = (Pages::from_iter(Some(0..2)), Pages::default(), Digest::of(&[1; PAGE]).0.to_vec());
+    let envelope = Kind { name: "layer", magic: *b"THAWLAYR", version: 1 }.wrap(&index);
+    let layer = Layer::Supplied(Digest(*envelope.last_chunk().unwrap()), Box::new(Short(envelope)));
+    let error = Stack::of(vec![layer]).read(1, &mut [0; PAGE]).unwrap_err();
+    assert!(error.to_string().ends_with("its size does not match its index"), "{error}");
 }
 
 #[test]
