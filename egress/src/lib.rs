@@ -4,6 +4,8 @@
 mod dial;
 mod error;
 mod event;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gate;
 mod guest;
 mod host;

@@ -14,7 +14,7 @@ use crate::meter::Metered;
 /// How long text that may become a request line is held back.
 const GRACE: Duration = Duration::from_millis(250);
 /// The longest first line, or TLS greeting.
-const MAX_OPENING: usize = 64 << 10;
+pub const MAX_OPENING: usize = 64 << 10;
 const STEP: usize = 4096;
 
 #[derive(Debug, PartialEq)]
@@ -29,7 +29,7 @@ pub enum Speech {
 
 /// What the bytes so far leave open.
 #[derive(Debug, PartialEq)]
-enum Doubt {
+pub enum Doubt {
     /// Nothing may be passed on.
     Greeting,
     /// It may be passed on if no more follows.
@@ -69,7 +69,7 @@ pub async fn listen(guest: &mut Guest, server: &mut Metered) -> Result<(Speech, 
     }
 }
 
-fn classify(opening: &[u8]) -> Result<Speech, Doubt> {
+pub fn classify(opening: &[u8]) -> Result<Speech, Doubt> {
     match opening {
         [0x16, 3, ..] => return greeting(opening),
         // Some servers take any small version, or a warning before the greeting.

@@ -164,6 +164,10 @@ impl Bucket {
     }
 
     pub(crate) fn send(&self, call: &Call) -> Result<Response<Vec<u8>>, Error> {
+        #[cfg(any(test, fuzzing))]
+        if let Some(store) = &self.service.stand_in {
+            return store.answer(call);
+        }
         let Some(session) = &self.session else {
             return self.service.send("s3", call, &credentials::load()?);
         };

@@ -5,6 +5,8 @@
 mod bucket;
 mod credentials;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gateway;
 mod listing;
 mod policy;

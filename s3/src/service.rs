@@ -61,6 +61,9 @@ pub struct Service {
     region: String,
     agents: OnceLock<Agents>,
     requests: AtomicU64,
+    /// Answers in the store's place.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) stand_in: Option<crate::fuzz::Store>,
 }
 
 /// One request, before it is signed.
@@ -83,7 +86,15 @@ impl Service {
     /// Without an `endpoint` it is AWS. STS is at the same place, unless `sts_endpoint` says otherwise.
     pub fn new(endpoint: Option<Endpoint>, sts_endpoint: Option<Endpoint>, region: &str) -> Self {
         let sts_endpoint = sts_endpoint.or(endpoint.clone());
-        Self { endpoint, sts_endpoint, region: region.into(), agents: OnceLock::new(), requests: 0.into() }
+        Self {
+            endpoint,
+            sts_endpoint,
+            region: region.into(),
+            agents: OnceLock::new(),
+            requests: 0.into(),
+            #[cfg(any(test, fuzzing))]
+            stand_in: None,
+        }
     }
 
     /// How many requests have been sent, retries included.

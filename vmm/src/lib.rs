@@ -17,6 +17,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::thread;
 
+#[cfg(fuzzing)]
+pub use devices::fuzz;
 use error::{Error, HostContext};
 use thawbox_protocol::link::{Channel, Link, Side};
 use thawbox_protocol::message;

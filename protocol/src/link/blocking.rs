@@ -20,7 +20,7 @@ impl Link {
         let result = loop {
             let received = match reader.read(&mut buffer) {
                 Ok(0) => break Ok(()),
-                Ok(length) => self.update_quietly(|state| state.receive(&buffer[..length])),
+                Ok(length) => self.feed(&buffer[..length]),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
                 Err(error) => Err(error),
             };
@@ -30,6 +30,11 @@ impl Link {
         };
         self.update_quietly(super::State::close);
         result
+    }
+
+    /// One step of [`Self::read_from`]: takes in bytes of the stream, cut anywhere. An error must end the link.
+    pub fn feed(&self, bytes: &[u8]) -> io::Result<()> {
+        self.update_quietly(|state| state.receive(bytes))
     }
 
     /// Waits for [`Self::poll_accept`].

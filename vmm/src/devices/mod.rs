@@ -1,8 +1,11 @@
 //! Everything that the guest can talk to. The guest is hostile: nothing here trusts a value that it supplies.
+#![cfg_attr(fuzzing, allow(unused, reason = "fuzz harnesses need only part of the tests' code"))]
 
 mod balloon;
 mod block;
 mod fs;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod pmem;
 mod serial;
 mod signals;

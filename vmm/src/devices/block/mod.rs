@@ -4,8 +4,8 @@
 
 mod bitmap;
 mod overlay;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, fuzzing))]
+pub mod tests;
 
 use std::io::{self, Read, Write};
 use std::ops::Range;

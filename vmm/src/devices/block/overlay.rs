@@ -19,7 +19,7 @@ use crate::layout::PAGE_BYTES;
 /// Callers keep within [`Self::pages`].
 pub struct Overlay {
     base: Stack,
-    file: File,
+    pub(super) file: File,
     pages: u64,
     /// Pages whose content is in the file.
     written: Bitmap,

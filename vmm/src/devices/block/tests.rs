@@ -1,5 +1,7 @@
 //! The disk as a guest and a snapshot see it. Each page is filled with one byte, which stands for it.
 
+pub mod fuzz;
+
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;

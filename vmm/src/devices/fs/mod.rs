@@ -1,7 +1,7 @@
 //! virtio-fs (section 5.11 of the virtio 1.2 specification), which carries requests to the file server.
 
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, fuzzing))]
+pub mod tests;
 
 use std::io::{Read, Write};
 use std::sync::Arc;

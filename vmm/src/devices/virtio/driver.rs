@@ -37,13 +37,25 @@ const IS_TABLE: u16 = 4;
 const MAX_TURNS: usize = 100;
 
 pub struct Driver {
-    transport: Mutex<Transport>,
+    pub transport: Mutex<Transport>,
     doorbell: Arc<Doorbell>,
     interrupts: Arc<AtomicUsize>,
     memory: &'static GuestMemoryMmap,
     allocated: u64,
     features: u64,
     pub rings: Vec<Ring>,
+    _loan: Option<Loan>,
+}
+
+/// Memory of [`MEMORY_BYTES`], which goes to a later driver as it is. A fuzzer makes millions of drivers.
+struct Loan(&'static GuestMemoryMmap);
+
+static RETURNED: Mutex<Vec<&GuestMemoryMmap>> = Mutex::new(Vec::new());
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        lock(&RETURNED).push(self.0);
+    }
 }
 
 #[derive(Clone, Default)]
@@ -83,7 +95,7 @@ impl Driver {
         let (doorbell, interrupts) = (Doorbell::new()?, Arc::new(AtomicUsize::new(0)));
         let count = Arc::clone(&interrupts);
         let interrupt = Box::new(move || _ = count.fetch_add(1, Relaxed));
-        let saved = saved.map(|bytes| postcard::from_bytes(bytes).unwrap());
+        let saved = saved.map(postcard::from_bytes).transpose().or(Err(Error::BadState("transport")))?;
         let transport = Transport::new(
             Box::new(device),
             super::Reach { writable: memory, readable: memory },
@@ -92,11 +104,18 @@ impl Driver {
             saved.as_ref(),
         )?
         .into();
-        Ok(Self { transport, doorbell, interrupts, memory, allocated: 0, features: 0, rings: Vec::new() })
+        let rings = Vec::new();
+        Ok(Self { transport, doorbell, interrupts, memory, allocated: 0, features: 0, rings, _loan: None })
+    }
+
+    fn with_loan(device: impl Device + 'static, saved: Option<&[u8]>) -> Result<Self, Error> {
+        let loan = Loan(lock(&RETURNED).pop().unwrap_or_else(|| memory(MEMORY_BYTES)));
+        let driver = Self::attach(device, loan.0, saved)?;
+        Ok(Self { _loan: Some(loan), ..driver })
     }
 
     pub fn new(device: impl Device + 'static) -> Self {
-        Self::attach(device, memory(MEMORY_BYTES), None).unwrap()
+        Self::with_loan(device, None).unwrap()
     }
 
     /// `device`, running with every feature that it offers.
@@ -214,9 +233,14 @@ impl Driver {
             if self.doorbell.event().read().is_err() {
                 return;
             }
-            lock(&self.transport).serve();
+            self.turn();
         }
         panic!("the device never comes to rest");
+    }
+
+    /// Gives the device one turn, whether or not it has asked for one.
+    pub fn turn(&self) {
+        lock(&self.transport).serve();
     }
 
     /// Runs the device, takes the next chain that it has returned, and asks for an interrupt for the one after.
@@ -255,11 +279,16 @@ impl Driver {
 
     /// A copy of this guest and its memory, in which `device` is restored from this one's saved state.
     pub fn fork(&self, device: impl Device + 'static) -> Self {
+        self.fork_from(device, &self.save()).unwrap()
+    }
+
+    /// As [`Self::fork`], from any state.
+    pub fn fork_from(&self, device: impl Device + 'static, saved: &[u8]) -> Result<Self, Error> {
         let mut bytes = vec![0; self.allocated as usize];
         self.memory.read_slice(&mut bytes, GuestAddress(MEMORY_START)).unwrap();
-        let copy = Self::attach(device, memory(MEMORY_BYTES), Some(&self.save())).unwrap();
+        let copy = Self::with_loan(device, Some(saved))?;
         copy.poke(MEMORY_START, &bytes);
-        Self { allocated: self.allocated, features: self.features, rings: self.rings.clone(), ..copy }
+        Ok(Self { allocated: self.allocated, features: self.features, rings: self.rings.clone(), ..copy })
     }
 
     pub fn poke(&self, address: u64, data: &[u8]) {

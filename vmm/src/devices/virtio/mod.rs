@@ -1,10 +1,10 @@
 //! What all virtio devices share: the MMIO transport and the queues.
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub mod driver;
 mod queue;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, fuzzing))]
+pub mod tests;
 mod transport;
 
 use std::task::Context;

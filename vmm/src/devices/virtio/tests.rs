@@ -1,5 +1,7 @@
 //! The transport and its queues, with a device that only echoes.
 
+pub mod fuzz;
+
 use std::io;
 use std::task::Context;
 

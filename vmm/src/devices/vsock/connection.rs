@@ -10,10 +10,10 @@ use thawbox_protocol::link::Channel;
 use super::packet::*;
 
 /// The most bytes from the guest that wait here for room in the channel.
-const BUFFER: u32 = 256 << 10;
+pub const BUFFER: u32 = 256 << 10;
 /// What is sent right behind a connection request, before the guest has said how much it can hold. Linux
 /// accepts a connection as it reads the request, and holds far more, so this saves every command a round trip.
-const FIRST_CREDIT: u32 = 16 << 10;
+pub const FIRST_CREDIT: u32 = 16 << 10;
 
 pub struct Connection {
     channel: Channel,

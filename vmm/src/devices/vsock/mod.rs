@@ -3,8 +3,8 @@
 
 mod connection;
 mod packet;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, fuzzing))]
+pub mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{Read, Write};

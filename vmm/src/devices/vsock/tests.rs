@@ -1,11 +1,12 @@
 //! The device between a guest's driver and the supervisor's end of a link.
 
-use std::io::{self, Read, Write};
-use std::iter;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::task::{Context, Poll, Waker};
+pub mod fuzz;
 
-use thawbox_protocol::link::{Channel, Link, Side, WINDOW};
+use std::iter;
+use std::task::Poll;
+
+use thawbox_fuzz_kit::{Wire, now, pattern};
+use thawbox_protocol::link::{Channel, Link, WINDOW};
 use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -21,40 +22,10 @@ const PACKET: usize = 4096;
 const PORTS: Ports = Ports { host: 80, guest: 1000 };
 const OTHER: Ports = Ports { host: 80, guest: 1001 };
 
-/// One direction of a link. A write returns only when the other end has acted on it, so no test has to wait.
-struct Wire<End>(End);
-
-impl Write for Wire<SyncSender<Vec<u8>>> {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let part = &data[..data.len().min(WINDOW)];
-        // The empty message is only taken once the reader has come back for more.
-        [part, &[]].into_iter().for_each(|message| self.0.send(message.to_vec()).unwrap());
-        Ok(part.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Read for Wire<Receiver<Vec<u8>>> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.iter().find(|message| !message.is_empty()).unwrap_or_default().as_slice().read(buffer)
-    }
-}
-
 /// A device, and the supervisor's end of its link.
 fn device() -> (Vsock, Link) {
-    let ((up, from_monitor), (down, from_host)) = (sync_channel(0), sync_channel(0));
-    let (monitor, host) = (Link::blocking(Side::Child, Wire(up)), Link::blocking(Side::Parent, Wire(down)));
-    for (link, input) in [(monitor.clone(), from_host), (host.clone(), from_monitor)] {
-        std::thread::spawn(move || link.read_from(Wire(input)));
-    }
-    (Vsock::new(monitor), host)
-}
-
-fn now() -> Context<'static> {
-    Context::from_waker(Waker::noop())
+    let wire = Box::leak(Box::<Wire>::default());
+    (Vsock::new(wire.child.clone()), wire.parent.clone())
 }
 
 fn put(channel: &Channel, data: &[u8]) {
@@ -69,10 +40,6 @@ fn take(channel: &Channel) -> Option<Vec<u8>> {
     (!data.is_empty()).then_some(data)
 }
 
-fn pattern(bytes: usize) -> Vec<u8> {
-    (0..bytes).map(|index| (index % 251) as u8).collect()
-}
-
 struct Guest {
     driver: Driver,
     host: Link,
@@ -83,6 +50,10 @@ struct Guest {
 impl Guest {
     fn new() -> Self {
         let (device, host) = device();
+        Self::of(device, host)
+    }
+
+    fn of(device: Vsock, host: Link) -> Self {
         let mut driver = Driver::start(device);
         (0..8).for_each(|_| driver.offer(TO_GUEST, &[], &[HEADER_BYTES + PACKET]));
         Self { driver, host, credit: (1 << 20, 0) }
@@ -148,7 +119,7 @@ impl Guest {
     /// Connects, and sends for as long as there is credit while the host reads nothing.
     fn connect_and_fill(&mut self, ports: Ports) -> (Channel, Vec<u8>) {
         let (channel, mut limit) = self.connect(ports);
-        let (data, mut sent) = (pattern(2 * WINDOW), 0);
+        let (data, mut sent) = (pattern(0, 2 * WINDOW), 0);
         while sent < limit {
             assert!(limit <= data.len(), "the device takes more than it should hold");
             self.send(ports, DATA, &data[sent..limit]);
@@ -203,8 +174,8 @@ fn the_host_connects_to_the_guest_which_accepts_or_refuses() {
 fn the_host_sends_no_more_than_the_guest_has_room_for() {
     let mut guest = Guest::new();
     guest.credit = (50_000, 0);
-    let ((channel, _), data) = (guest.connect(PORTS), pattern(100_000));
-    put(&channel, &data);
+    let ((channel, _), data) = (guest.connect(PORTS), pattern(0, 100_000));
+    put(&channel, data);
     assert_eq!(guest.read(PORTS), data[..50_000]);
     // It consumes a little, shrinks its buffer below what is in flight, and then catches up.
     for (credit, due) in [((50_000, 7), 50_000..50_007), ((10, 7), 0..0), ((50_000, 50_007), 50_007..100_000)]

@@ -1,6 +1,7 @@
 //! Raw FUSE requests against scratch folders, as a faulty or hostile kernel would send them.
 
 mod confinement;
+pub mod fuzz;
 mod garbage;
 mod guest;
 mod locks;

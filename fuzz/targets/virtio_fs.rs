@@ -1,0 +1,4 @@
+//! Fuzzes virtio-fs.
+#![cfg_attr(fuzzing, no_main)]
+
+thawbox_fuzz::target!(thawbox_vmm::fuzz::virtio_fs);
