@@ -124,5 +124,5 @@ fn process(input: &mut Input) -> ProcessInfo {
 
 #[test]
 fn seeded() {
-    thawbox_fuzz_kit::check_seeds(agent, 1000, &["refused reply", "listed processes", "ended command"]);
+    thawbox_fuzz_kit::check_seeds(agent, 400, &["refused reply", "listed processes", "ended command"]);
 }

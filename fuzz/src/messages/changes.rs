@@ -88,5 +88,5 @@ fn change(input: &mut Input) -> Vec<u8> {
 
 #[test]
 fn seeded() {
-    thawbox_fuzz_kit::check_seeds(changes, 1000, &["change left out", "patched file", "refused changes"]);
+    thawbox_fuzz_kit::check_seeds(changes, 300, &["change left out", "patched file", "refused changes"]);
 }

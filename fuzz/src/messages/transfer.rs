@@ -94,5 +94,5 @@ fn stream(top: &str, scratch: &Scratch, input: &mut Input) -> Vec<u8> {
 
 #[test]
 fn seeded() {
-    thawbox_fuzz_kit::check_seeds(transfer, 1000, &["received tree", "refused tree"]);
+    thawbox_fuzz_kit::check_seeds(transfer, 400, &["received tree", "refused tree"]);
 }

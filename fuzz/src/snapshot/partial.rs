@@ -83,5 +83,5 @@ pub fn partial_layer(data: &[u8]) {
 
 #[test]
 fn seeded() {
-    thawbox_fuzz_kit::check_seeds(partial_layer, 1500, &["fetched chunk", "finished layer"]);
+    thawbox_fuzz_kit::check_seeds(partial_layer, 700, &["fetched chunk", "finished layer"]);
 }

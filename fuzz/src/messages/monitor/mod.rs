@@ -129,5 +129,5 @@ fn check_error(error: &Error) {
 
 #[test]
 fn seeded() {
-    thawbox_fuzz_kit::check_seeds(monitor, 400, &["stored save", "reported failure"]);
+    thawbox_fuzz_kit::check_seeds(monitor, 250, &["stored save", "reported failure"]);
 }

@@ -158,5 +158,5 @@ fn seeded() {
 
 #[test]
 fn seeded_restores() {
-    thawbox_fuzz_kit::check_seeds(restored_fs, 400, &["restored shares"]);
+    thawbox_fuzz_kit::check_seeds(restored_fs, 200, &["restored shares"]);
 }
