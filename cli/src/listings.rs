@@ -7,7 +7,8 @@ use serde::Serialize;
 use serde_json::json;
 use tabwriter::TabWriter;
 use thawbox_sandbox::{
-    Check, Health, ImageInfo, ProcessInfo, Reason, SandboxInfo, Size, SnapshotInfo, State, Time, printable,
+    AuditInfo, Check, Health, ImageInfo, ProcessInfo, Reason, SandboxInfo, Size, SnapshotInfo, State, Stats,
+    Time, printable,
 };
 
 use crate::FAILURE;
@@ -91,6 +92,41 @@ pub fn images(images: &[ImageInfo], format: Format) -> anyhow::Result<()> {
         damage.iter().for_each(|damage| say(&format!("image {name} cannot be used: {damage}")));
     }
     Ok(())
+}
+
+pub fn stats(sandboxes: &[Stats], format: Format) -> anyhow::Result<()> {
+    let pair = |first, second| format!("{} / {}", mebibytes(first), mebibytes(second));
+    let row = |stats: &Stats| {
+        [
+            stats.id.clone(),
+            stats.name.clone().unwrap_or("-".into()),
+            format!("{:.1}%", stats.cpu_percent),
+            format!("{} / {}", mebibytes(stats.memory), Size(stats.memory_limit)),
+            format!("{} / {}", mebibytes(stats.disk), Size(stats.disk_limit)),
+            pair(stats.read, stats.written),
+            pair(stats.received, stats.sent),
+        ]
+    };
+    let header = ["ID", "NAME", "CPU", "MEMORY", "DISK", "READ / WRITTEN", "RECEIVED / SENT"];
+    if format.json { print_json(&sandboxes) } else { print_table(header, sandboxes.iter().map(row)) }
+}
+
+pub fn audit_logs(logs: &[AuditInfo], format: Format) -> anyhow::Result<()> {
+    let row = |log: &AuditInfo| {
+        let name = log.name.clone().unwrap_or("-".into());
+        [
+            log.id.clone(),
+            name,
+            date(&log.created),
+            mebibytes(log.size),
+            log.retention_seconds.map_or("for ever".into(), seconds),
+        ]
+    };
+    if format.json {
+        print_json(&logs)
+    } else {
+        print_table(["ID", "NAME", "CREATED", "SIZE", "KEPT"], logs.iter().map(row))
+    }
 }
 
 /// Returns the exit status.

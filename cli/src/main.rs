@@ -2,6 +2,7 @@
 
 mod args;
 mod attach;
+mod audit;
 mod bench;
 mod copy;
 mod emulate;
@@ -10,6 +11,7 @@ mod policy;
 mod report;
 mod run;
 mod signals;
+mod stats;
 mod stdio;
 mod terminal;
 
@@ -104,6 +106,8 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         }
         Action::Ls { format, .. } => listings::sandboxes(&host.list().await?, format)?,
         Action::Policy(options) => policy::policy(&host, options).await?,
+        Action::Audit(options) => audit::audit(&host, options).await?,
+        Action::Stats { ids, format } => stats::stats(&host, ids, format).await?,
         Action::Pause { id } => host.open(&id).await?.pause().await?,
         Action::Resume { id } => drop(host.resume(&id).await?),
         Action::Fork { id, count, share_writes } => {

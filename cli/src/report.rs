@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use serde_json::json;
-use thawbox_sandbox::{Reason, Start};
+use thawbox_sandbox::{Reason, Sandbox, Start};
 
 use crate::attach::Outcome;
 use crate::{FAILURE, status_of};
@@ -15,7 +15,8 @@ use crate::{FAILURE, status_of};
 pub struct Report {
     file: Option<(File, PathBuf)>,
     began: Instant,
-    start: Option<Start>,
+    /// The id of the sandbox of `run`, and how it was started.
+    start: Option<(String, Start)>,
     /// How long it took until the command was known to run.
     launched: Option<Duration>,
 }
@@ -30,8 +31,9 @@ impl Report {
         Ok(Self { file: path.map(create).transpose()?, began: Instant::now(), start: None, launched: None })
     }
 
-    pub fn note_launch(&mut self, start: Option<&Start>) {
-        (self.start, self.launched) = (start.cloned(), Some(self.began.elapsed()));
+    pub fn note_launch(&mut self, sandbox: Option<&Sandbox>) {
+        let start = sandbox.and_then(|sandbox| Some((sandbox.id().into(), sandbox.start()?.clone())));
+        (self.start, self.launched) = (start, Some(self.began.elapsed()));
     }
 
     /// Writes the report, and returns the exit status.
@@ -63,7 +65,8 @@ impl Report {
         let milliseconds = |time: Duration| json!(time.as_micros() as f64 / 1000.0);
         let (total, mut before_launch) = (self.began.elapsed(), Duration::ZERO);
         let mut report = json!({ "phases_ms": { "total": milliseconds(total) } });
-        if let Some(start) = &self.start {
+        if let Some((id, start)) = &self.start {
+            report["sandbox"] = json!(id);
             report["start"] = json!(if start.cold { "cold" } else { "warm" });
             (report["memory_backend"], report["accel"]) = (json!(start.memory_backend), json!(start.accel));
             report["phases_ms"]["prepare"] = milliseconds(start.prepare);

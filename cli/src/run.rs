@@ -33,10 +33,10 @@ pub async fn run(
             Ok(started) => started?,
             Err(status) => return Ok(Outcome::Left(status)),
         };
-        report.note_launch(sandbox.start());
+        report.note_launch(Some(&sandbox));
         let manner = Manner { interactive: options.interactive, detachable: false };
         let outcome = attach::follow(process, &mut signals, manner).await;
-        match signals.interrupt(sandbox.flush()).await {
+        match signals.interrupt(sandbox.dismiss()).await {
             Ok(flushed) => outcome.and_then(|outcome| Ok(flushed.map(|()| outcome)?)),
             Err(status) => Ok(Outcome::Left(status)),
         }

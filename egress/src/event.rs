@@ -1,7 +1,7 @@
 //! The record of each look-up, connection and request.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
@@ -16,8 +16,7 @@ const MAX_TEXT: usize = 1024;
 pub type Sink = Arc<dyn Fn(&Event) + Send + Sync>;
 
 /// What an event is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// The guest has asked for a name's address.
     Lookup,
@@ -31,8 +30,9 @@ pub enum Kind {
 #[derive(Clone, Debug, Serialize)]
 pub struct Event {
     /// When it began, as RFC 3339 writes it.
-    pub time: String,
+    pub began: String,
     /// What it is.
+    #[serde(skip)]
     pub kind: Kind,
     /// The name or address that the guest asked for.
     pub host: String,
@@ -65,10 +65,26 @@ pub(crate) struct Record {
     sink: Sink,
 }
 
-impl Record {
-    pub fn begin(sink: &Sink, kind: Kind, host: &str, port: Option<u16>) -> Arc<Self> {
+/// Begins records, and knows those that are under way.
+pub(crate) struct Recorder {
+    sink: Sink,
+    open: Mutex<Vec<Weak<Record>>>,
+}
+
+impl Recorder {
+    pub fn new(sink: Sink) -> Self {
+        Self { sink, open: Mutex::default() }
+    }
+
+    /// What is under way, as it stands.
+    pub fn unfinished(&self) -> Vec<Event> {
+        let open: Vec<_> = lock(&self.open).iter().filter_map(Weak::upgrade).collect();
+        open.iter().map(|record| record.current()).collect()
+    }
+
+    pub fn begin(&self, kind: Kind, host: &str, port: Option<u16>) -> Arc<Record> {
         let event = Event {
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            began: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             kind,
             host: shorten(host),
             port,
@@ -82,7 +98,18 @@ impl Record {
             received: 0,
             duration_ms: 0.0,
         };
-        Arc::new(Self { event: Mutex::new(event), began: Instant::now(), sink: sink.clone() })
+        let record =
+            Arc::new(Record { event: Mutex::new(event), began: Instant::now(), sink: self.sink.clone() });
+        let mut open = lock(&self.open);
+        open.retain(|record| record.strong_count() > 0);
+        open.push(Arc::downgrade(&record));
+        record
+    }
+}
+
+impl Record {
+    fn current(&self) -> Event {
+        Event { duration_ms: self.began.elapsed().as_micros() as f64 / 1000.0, ..lock(&self.event).clone() }
     }
 
     pub fn note(&self, change: impl FnOnce(&mut Event)) {
@@ -100,9 +127,7 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        let mut event = lock(&self.event);
-        event.duration_ms = self.began.elapsed().as_micros() as f64 / 1000.0;
-        (self.sink)(&event);
+        (self.sink)(&self.current());
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::dial::dial;
 use crate::error::Failure;
-use crate::event::{Kind, Record};
+use crate::event::{Event, Kind, Record, Recorder};
 use crate::host::Host;
 use crate::meter::{Meter, Metered};
 use crate::opening::{self, Speech};
@@ -50,7 +50,7 @@ pub struct Gate {
     trust: Trust,
     /// It is made when it is first needed.
     authority: Mutex<Option<Arc<Authority>>>,
-    sink: Sink,
+    recorder: Recorder,
 }
 
 /// A connection that has been allowed.
@@ -74,7 +74,7 @@ impl Gate {
             proxy,
             trust: Trust::new(&roots)?,
             authority: Mutex::default(),
-            sink,
+            recorder: Recorder::new(sink),
         })
     }
 
@@ -88,6 +88,21 @@ impl Gate {
         *lock(&self.meter) = Arc::new(Meter::new(self.limits, used));
         *lock(&self.authority) = key.map(|key| Authority::new(Some(key)).map(Arc::new)).transpose()?;
         Ok(())
+    }
+
+    /// The events that are under way, which the sink has yet to hear of.
+    pub fn unfinished(&self) -> Vec<Event> {
+        self.recorder.unfinished()
+    }
+
+    /// The bytes that this gate has received from servers, and those that it has sent to them.
+    pub fn moved(&self) -> [u64; 2] {
+        lock(&self.meter).moved()
+    }
+
+    /// How many connections are open.
+    pub fn connections(&self) -> usize {
+        self.limits.connections - self.seats.available_permits()
     }
 
     /// Connections that the new policy does not allow on the same terms are closed.
@@ -116,13 +131,13 @@ impl Gate {
 
     /// Nothing is resolved before a connection needs it.
     fn look_up(&self, name: &str) -> Reply {
-        let record = Record::begin(&self.sink, Kind::Lookup, name, None);
+        let record = self.recorder.begin(Kind::Lookup, name, None);
         let verdict = identify(name, &record).and_then(|host| self.policy().judge_lookup(&host));
         verdict.inspect_err(|failure| record.fail(failure)).map_or(Reply::Refused, |()| Reply::Granted)
     }
 
     async fn connect(&self, mut guest: Guest, host: &str, port: u16) {
-        let record = Record::begin(&self.sink, Kind::Connection, host, Some(port));
+        let record = self.recorder.begin(Kind::Connection, host, Some(port));
         let seat = self.seats.try_acquire();
         let opened = self.open(host, port, seat.is_ok(), &record).await;
         let Ok((passage, server)) = opened.inspect_err(|failure| record.fail(failure)) else {
@@ -230,7 +245,7 @@ impl Passage<'_> {
     }
 
     pub fn record(&self, kind: Kind) -> Arc<Record> {
-        let record = Record::begin(&self.gate.sink, kind, &self.host.to_string(), Some(self.port));
+        let record = self.gate.recorder.begin(kind, &self.host.to_string(), Some(self.port));
         record.note(|event| event.address = self.address);
         record
     }

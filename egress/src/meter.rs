@@ -35,6 +35,8 @@ pub(crate) struct Meter {
     limits: Limits,
     /// The bytes so far, and when the bandwidth will have paid for them.
     used: Mutex<(u64, Instant)>,
+    /// Read and written by this process.
+    moved: Mutex<[u64; 2]>,
 }
 
 /// A connection to a server.
@@ -57,11 +59,15 @@ struct HangUp {
 
 impl Meter {
     pub fn new(limits: Limits, used: u64) -> Self {
-        Self { limits, used: Mutex::new((used, Instant::now())) }
+        Self { limits, used: Mutex::new((used, Instant::now())), moved: Mutex::default() }
     }
 
     pub fn used(&self) -> u64 {
         lock(&self.used).0
+    }
+
+    pub fn moved(&self) -> [u64; 2] {
+        *lock(&self.moved)
     }
 
     /// How many bytes may go in one step.
@@ -71,7 +77,8 @@ impl Meter {
         if left == 0 { Err(Failure::Limit("bytes")) } else { Ok(left.min(step) as usize) }
     }
 
-    fn charge(&self, bytes: usize) {
+    fn charge(&self, direction: usize, bytes: usize) {
+        lock(&self.moved)[direction] += bytes as u64;
         let (used, paid) = &mut *lock(&self.used);
         *used += bytes as u64;
         if let Some(rate) = self.limits.bandwidth {
@@ -136,7 +143,7 @@ impl AsyncRead for Metered {
         ready!(Pin::new(&mut self.stream).poll_read(context, &mut part))?;
         let length = part.filled().len();
         buffer.advance(length);
-        self.meter.charge(length);
+        self.meter.charge(0, length);
         self.record.note(|event| event.received += length as u64);
         Poll::Ready(Ok(()))
     }
@@ -147,7 +154,7 @@ impl AsyncWrite for Metered {
         self.note_write(true, context);
         let allowance = ready!(self.poll_turn(1, context))?.min(data.len());
         let length = ready!(Pin::new(&mut self.stream).poll_write(context, &data[..allowance]))?;
-        self.meter.charge(length);
+        self.meter.charge(1, length);
         self.note_write(false, context);
         self.record.note(|event| event.sent += length as u64);
         Poll::Ready(Ok(length))

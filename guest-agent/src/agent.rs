@@ -75,6 +75,10 @@ impl Agent {
                     let client = Client::new(connection, &command, offsets, owner);
                     self.follow(&command, Some(client));
                 }
+                Ok(Outcome::Observe { command, offsets, limit }) => {
+                    let client = Client::new(connection, &command, offsets, false).up_to(limit);
+                    self.follow(&command, Some(client));
+                }
                 Ok(Outcome::Detach(command)) => {
                     // The command runs whether or not the host is still there.
                     let _ = connection.send(&command.started());
@@ -112,6 +116,9 @@ impl Agent {
             Op::Attach { pid, stdout, stderr } => {
                 let command = self.registry.find(pid)?;
                 return Ok(Outcome::Attach { command, offsets: [stdout, stderr], owner: false });
+            }
+            Op::Observe { pid, offsets, limit } => {
+                return Ok(Outcome::Observe { command: self.registry.find(pid)?, offsets, limit });
             }
             Op::List => return Ok(Outcome::Reply(Reply::Processes(self.registry.list()))),
             Op::Download(location) => {
@@ -184,6 +191,7 @@ enum Outcome {
     Reply(Reply),
     Answered,
     Attach { command: Arc<Command>, offsets: [u64; 2], owner: bool },
+    Observe { command: Arc<Command>, offsets: [u64; 2], limit: u64 },
     Detach(Arc<Command>),
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use thawbox_initramfs::AGENT_DIGEST;
 use thawbox_protocol::agent;
-use thawbox_protocol::monitor::{Answer, Boot, Job};
+use thawbox_protocol::monitor::{Boot, Job};
 use thawbox_snapshot::{Manifest, Shape};
 use thawbox_store::{Blob, Cache, Digest, IoContext, Progress};
 
@@ -89,11 +89,9 @@ impl Blueprint {
             initramfs: platform.path_of(&initramfs),
             arguments: self.all_arguments(),
             storage: unborn.storage(platform, &identity.shares),
+            confinement: (platform.jail, identity.isolation.clone()),
         });
-        let (monitor, Answer::Started { .. }) = Monitor::start(platform, &job, console).await? else {
-            return Err(Error::Nonsense("monitor"));
-        };
-        Machine::new(monitor, None, unborn, identity)
+        Machine::new(Monitor::start(platform, &job, console).await?, unborn, identity)
     }
 
     /// The parent of a booted machine's first save: no memory, and an empty disk.

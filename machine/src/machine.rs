@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use thawbox_protocol::agent::{self, Mount, Op, Prefix, Reply, Request, Wake};
+use thawbox_protocol::jail::{Isolation, Missing};
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::{Answer, Command, MemoryBackend, Share};
@@ -32,6 +33,8 @@ pub struct Identity {
     pub prefixes: Vec<Prefix>,
     /// Who seems to own their files. The default is the agent's default user.
     pub owner: Option<String>,
+    /// What keeps it from the others.
+    pub isolation: Isolation,
 }
 
 /// A running guest. Dropping it stops the guest.
@@ -40,6 +43,8 @@ pub struct Machine {
     pub monitor: Monitor,
     /// How its memory arrives, if it was restored.
     pub backend: Option<MemoryBackend>,
+    /// The layers that its jail needs and lacks, in the monitor's words.
+    pub missing: Missing,
     wake: Wake,
     /// What the next save is a child of. It is locked for the length of a save.
     parent: Mutex<Snapshot>,
@@ -47,16 +52,16 @@ pub struct Machine {
 
 impl Machine {
     pub(crate) fn new(
-        monitor: Monitor,
-        backend: Option<MemoryBackend>,
+        (monitor, answer): (Monitor, Answer),
         parent: Snapshot,
         identity: &Identity,
     ) -> Result<Self, Error> {
+        let Answer::Started { backend, missing } = answer else { return Err(Error::Nonsense("monitor")) };
         let (mut id, mut entropy) = ([0; 8], [0; 32]);
         for bytes in [&mut id[..], &mut entropy] {
             getrandom(bytes, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
         }
-        let Identity { hostname, sudo, shares: _, mounts, prefixes, owner } = identity.clone();
+        let Identity { hostname, sudo, shares: _, mounts, prefixes, owner, isolation: _ } = identity.clone();
         let wake = Wake {
             id: u64::from_ne_bytes(id),
             time: Duration::ZERO,
@@ -67,7 +72,7 @@ impl Machine {
             prefixes,
             owner,
         };
-        Ok(Self { monitor, backend, wake, parent: Mutex::new(parent) })
+        Ok(Self { monitor, backend, missing, wake, parent: Mutex::new(parent) })
     }
 
     /// Asks the agent for `op`. The guest is woken first, if it has not been.

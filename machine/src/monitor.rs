@@ -1,6 +1,7 @@
 //! One monitor process, and the link to it.
 
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +10,8 @@ use thawbox_protocol::agent::READY_PORT;
 use thawbox_protocol::link::{Channel, Link, Side};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::{
-    Answer, CONSOLE_PORT, CONTROL_PORT, Command, Counters, FAILURE_PORT, Failure, FailureKind, Job,
-    SUPPLY_PORT, VERSION,
+    ACTIVITY_PORT, Answer, CONSOLE_PORT, CONTROL_PORT, Command, Counters, FAILURE_PORT, Failure, FailureKind,
+    Job, SUPPLY_PORT, Usage, VERSION,
 };
 use thawbox_snapshot::Partial;
 use tokio::io::AsyncWriteExt;
@@ -20,7 +21,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard, mpsc, watch};
 use tokio::time::timeout;
 
 use crate::supply::supply;
-use crate::{Console, Error, Platform, printable};
+use crate::{Console, Error, Platform, Reports, printable};
 
 /// How long a monitor whose stream has ended gets to exit, and how long news of that is waited for.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -34,6 +35,8 @@ type Caller = (u32, Channel);
 pub struct Monitor {
     link: Link,
     control: Arc<Mutex<Channel>>,
+    /// What the guest does on its shares.
+    pub reports: Reports,
     console: Console,
     news: watch::Receiver<News>,
     callers: Mutex<mpsc::Receiver<Caller>>,
@@ -64,13 +67,14 @@ impl Monitor {
     ) -> Result<(Self, Answer), Error> {
         let (stream, child) = platform.spawn().await?;
         let link = Link::asynchronous(Side::Parent);
-        let control = link.open(CONTROL_PORT).map_err(Error::system("reach the monitor"))?;
+        let open = |port| link.open(port).map_err(Error::system("reach the monitor"));
+        let (control, reports) = (open(CONTROL_PORT)?, Reports::new(open(ACTIVITY_PORT)?));
         let (publish, news) = watch::channel(News::default());
         let console = console.successor();
         let (admit, callers) = mpsc::channel(BACKLOG);
         tokio::spawn(attend(link.clone(), stream, child, console.clone(), publish, admit, layers));
         let (control, callers) = (Arc::new(Mutex::new(control)), Mutex::new(callers));
-        let monitor = Self { link, control, console, news, callers };
+        let monitor = Self { link, control, reports, console, news, callers };
 
         let mut control = monitor.control().await;
         let exchange = async {
@@ -124,11 +128,33 @@ impl Monitor {
         }
     }
 
+    /// What it has taken of the host. It must not be cancelled.
+    pub async fn usage(&self) -> Result<Usage, Error> {
+        self.measure(Command::Usage).await
+    }
+
+    /// Stops the guest ahead of its end, and returns its final usage. By then, all its activity has arrived.
+    pub async fn halt(&self) -> Result<Usage, Error> {
+        self.measure(Command::Halt).await
+    }
+
+    async fn measure(&self, command: Command) -> Result<Usage, Error> {
+        match self.ask(&[command]).await? {
+            Answer::Usage(usage) => Ok(usage),
+            _ => Err(Error::Nonsense("monitor")),
+        }
+    }
+
     pub(crate) async fn ask_paused(&self, question: Command) -> Result<Answer, Error> {
+        self.ask(&[Command::Pause, question, Command::Resume]).await
+    }
+
+    /// Sends `commands`, of which one has an answer.
+    async fn ask(&self, commands: &[Command]) -> Result<Answer, Error> {
         let mut control = self.control().await;
         let exchange = async {
-            for command in [Command::Pause, question, Command::Resume] {
-                send(&mut *control, &command).await?;
+            for command in commands {
+                send(&mut *control, command).await?;
             }
             receive(&mut *control).await
         };
@@ -255,6 +281,9 @@ async fn reap(mut child: Child) -> Option<ExitStatus> {
 
 fn vanished(status: Option<ExitStatus>) -> Failure {
     let message = match status {
+        Some(status) if status.signal() == Some(rustix::process::Signal::SYS.as_raw()) => {
+            "the monitor made a system call that its jail forbids; the kernel's log names it".to_owned()
+        }
         Some(status) => format!("the monitor ended unexpectedly ({status})"),
         None => "the monitor, or the emulated host that ran it, ended unexpectedly".to_owned(),
     };

@@ -9,6 +9,7 @@ use raw_cpuid::{CpuId, native_cpuid::cpuid_count};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use thawbox_emulator::{Emulator, SCRATCH_FOLDER, immutable_path};
 use thawbox_protocol::agent::{self, Op, Reply, Request};
+use thawbox_protocol::jail::Jail;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::HostPath;
 use thawbox_store::{Blob, Cache, Digest, IoContext, create_private};
@@ -26,6 +27,8 @@ pub struct Platform {
     pub monitor: PathBuf,
     /// Without one, monitors run natively.
     pub emulator: Option<Emulator>,
+    /// How firmly monitors that run a guest are confined.
+    pub jail: Jail,
     /// Hears about slow steps.
     pub progress: Reporter,
 }

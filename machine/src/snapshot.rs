@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use thawbox_protocol::agent;
-use thawbox_protocol::monitor::{
-    self, Answer, FailureKind, Job, MemoryBackend, Preload, Restore, Share, Storage,
-};
+use thawbox_protocol::monitor::{self, FailureKind, Job, MemoryBackend, Preload, Restore, Share, Storage};
 use thawbox_snapshot::{Layer, Manifest, Partial};
 use thawbox_store::{Blob, Blobs, Digest};
 
@@ -83,16 +81,13 @@ impl Snapshot {
         identity: &Identity,
         console: &Console,
     ) -> Result<Machine, Error> {
-        let job = self.job(platform, backend, preload, &identity.shares);
+        let job = self.job(platform, backend, preload, identity);
         let mut stagings = 0;
         loop {
             match Monitor::start_supplied(platform, &Job::Restore(job.clone()), console, self.partials())
                 .await
             {
-                Ok((monitor, Answer::Started { backend })) => {
-                    return Machine::new(monitor, backend, self.clone(), identity);
-                }
-                Ok(_) => return Err(Error::Nonsense("monitor")),
+                Ok(started) => return Machine::new(started, self.clone(), identity),
                 Err(Error::Stopped { kind: FailureKind::NotStaged, .. }) if stagings < MAX_STAGINGS => {
                     stagings += 1;
                     self.stage(platform, backend).await?;
@@ -104,7 +99,7 @@ impl Snapshot {
 
     /// Does ahead of time what the first restore would.
     pub async fn stage(&self, platform: &Platform, backend: Option<MemoryBackend>) -> Result<(), Error> {
-        let job = Job::Stage(self.job(platform, backend, Preload::For(String::new()), &[]));
+        let job = Job::Stage(self.job(platform, backend, Preload::For(String::new()), &Identity::default()));
         Monitor::start_supplied(platform, &job, &Console::default(), self.partials()).await.map(drop)
     }
 
@@ -122,7 +117,7 @@ impl Snapshot {
         platform: &Platform,
         backend: Option<MemoryBackend>,
         preload: Preload,
-        shares: &[Share],
+        identity: &Identity,
     ) -> Restore {
         let locate = |layer: &MemoryLayer| match layer {
             MemoryLayer::Whole(blob) => monitor::MemoryLayer::File(platform.path_of(blob)),
@@ -131,9 +126,10 @@ impl Snapshot {
         Restore {
             manifest: self.manifest.encode().into(),
             memory_layers: self.memory.iter().map(locate).collect(),
-            storage: self.storage(platform, shares),
+            storage: self.storage(platform, &identity.shares),
             backend,
             preload,
+            confinement: (platform.jail, identity.isolation.clone()),
         }
     }
 

@@ -112,6 +112,16 @@ pub enum Op {
     Connect(u16),
     /// Adds this certificate, in PEM, to [`crate::network::BUNDLE`], and answers [`Reply::Done`].
     Trust(String),
+    /// As [`Op::Attach`], but only up to the offset `limit`. It does not hold the command back from there on,
+    /// and the rest of each stream counts as dropped when the command ends.
+    Observe {
+        /// The command.
+        pid: u32,
+        /// In stdout and in stderr, from where to read.
+        offsets: [u64; 2],
+        /// Where to stop.
+        limit: u64,
+    },
 }
 
 /// A command to start.

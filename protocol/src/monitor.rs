@@ -1,9 +1,9 @@
 //! What the supervisor and the monitor say to each other, over a [link](crate::link) on the monitor's stdio.
 //!
-//! The supervisor opens [`CONTROL_PORT`] first, and sends [`VERSION`] and then a [`Job`]. Every other channel
-//! is a vsock connection to or from the guest, with the same port, except for those that the monitor opens
-//! to [`CONSOLE_PORT`], [`FAILURE_PORT`] and [`SUPPLY_PORT`]. Dropping a vsock channel discards what the guest
-//! has no room for.
+//! The supervisor opens [`CONTROL_PORT`] first, and sends [`VERSION`] and then a [`Job`]. It opens
+//! [`ACTIVITY_PORT`] second. Every other channel is a vsock connection to or from the guest, with the same port,
+//! except for those that the monitor opens to [`CONSOLE_PORT`], [`FAILURE_PORT`] and [`SUPPLY_PORT`].
+//! Dropping a vsock channel discards what the guest has no room for.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -14,8 +14,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::jail::{Isolation, Jail, Missing};
+
 /// The version of this protocol. Both ends come from one release, so they must match.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 /// Ports from this one up are not vsock ports.
 pub const FIRST_RESERVED_PORT: u32 = u32::MAX - 15;
 /// Carries the job, then [`Command`]s, and the [`Answer`]s to both.
@@ -26,13 +28,18 @@ pub const CONSOLE_PORT: u32 = FIRST_RESERVED_PORT + 1;
 pub const FAILURE_PORT: u32 = FIRST_RESERVED_PORT + 2;
 /// Carries pairs of a supplied layer's digest and a [`Want`], each of which is answered with a [`Supply`].
 pub const SUPPLY_PORT: u32 = FIRST_RESERVED_PORT + 3;
+/// Carries [`Activity`] from the monitor. A byte of 0 to it means that none can be recorded, so that it must be
+/// refused until a byte of 1.
+pub const ACTIVITY_PORT: u32 = FIRST_RESERVED_PORT + 4;
+/// The most bytes of a path in an [`Activity`]. A longer one loses its beginning.
+pub const MAX_REPORTED_PATH: usize = 4096;
 /// How many chunks answer [`Want::Chunks`]. The pager often needs the neighbours, and a round trip costs more.
 pub const CHUNKS_AT_ONCE: u64 = 4;
 
 /// What a monitor process is for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Job {
-    /// Answers [`Answer::Host`] and exits.
+    /// Tries KVM and the jail, answers [`Answer::Host`] and exits.
     Probe,
     /// Boots a kernel, and answers [`Answer::Started`].
     Boot(Boot),
@@ -80,6 +87,8 @@ pub struct Boot {
     pub arguments: String,
     /// The image and the disk.
     pub storage: Storage,
+    /// How the monitor confines itself.
+    pub confinement: (Jail, Isolation),
 }
 
 /// A machine to start from a snapshot.
@@ -95,6 +104,8 @@ pub struct Restore {
     pub backend: Option<MemoryBackend>,
     /// What to load before the guest runs.
     pub preload: Preload,
+    /// How the monitor confines itself.
+    pub confinement: (Jail, Isolation),
 }
 
 /// Where a layer of a snapshot's memory is.
@@ -192,6 +203,10 @@ pub enum Command {
     WorkingSet,
     /// Moves a paused machine's clock on, so that its timers fire. It has no answer.
     SkipTime(Duration),
+    /// Answered with [`Answer::Usage`], whether or not the machine is paused.
+    Usage,
+    /// Pauses the machine unless it is paused, and is then answered as [`Command::Usage`] is.
+    Halt,
 }
 
 /// What the monitor sends on the control channel.
@@ -203,11 +218,15 @@ pub enum Answer {
     Host {
         /// Why userfaultfd cannot be used, if it cannot.
         userfaultfd_refusal: Option<String>,
+        /// The layers that a jail would lack.
+        missing: Missing,
     },
     /// The guest is running.
     Started {
         /// How its memory arrives, if it was restored.
         backend: Option<MemoryBackend>,
+        /// The layers that its jail needs and lacks.
+        missing: Missing,
     },
     /// The new content of consecutive pages follows this message, unframed.
     Pages(Space, Range<u64>),
@@ -226,6 +245,68 @@ pub enum Answer {
         /// Pages of the image.
         image: Vec<Range<u64>>,
     },
+    /// What the sandbox has taken of the host.
+    Usage(Usage),
+}
+
+/// What a monitor has taken of the host since it started. None of it is the guest's word.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    /// Its process id.
+    pub pid: u32,
+    /// Processor time, of the guest and the monitor together.
+    pub cpu: Duration,
+    /// Bytes of memory that it shares with nobody.
+    pub memory: u64,
+    /// Bytes of the disk that hold data, those from a snapshot included.
+    pub disk: u64,
+    /// Bytes that the guest has read from its disk, and written to it.
+    pub disk_io: [u64; 2],
+    /// The same for its shares.
+    pub share_io: [u64; 2],
+    /// What each share holds whose quota has been measured, by name.
+    pub quotas: Vec<(String, u64)>,
+}
+
+/// Something that a guest has asked of a share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    /// The share's name.
+    pub share: String,
+    /// What was asked.
+    pub act: Act,
+    /// Of what, from the share's folder.
+    pub path: ByteBuf,
+    /// The new name of a rename or a hard link, or the text of a symbolic link.
+    pub to: Option<ByteBuf>,
+    /// Why it failed, if it did.
+    pub errno: Option<i32>,
+}
+
+/// What can be asked of a share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Act {
+    /// To open a file for reading.
+    Read,
+    /// To open it for writing, or for both.
+    Write,
+    /// To make a file.
+    Create,
+    /// To set a file's length.
+    Truncate,
+    /// To set its mode.
+    Chmod,
+    /// To move a file or a folder.
+    Rename,
+    /// To remove one.
+    Delete,
+    /// To make a folder.
+    Mkdir,
+    /// To give a file another name.
+    Link,
+    /// To make a symbolic link.
+    Symlink,
 }
 
 /// Something made of pages.

@@ -13,6 +13,14 @@ pub fn check_credentials() -> Result<(), Error> {
     load().map(drop)
 }
 
+/// The parts of this process's credentials that no log may show.
+pub fn secret_values() -> Vec<String> {
+    let parts = |own: Credentials| {
+        [Some(own.secret_access_key()), own.session_token()].map(|part| part.map(str::to_owned))
+    };
+    load().into_iter().flat_map(parts).flatten().collect()
+}
+
 /// From the environment, or else from the shared file, which may have been renewed since the last call.
 pub fn load() -> Result<Credentials, Error> {
     let profile = variable("AWS_PROFILE").unwrap_or_else(|| "default".into());

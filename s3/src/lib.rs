@@ -17,9 +17,9 @@ mod upload;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use bucket::{Bucket, Expect, Object};
-pub use credentials::check_credentials;
+pub use credentials::{check_credentials, secret_values};
 pub use error::Error;
-pub use gateway::{Gateway, Grant};
+pub use gateway::{Access, Gateway, Grant, Witness};
 pub use policy::{SNAPSHOT_FOLDER, Scope};
 pub use service::{Endpoint, Service};
 pub use session::Role;

@@ -32,6 +32,10 @@ pub enum Call {
     Config,
     /// Replaces the network rules with these, as JSON.
     SetEgress(String),
+    /// Answered with [`Answer::Stats`]. It is no use of the lease.
+    Stats,
+    /// Answered with [`Answer::AuditHead`]. It is no use of the lease.
+    AuditHead,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,6 +55,10 @@ pub enum Answer {
     Counters(Counters),
     /// The sandbox's settings, as JSON.
     Config(String),
-    /// Between the two answers to [`Call::Watch`]: what has been blocked, for a person.
+    /// Between the two answers to [`Call::Watch`]: an alert, for a person.
     Notice(String),
+    /// [`crate::Stats`], as JSON.
+    Stats(String),
+    /// The audit log's last record, unless that has yet to be written.
+    AuditHead(Option<thawbox_audit::Head>),
 }

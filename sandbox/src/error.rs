@@ -61,6 +61,9 @@ pub enum Error {
          with --publish"
     )]
     OtherUser(String),
+    /// The sandbox's audit log cannot be written, for this reason, so it takes no new work.
+    #[error("new work is refused, because the audit log cannot be written: {0}")]
+    Unaudited(String),
     /// What a supervisor in another process reported.
     #[error("{0}")]
     Supervisor(String),
@@ -108,6 +111,7 @@ macro_rules! host_errors {
 }
 
 host_errors!(
+    thawbox_audit::Error,
     thawbox_egress::Error,
     thawbox_emulator::Error,
     thawbox_kernel::Error,

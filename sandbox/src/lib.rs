@@ -19,17 +19,22 @@ mod shelf;
 mod state;
 mod supervisor;
 
-pub use client::{Command, Controls, Event, Exit, Output, Process, ProcessInfo, Reason, Sandbox, Stdin};
+pub use client::{
+    Command, Controls, Event, Exit, Output, Process, ProcessInfo, QuotaUse, Reason, Sandbox, Stats, Stdin,
+};
 pub use config::{
-    Accel, Allow, Config, Egress, Lease, Network, OnExpiry, Port, S3, S3Mount, Secret, Size, Time, Volume,
+    Accel, Alerts, Allow, Audit, Config, Egress, Lease, Limits, Network, OnExpiry, OrNone, Percent, Port, S3,
+    S3Mount, Secret, Size, Time, Volume,
 };
 pub use error::Error;
-pub use host::{Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
+pub use host::{AuditReader, AuditVerdict, Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
 pub use shelf::Moved;
 pub use supervisor::Start;
+pub use thawbox_audit::{Summary as AuditInfo, defuse};
 pub use thawbox_kernel::Recipe as KernelRecipe;
 pub use thawbox_machine::printable;
 pub use thawbox_patch::Summary as Patched;
 pub use thawbox_protocol::agent::{Scope, Stream, TerminalSize};
+pub use thawbox_protocol::jail::Jail;
 pub use thawbox_protocol::monitor::{Counters, MemoryBackend};
 pub use thawbox_transfer::Summary as Copied;

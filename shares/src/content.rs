@@ -30,6 +30,7 @@ impl Server {
             }
         }
         output.truncate(filled);
+        self.moved[0] += (filled - start) as u64;
         Ok(())
     }
 
@@ -46,6 +47,7 @@ impl Server {
             written = rustix::io::pwritev2(file, &data, offset, flags)?;
             Ok(written as u64)
         })?;
+        self.moved[1] += written as u64;
         Ok(written as u32)
     }
 

@@ -47,7 +47,7 @@ impl Server {
         let (uid, gid) = folder.stat.owner;
         // Another sandbox could have put some other file under the new name.
         let is_new = new.stat.kind() != FileType::RegularFile || new.stat.size == 0 && new.stat.links == 1;
-        if self.is_root && is_new && new.stat.owner != (uid, gid) {
+        if is_new && new.stat.owner != (uid, gid) && rustix::process::geteuid().is_root() {
             // Some file systems have no owners to change.
             let _ = fs::chownat(
                 &new.file,

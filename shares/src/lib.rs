@@ -4,6 +4,7 @@
 //! root by `host::find`, which follows no link and cannot leave the share, and is then used by descriptor.
 
 mod abi;
+mod activity;
 mod attributes;
 mod content;
 mod entries;
@@ -24,11 +25,13 @@ use std::io;
 use std::path::PathBuf;
 
 use abi::{Body, InHeader, OutHeader};
+use activity::Witness;
 use files::Handle;
 use locks::Locks;
 use nodes::Nodes;
 use rustix::io::Errno;
-use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::process::{Resource, getrlimit};
+use thawbox_protocol::link::Channel;
 use thawbox_protocol::monitor::Share;
 use volume::Volume;
 use zerocopy::{Immutable, IntoBytes};
@@ -79,8 +82,10 @@ pub struct Server {
     owner: (u32, u32),
     /// Threads and nodes whose last open was refused so that it would be repeated.
     bounced: BTreeSet<(u32, u64)>,
-    is_root: bool,
     max_descriptors: usize,
+    witness: Option<Witness>,
+    /// Bytes read and written.
+    moved: [u64; 2],
 }
 
 impl Server {
@@ -99,9 +104,30 @@ impl Server {
             features: 0,
             owner: (0, 0),
             bounced: BTreeSet::new(),
-            is_root: geteuid().is_root(),
+            witness: None,
+            moved: [0; 2],
             max_descriptors: descriptors.saturating_sub(SPARE_DESCRIPTORS).min(MAX_OPEN_FILES),
         })
+    }
+
+    /// Reports what the guest does on `channel`, as [`thawbox_protocol::monitor::ACTIVITY_PORT`] describes.
+    pub fn report_to(&mut self, channel: Channel) {
+        self.witness = Some(Witness::new(channel));
+    }
+
+    /// Whether it has any shares.
+    pub fn has_shares(&self) -> bool {
+        !self.volumes.is_empty()
+    }
+
+    /// How many bytes the guest has read, and how many it has written.
+    pub fn moved(&self) -> [u64; 2] {
+        self.moved
+    }
+
+    /// What each share holds whose quota has been measured, by name.
+    pub fn quotas(&self) -> Vec<(String, u64)> {
+        self.volumes.iter().filter_map(|volume| Some((volume.name.clone(), volume.quota.used()?))).collect()
     }
 
     /// Closes everything that the guest has open.
@@ -121,7 +147,7 @@ impl Server {
         let Ok(header) = body.take::<InHeader>() else { return Outcome::Silence };
         reply.clear();
         put(reply, OutHeader::default());
-        let error = match self.dispatch(&header, body, reply) {
+        let error = match self.dispatch_in_view(&header, body, reply) {
             Ok(Outcome::Reply) => 0,
             Ok(other) => return other,
             Err(errno) => {

@@ -39,8 +39,11 @@ impl Quota {
 
     /// What is left. A share that cannot be measured has nothing left.
     pub fn room(&self) -> u64 {
-        let used = self.named.unwrap_or(u64::MAX).saturating_add(self.orphaned);
-        self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(used))
+        self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(self.used().unwrap_or(u64::MAX)))
+    }
+
+    pub fn used(&self) -> Option<u64> {
+        Some(self.named?.saturating_add(self.orphaned))
     }
 
     pub fn refund(&mut self, bytes: u64) {

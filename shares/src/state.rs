@@ -42,8 +42,9 @@ impl Server {
             features,
             owner,
             bounced: _,
-            is_root: _,
             max_descriptors: _,
+            witness: _,
+            moved: _,
         } = self;
         // A lock cannot be carried over, and its holder must not go on as if it had been.
         let locked: BTreeSet<_> = locks.held().collect();

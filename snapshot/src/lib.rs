@@ -15,8 +15,8 @@ pub use format::layer::{CHUNK, Layer, LayerWriter, Supplier};
 pub use format::manifest::{Manifest, Shape, WorkingSet};
 pub use format::partial::{Original, Partial};
 pub use format::stack::Stack;
-pub use memory::mapping::Mapping;
-pub use memory::pager::Pager;
+pub use memory::mapping::{Mapping, pagemap};
+pub use memory::pager::{Fault, Pager};
 pub use memory::{BLOCK_PAGES, Memory, staging};
 pub use pages::{ChangeSink, PAGE, Page, Pages, is_zero, pieces};
 

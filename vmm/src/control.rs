@@ -14,14 +14,15 @@ use thawbox_snapshot::{ChangeSink, PAGE, Page, Pages};
 
 use crate::devices::Doorbell;
 use crate::error::{Error, HostContext};
+use crate::jail::Seal;
 use crate::machine::Machine;
 
 pub fn send(mut control: &Channel, answer: &Answer) -> Result<(), Error> {
     message::send(&mut control, answer).host("answer the supervisor")
 }
 
-/// Runs `machine` until something fails.
-pub fn serve(machine: Machine, mut control: &Channel) -> Result<(), Error> {
+/// Applies this thread's `seal`, sends the answer `started`, and runs `machine` until something fails.
+pub fn serve((machine, started): (Machine, Answer), mut control: &Channel, seal: Seal) -> Result<(), Error> {
     let mut events = EventManager::<Arc<Mutex<dyn MutEventSubscriber>>>::new()
         .map_err(io::Error::other)
         .host("create the event loop")?;
@@ -31,6 +32,8 @@ pub fn serve(machine: Machine, mut control: &Channel) -> Result<(), Error> {
     for device in machine.devices.virtio() {
         events.add_subscriber(Arc::clone(device) as _);
     }
+    seal.apply();
+    send(control, &started)?;
     let mut paused = false;
     loop {
         if !paused && control.poll_readable(&Context::from_waker(&waker)).is_pending() {
@@ -50,6 +53,13 @@ pub fn serve(machine: Machine, mut control: &Channel) -> Result<(), Error> {
             (Command::Keep, _) => {
                 machine.space.ram.keep();
                 machine.devices.disk().keep();
+            }
+            (Command::Usage, _) => send(control, &Answer::Usage(machine.gauges.read(&machine.devices)?))?,
+            (Command::Halt, _) => {
+                if !std::mem::replace(&mut paused, true) {
+                    machine.vcpus.pause()?;
+                }
+                send(control, &Answer::Usage(machine.gauges.read(&machine.devices)?))?;
             }
             (Command::SkipTime(time), true) => machine.skip_time(time)?,
             (Command::Counters, true) => send(control, &Answer::Counters(machine.counters()?))?,

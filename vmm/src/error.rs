@@ -1,7 +1,9 @@
 //! What can go wrong in the monitor.
 
 use std::io;
+use std::path::PathBuf;
 
+use thawbox_protocol::jail::Layer;
 use thawbox_protocol::monitor::{FailureKind, VERSION};
 
 #[derive(Debug, thiserror::Error)]
@@ -20,6 +22,14 @@ pub enum Error {
     Snapshot(#[from] thawbox_snapshot::Error),
     #[error(transparent)]
     Shares(#[from] thawbox_shares::Error),
+    #[error("the jail is strict, and its {0} layer is missing: {1}")]
+    Unconfined(Layer, String),
+    #[error(
+        "cannot share {}: a monitor that root starts uses all its volumes as one user, here uid {}, who has no \
+         access to this one; give them one owner",
+        .0.display(), .1
+    )]
+    OtherOwner(PathBuf, u32),
     #[error("no machine can have {0}")]
     Shape(&'static str),
     #[error("cannot load the kernel, which must be an uncompressed x86-64 ELF file that fits in memory: {0}")]

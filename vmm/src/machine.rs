@@ -15,6 +15,7 @@ use crate::devices::{Devices, DevicesState};
 use crate::error::{Error, HostContext};
 use crate::layout;
 use crate::memory::AddressSpace;
+use crate::usage::Gauges;
 use crate::vcpu::{VcpuState, Vcpus};
 
 pub const STATE_KIND: Kind = Kind { name: "machine state", magic: *b"THAWMACH", version: 1 };
@@ -33,6 +34,7 @@ pub struct Machine {
     pub space: &'static AddressSpace,
     pub devices: Arc<Devices>,
     pub vcpus: Vcpus,
+    pub gauges: Gauges,
 }
 
 /// All of a machine but its memory and its disk.
@@ -91,18 +93,19 @@ impl Chassis {
     pub fn start(
         self,
         devices: Devices,
+        gauges: Gauges,
         prepare: impl FnOnce(&VcpuFd) + Send + 'static,
     ) -> Result<Machine, Error> {
         let Self { vm, space, vcpus } = self;
         let devices = Arc::new(devices);
-        Ok(Machine { vcpus: Vcpus::start(vcpus, &devices, prepare)?, vm, space, devices })
+        Ok(Machine { vcpus: Vcpus::start(vcpus, &devices, prepare)?, vm, space, devices, gauges })
     }
 }
 
 impl Machine {
     /// The vCPUs must be paused, and the devices idle.
     pub fn save(&self) -> Result<Vec<u8>, Error> {
-        let Self { vm, space: _, devices, vcpus } = self;
+        let Self { vm, space: _, devices, vcpus, gauges: _ } = self;
         let irqchip = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..Default::default() };
             vm.get_irqchip(&mut chip).map(|()| chip).host("save the interrupt controllers")

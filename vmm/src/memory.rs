@@ -3,16 +3,20 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use thawbox_snapshot::{Mapping, Memory};
+use thawbox_protocol::jail::Isolation;
+use thawbox_snapshot::{Fault, Mapping, Memory, PAGE, Pager};
 use thawbox_store::IoContext;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
+use crate::equipment::open_pager;
 use crate::error::{Error, HostContext};
+use crate::failure::fail;
 use crate::layout::{self, BLOCK_BYTES, PAGE_BYTES};
 
 /// The guest's address space. It lives until the process exits, since KVM and every thread hold its addresses.
@@ -77,19 +81,58 @@ impl AddressSpace {
     }
 }
 
-/// Opens an image, and reserves addresses for it.
-pub fn open_image(path: &Path) -> Result<(File, Arc<Mapping>), Error> {
-    let file = File::open(path).doing("open", path)?;
-    let bytes = file.metadata().doing("inspect", path)?.len();
-    if bytes == 0 || !bytes.is_multiple_of(BLOCK_BYTES) {
-        return Err(Error::Shape("an image that is not padded to 2 MiB"));
-    }
-    Ok((file, Arc::new(Mapping::new(bytes / PAGE_BYTES)?)))
+/// How the pages of an image reach the guest.
+#[derive(Clone, Copy)]
+pub enum Arrival {
+    /// From a mapping, so that all guests share the host's cached copy.
+    Shared,
+    /// As copies, this many at a time. One at a time shows exactly which are touched.
+    Copied(u64),
 }
 
-/// Maps an image, so that all guests share the host's cached copy.
-pub fn map_image(path: &Path) -> Result<Arc<Mapping>, Error> {
-    let (file, mapping) = open_image(path)?;
-    mapping.map_file(0..mapping.pages(), &file, false)?;
-    Ok(mapping)
+/// An image that is open, and has addresses.
+pub struct Image {
+    file: File,
+    path: PathBuf,
+    mapping: Arc<Mapping>,
+    pager: Option<(Pager, u64)>,
+}
+
+impl Arrival {
+    pub fn under(isolation: &Isolation) -> Self {
+        if isolation.private_pages { Self::Copied(16) } else { Self::Shared }
+    }
+}
+
+impl Image {
+    pub fn open(path: &Path, arrival: Arrival) -> Result<Self, Error> {
+        let file = File::open(path).doing("open", path)?;
+        let bytes = file.metadata().doing("inspect", path)?.len();
+        if bytes == 0 || !bytes.is_multiple_of(BLOCK_BYTES) {
+            return Err(Error::Shape("an image that is not padded to 2 MiB"));
+        }
+        let pager = if let Arrival::Copied(group) = arrival { Some((open_pager()?, group)) } else { None };
+        Ok(Self { file, path: path.into(), mapping: Arc::new(Mapping::new(bytes / PAGE_BYTES)?), pager })
+    }
+
+    pub fn map(self) -> Result<Arc<Mapping>, Error> {
+        let Self { file, path, mapping, pager } = self;
+        let Some((pager, group)) = pager else {
+            mapping.map_file(0..mapping.pages(), &file, false)?;
+            return Ok(mapping);
+        };
+        let mut content = [0; PAGE];
+        let serve = move |fault: &Fault| {
+            let first = fault.page - fault.page % group;
+            // The wanted page comes last, so that its thread does not wake only to fault on a neighbour.
+            (first..first + group).filter(|page| *page != fault.page).chain([fault.page]).try_for_each(
+                |page| {
+                    file.read_exact_at(&mut content, page * PAGE_BYTES).doing("read", &path)?;
+                    fault.fill(page, &content).map(drop)
+                },
+            )
+        };
+        pager.start(Arc::clone(&mapping), std::iter::once(0..mapping.pages()), serve, fail)?;
+        Ok(mapping)
+    }
 }

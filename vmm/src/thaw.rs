@@ -1,32 +1,48 @@
 //! Starting a machine from a snapshot.
 
-use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::sync::Arc;
-
 use kvm_ioctls::VcpuFd;
 use thawbox_protocol::link::Link;
-use thawbox_protocol::monitor::{MemoryBackend, Preload, Restore};
-use thawbox_snapshot::staging::{Extent, Stage};
-use thawbox_snapshot::{Manifest, Mapping, Memory, PAGE, Pager, WorkingSet};
-use thawbox_store::IoContext;
+use thawbox_protocol::monitor::{Answer, MemoryBackend, Preload, Restore};
+use thawbox_snapshot::staging::{Extent, Stage, Staged};
+use thawbox_snapshot::{Manifest, Memory, Pager, Stack, WorkingSet};
 
 use crate::devices::Devices;
+use crate::equipment::{Equipment, open_pager};
 use crate::error::Error;
 use crate::failure::fail;
-use crate::layout::{self, PAGE_BYTES};
 use crate::machine::{Chassis, Machine, MachineState, STATE_KIND, open_kvm};
-use crate::memory::{AddressSpace, map_image, open_image};
-use crate::{supply, vcpu};
+use crate::memory::{AddressSpace, Arrival};
+use crate::supervisor::Supervisor;
+use crate::{layout, supply, vcpu};
 
-pub fn restore(job: &Restore, link: &Link) -> Result<(Machine, MemoryBackend), Error> {
-    let (manifest, state) = decode(&job.manifest)?;
-    let pager = choose_pager(job.backend)?;
-    let backend = if pager.is_some() { MemoryBackend::Uffd } else { MemoryBackend::File };
-    let space = map_memory(job, &manifest, pager, link)?;
-    let attach =
-        |vm: &_| Devices::new(vm, space, link, manifest.shape.disk, &job.storage, Some(&state.devices));
-    let (chassis, devices) = Chassis::new(&open_kvm()?, space, manifest.shape.cpus, attach)?;
+/// Where a restored guest's memory comes from.
+enum Source {
+    /// Every page arrives alone, for a recording.
+    Paged(Pager, Stack),
+    Private(Staged, Pager, Stack),
+    Shared(Staged, Option<(Pager, Stack)>),
+}
+
+/// Returns the machine, and the answer that tells of it.
+pub fn restore(job: &Restore, supervisor: &Supervisor) -> Result<(Machine, Answer), Error> {
+    let ((manifest, state), link) = (decode(&job.manifest)?, &supervisor.link);
+    let (shape, isolation) = (manifest.shape, &job.confinement.1);
+    let pager = choose_pager(job)?;
+    let backend = Some(if pager.is_some() { MemoryBackend::Uffd } else { MemoryBackend::File });
+    // A mapped image would also map the neighbours of each page, and they would all count as the working set.
+    let is_recording = pager.is_some() && matches!(job.preload, Preload::Record);
+    let arrival = if is_recording { Arrival::Copied(1) } else { Arrival::under(isolation) };
+    let open = || Source::open(job, &manifest, pager, link);
+    let (Equipment { kvm, image, backing, gauges, missing }, source) =
+        Equipment::gather(supervisor, &job.confinement, (&job.storage, shape.disk), arrival, open)?;
+
+    let ram = source.map(shape.memory)?;
+    if !matches!(job.preload, Preload::For(_)) {
+        ram.refuse_huge_pages();
+    }
+    let space = AddressSpace::new(ram, image.map()?)?;
+    let attach = |vm: &_| Devices::new(vm, space, link, backing, Some(&state.devices));
+    let (chassis, devices) = Chassis::new(&kvm, space, shape.cpus, attach)?;
     chassis.restore(&state)?;
     let working_set = match &job.preload {
         Preload::For(program) | Preload::Review(program) => {
@@ -34,13 +50,14 @@ pub fn restore(job: &Restore, link: &Link) -> Result<(Machine, MemoryBackend), E
         }
         Preload::Record => WorkingSet::default(),
     };
-    Ok((chassis.start(devices, move |vcpu| preload(space, &working_set, vcpu))?, backend))
+    let machine = chassis.start(devices, gauges, move |vcpu| preload(space, &working_set, vcpu))?;
+    Ok((machine, Answer::Started { backend, missing }))
 }
 
 /// Does, once for all clones, whatever a restore needs that is slow.
 pub fn stage(job: &Restore, link: &Link) -> Result<(), Error> {
     let manifest = check(&job.manifest)?;
-    let extent = extent_for(choose_pager(job.backend)?.as_ref());
+    let extent = extent_for(choose_pager(job)?.as_ref());
     Ok(shared_stage()?.prepare(&manifest, extent, &mut supply::stack(&job.memory_layers, link)?)?)
 }
 
@@ -68,11 +85,11 @@ fn shared_stage() -> Result<Stage, Error> {
     Ok(Stage::new(thawbox_store::shared_memory_folder()?.join("staged")))
 }
 
-fn choose_pager(backend: Option<MemoryBackend>) -> Result<Option<Pager>, Error> {
-    Ok(match backend {
-        Some(MemoryBackend::Uffd) => Some(Pager::new()?),
+fn choose_pager(job: &Restore) -> Result<Option<Pager>, Error> {
+    Ok(match job.backend {
         Some(MemoryBackend::File) => None,
-        None => Pager::new().ok(),
+        None if !job.confinement.1.private_pages => open_pager().ok(),
+        _ => Some(open_pager()?),
     })
 }
 
@@ -80,48 +97,28 @@ fn extent_for(pager: Option<&Pager>) -> Extent {
     if pager.is_some() { Extent::WorkingSets } else { Extent::Whole }
 }
 
-fn map_memory(
-    job: &Restore,
-    manifest: &Manifest,
-    pager: Option<Pager>,
-    link: &Link,
-) -> Result<&'static AddressSpace, Error> {
-    let (bytes, image) = (manifest.shape.memory, job.storage.image.as_ref());
-    let stack = || supply::stack(&job.memory_layers, link);
-    match pager {
-        Some(pager) if matches!(job.preload, Preload::Record) => {
-            let ram = Memory::restore_slowly(bytes, pager, stack()?, fail)?;
-            AddressSpace::new(ram, page_image(image)?)
-        }
-        pager => {
-            let staged =
-                shared_stage()?.open(manifest, extent_for(pager.as_ref())).ok_or(Error::NotStaged)?;
-            let source = pager.map(|pager| stack().map(|stack| (pager, stack)));
-            let ram = Memory::restore(bytes, &staged, source.transpose()?, fail)?;
-            if !matches!(job.preload, Preload::For(_)) {
-                ram.refuse_huge_pages();
-            }
-            AddressSpace::new(ram, map_image(image)?)
-        }
+impl Source {
+    fn open(job: &Restore, manifest: &Manifest, pager: Option<Pager>, link: &Link) -> Result<Self, Error> {
+        let extent = extent_for(pager.as_ref());
+        let staged = || shared_stage()?.open(manifest, extent).ok_or(Error::NotStaged);
+        let stack = || supply::stack(&job.memory_layers, link);
+        Ok(match pager {
+            Some(pager) if matches!(job.preload, Preload::Record) => Self::Paged(pager, stack()?),
+            Some(pager) if job.confinement.1.private_pages => Self::Private(staged()?, pager, stack()?),
+            Some(pager) => Self::Shared(staged()?, Some((pager, stack()?))),
+            None => Self::Shared(staged()?, None),
+        })
     }
-}
 
-/// Brings the image in page by page. A mapped file would also map the neighbours of each page that is
-/// touched, and they would all count as the working set.
-fn page_image(path: &Path) -> Result<Arc<Mapping>, Error> {
-    let (file, mapping) = open_image(path)?;
-    let (path, mut content) = (path.to_owned(), [0; PAGE]);
-    let all = std::iter::once(0..mapping.pages());
-    Pager::new()?.start(
-        Arc::clone(&mapping),
-        all,
-        move |fault| {
-            file.read_exact_at(&mut content, fault.page * PAGE_BYTES).doing("read", &path)?;
-            fault.fill(fault.page, &content).map(drop)
-        },
-        fail,
-    )?;
-    Ok(mapping)
+    fn map(self, bytes: u64) -> Result<Memory, Error> {
+        Ok(match self {
+            Self::Paged(pager, stack) => Memory::restore_slowly(bytes, pager, stack, fail),
+            Self::Private(staged, pager, stack) => {
+                Memory::restore_privately(bytes, &staged, pager, stack, fail)
+            }
+            Self::Shared(staged, rest) => Memory::restore(bytes, &staged, rest, fail),
+        }?)
+    }
 }
 
 /// Maps the working set in this process and then in the guest, so that touching it causes no exit.

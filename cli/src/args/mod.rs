@@ -105,6 +105,16 @@ pub enum Action {
     },
     /// Print the network rules and ports of a sandbox, after replacing the rules with any that are given
     Policy(crate::policy::PolicyOptions),
+    /// Show the CPU, memory, disk, I/O and network that sandboxes use
+    Stats {
+        /// Their ids or names [default: all that run]
+        #[arg(value_name = "ID")]
+        ids: Vec<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print or verify the record of all that a sandbox did
+    Audit(crate::audit::AuditOptions),
     /// List sandboxes
     Ls {
         /// Print only their ids

@@ -40,9 +40,6 @@ pub struct NetworkOptions {
     /// A PEM file of more roots for the certificates of inspected servers
     #[arg(long, value_name = "FILE")]
     root_ca: Vec<PathBuf>,
-    /// Append each look-up, connection and request to this file, as JSON Lines
-    #[arg(long, value_name = "FILE")]
-    network_log: Option<PathBuf>,
     /// The most bytes a second, both ways together
     #[arg(long, value_name = "SIZE")]
     max_bandwidth: Option<Size>,
@@ -72,7 +69,6 @@ impl NetworkOptions {
             ports: network.ports,
             proxy: network.proxy,
             root_ca: network.roots,
-            network_log: network.log,
             max_bandwidth: network.max_bandwidth,
             max_bytes: network.max_bytes,
             max_connections: network.max_connections,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
-use thawbox_sandbox::{Accel, Config, Lease, MemoryBackend, OnExpiry, Size, Time, Volume};
+use thawbox_sandbox::{Accel, Config, Jail, Lease, MemoryBackend, OnExpiry, Size, Time, Volume};
 
 use super::network::NetworkOptions;
 use super::s3::MountOptions;
@@ -52,6 +52,18 @@ pub struct SandboxOptions {
     /// Keep commands from gaining privileges through sudo or any other setuid program
     #[arg(long)]
     no_sudo: bool,
+    /// How firmly the monitor is confined; strict fails if the host lacks a layer [default: on]
+    #[arg(long, value_name = "on|strict|off", value_parser = word::<Jail>)]
+    jail: Option<Jail>,
+    /// The most of the host's CPUs that it may use, such as 0.5
+    #[arg(long, value_name = "CPUS")]
+    cpu_limit: Option<f64>,
+    /// The most of the host's memory; a sandbox that needs more is killed
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<Size>,
+    /// Share no page of memory or of the image with another sandbox
+    #[arg(long)]
+    no_shared_pages: bool,
     /// Boot the kernel instead of restoring a template
     #[arg(long)]
     cold: bool,
@@ -99,6 +111,10 @@ impl SandboxOptions {
             memory_backend: flags.memory_backend,
             accel: flags.accel,
             volumes: flags.volumes,
+            jail: flags.jail,
+            cpu_limit: flags.limits.cpu,
+            memory_limit: flags.limits.memory,
+            no_shared_pages: _,
             allow_sensitive: _,
             config: _,
             s3: _,
@@ -108,6 +124,7 @@ impl SandboxOptions {
         } = self;
         (flags.sudo, flags.cold) = (self.no_sudo.then_some(false), self.cold.then_some(true));
         flags.allow_sensitive = self.allow_sensitive.then_some(true);
+        flags.share_pages = self.no_shared_pages.then_some(false);
         self.network.apply(&mut flags)?;
         flags.s3 = self.s3.into_settings();
         Ok(flags.or(self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default()))

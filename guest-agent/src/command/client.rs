@@ -26,6 +26,8 @@ pub struct Client {
     connection: Connection,
     /// Of the next byte to send from stdout and from stderr.
     offsets: [u64; 2],
+    /// The offset from which it wants no more.
+    limit: u64,
     greeting: Option<Reply>,
     outbox: Vec<u8>,
     owner: bool,
@@ -39,7 +41,13 @@ impl Client {
     /// If an `owner` leaves while the command runs, the command is killed.
     pub fn new(connection: Connection, command: &Command, offsets: [u64; 2], owner: bool) -> Self {
         let greeting = Some(command.started());
-        Self { connection, offsets, greeting, outbox: Vec::new(), owner, concluded: false, garbled: false }
+        let (limit, outbox) = (u64::MAX, Vec::new());
+        Self { connection, offsets, limit, greeting, outbox, owner, concluded: false, garbled: false }
+    }
+
+    /// Of the output from `limit` on, it is only told how much there was.
+    pub fn up_to(self, limit: u64) -> Self {
+        Self { limit, ..self }
     }
 
     pub fn is_owner(&self) -> bool {
@@ -55,12 +63,13 @@ impl Client {
 
     /// Its place in a stream, while it is reading.
     pub fn offset(&self, stream: usize) -> Option<u64> {
-        (!self.concluded).then_some(self.offsets[stream])
+        Some(self.offsets[stream]).filter(|offset| !self.concluded && *offset < self.limit)
     }
 
     /// The events to wait for. Input waits in the socket while stdin is blocked, but a hang-up is still seen.
     pub fn interest(&self, stdin: &Stdin, outputs: &[Output; 2], exited: bool) -> PollFlags {
-        let behind = self.offsets.iter().zip(outputs).any(|(offset, output)| *offset < output.ring.end());
+        let is_behind = |(offset, output): (&u64, &Output)| *offset < output.ring.end().min(self.limit);
+        let behind = self.offsets.iter().zip(outputs).any(is_behind);
         let news = self.greeting.is_some() || behind || exited && outputs.iter().all(Output::is_complete);
         let mut events = PollFlags::RDHUP;
         events.set(PollFlags::IN, self.is_listened_to(stdin));
@@ -133,11 +142,18 @@ impl Client {
         let mut all_sent = true;
         for (index, output) in outputs.iter().enumerate() {
             let (stream, ring) = (STREAMS[index], &output.ring);
-            if let dropped @ 1.. = ring.start().saturating_sub(self.offsets[index]) {
+            let next = match self.offsets[index] < self.limit {
+                true => ring.start(),
+                false if output.is_complete() => ring.end(),
+                false => 0,
+            };
+            if let dropped @ 1.. = next.saturating_sub(self.offsets[index]) {
                 self.queue(&Reply::Dropped(stream, dropped))?;
                 self.offsets[index] += dropped;
             }
-            if let piece @ [_, ..] = ring.read(self.offsets[index], PIECE) {
+            if let wanted @ 1.. = self.limit.saturating_sub(self.offsets[index]).min(PIECE as u64)
+                && let piece @ [_, ..] = ring.read(self.offsets[index], wanted as usize)
+            {
                 self.queue(&Reply::Output(stream, Bytes::from(piece)))?;
                 self.offsets[index] += piece.len() as u64;
             }

@@ -12,10 +12,11 @@ use crate::system::{self, mount};
 
 const NEW_ROOT: &str = "/dev/thawbox/root";
 /// The largest messages that the virtio transport allows, and no round trips for extended attributes.
-const COMMON_OPTIONS: &str = "trans=virtio,version=9p2000.L,msize=512000,access=any,noxattr";
+const COMMON_OPTIONS: &str = "trans=virtio,version=9p2000.L,msize=512000,noxattr";
 /// Reads and writes go straight to the real file. Pages are cached only for mappings, while those last.
-const UNCACHED: &str = "cache=mmap,directio";
-const CACHED: &str = "cache=loose,ignoreqv";
+/// A new file goes to whoever makes it, if QEMU runs as root: a jailed monitor could not use one of root's.
+const UNCACHED: &str = "cache=mmap,directio,access=user";
+const CACHED: &str = "cache=loose,ignoreqv,access=any";
 
 /// Mounts the real machine's files through the first device that is free. If none is, the error is `EBUSY`.
 fn mount_new_root() -> io::Result<()> {

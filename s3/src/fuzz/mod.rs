@@ -54,7 +54,9 @@ pub fn objects(data: &[u8]) {
         let (op, body) = operation(old.as_deref(), input);
         let request = Request { mount: mount.into(), path, op };
         let (sent, mut output) = (input.message(&request), Vec::new());
-        gateway.serve(&[&sent, body].concat()[..], &mut output).expect_err("the stream has ended");
+        gateway
+            .serve(&[&sent, body].concat()[..], &mut output, &Bystander)
+            .expect_err("the stream has ended");
         let objects = lock(objects);
         let counts = |key: &String| key.starts_with(WRITABLE) && !key.contains(RESERVED);
         let stored: usize =
@@ -126,4 +128,16 @@ fn operation(old: Option<&[u8]>, input: &mut Input) -> (Op, &'static [u8]) {
 fn seeded() {
     let states = ["read object", "stored object", "listed folder", "moved object", "full mount"];
     thawbox_fuzz_kit::check_seeds(objects, 1000, &states);
+}
+
+/// Lets every request through.
+struct Bystander;
+
+impl crate::Witness for Bystander {
+    fn begin(&self, access: crate::Access) -> Option<u64> {
+        assert!(access.key.len() < 8 << 10, "a record would have no bound");
+        Some(0)
+    }
+
+    fn finish(&self, _: u64, _: Option<String>) {}
 }

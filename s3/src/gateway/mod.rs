@@ -8,6 +8,7 @@ mod mount;
 mod path;
 mod quota;
 mod rename;
+mod witness;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufReader, Read, Write};
@@ -19,6 +20,7 @@ use mount::Mount;
 use rustix::io::Errno;
 use thawbox_protocol::message;
 use thawbox_protocol::objects::{Op, Reply, Request};
+pub use witness::{Access, Witness};
 
 use crate::{Bucket, Role, Scope, Service, lock};
 
@@ -44,6 +46,8 @@ pub struct Gateway {
     mounts: BTreeMap<String, Mount>,
     report: Arc<dyn Fn(&str) + Send + Sync>,
     reported: Mutex<BTreeSet<String>>,
+    /// Bytes read and written.
+    moved: Mutex<[u64; 2]>,
 }
 
 impl Gateway {
@@ -68,18 +72,34 @@ impl Gateway {
             mounts: grants.into_iter().map(mount).collect(),
             report,
             reported: Mutex::default(),
+            moved: Mutex::default(),
         }
     }
 
     /// Answers requests until the connection ends or carries nonsense.
-    pub fn serve(&self, input: impl Read + Send, mut output: impl Write) -> io::Result<()> {
+    pub fn serve(
+        &self,
+        input: impl Read + Send,
+        mut output: impl Write,
+        witness: &dyn Witness,
+    ) -> io::Result<()> {
         let mut input = BufReader::new(input);
         loop {
             let request: Request = message::receive(&mut input)?;
             let size = if let Op::Write { size, .. } = request.op { size } else { 0 };
             let mut body = input.by_ref().take(size);
-            let mount = self.mounts.get(&request.mount).ok_or(Errno::STALE.into());
+            let mount = self.mounts.get(&request.mount);
+            let ticket = witness.begin(Access::of(&request, mount.map(|mount| &mount.grant.scope)));
+            let mount = ticket.ok_or(Errno::IO).and(mount.ok_or(Errno::STALE)).map_err(Failure::from);
             let outcome = mount.and_then(|mount| mount.perform(&request.path, request.op, &mut body));
+            let error = outcome.as_ref().err().map(|failure| io::Error::from(failure.errno()).to_string());
+            if let Some(ticket) = ticket {
+                witness.finish(ticket, error);
+            }
+            if let Ok((_, data)) = &outcome {
+                let mut moved = lock(&self.moved);
+                *moved = [moved[0] + data.len() as u64, moved[1].saturating_add(size)];
+            }
             io::copy(&mut body, &mut io::sink())?;
             let (reply, data) = outcome.unwrap_or_else(|failure| (self.explain(&failure), Vec::new()));
             output.write_all(&[message::encode(&reply)?, data].concat())?;
@@ -89,6 +109,16 @@ impl Gateway {
     /// How many requests have been sent to the store and its STS, retries included.
     pub fn requests(&self) -> u64 {
         self.service.requests()
+    }
+
+    /// How many bytes the guest has read, and how many it has written.
+    pub fn moved(&self) -> [u64; 2] {
+        *lock(&self.moved)
+    }
+
+    /// What each mount holds whose quota has been measured, by name.
+    pub fn quotas(&self) -> Vec<(String, u64)> {
+        self.mounts.iter().filter_map(|(name, mount)| Some((name.clone(), mount.quota.used()?))).collect()
     }
 
     /// Tries once more to abort the uploads that failed while the store could not be reached.

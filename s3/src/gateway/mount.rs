@@ -24,7 +24,7 @@ const MAX_QUOTED: usize = 1024;
 pub struct Mount {
     pub bucket: Bucket,
     pub quota: Quota,
-    grant: Grant,
+    pub grant: Grant,
     refresh: Duration,
     /// A folder is locked while it is fetched, so that an older listing never overwrites a newer change.
     folders: Mutex<BTreeMap<String, Arc<Mutex<Folder>>>>,

@@ -39,6 +39,12 @@ impl Quota {
         self.limit.is_some()
     }
 
+    /// `None` until it has been measured, and while it is being measured.
+    pub fn used(&self) -> Option<u64> {
+        let count = self.count.try_lock().ok()?;
+        count.measured.map(|_| count.stored)
+    }
+
     /// Runs `store`, which puts something that costs `new` in the place of something that costs `old`.
     pub fn spend<T>(
         &self,

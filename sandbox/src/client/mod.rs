@@ -7,6 +7,7 @@ mod files;
 mod network;
 mod process;
 mod route;
+mod stats;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ pub use command::Command;
 pub use exit::{Exit, ProcessInfo, Reason};
 pub use process::{Controls, Event, Output, Process, Stdin};
 pub(crate) use route::{Remote, Route};
+pub use stats::{QuotaUse, Stats};
 use thawbox_protocol::agent::{Op, Reply, Tie};
 
 use crate::control::{Answer, Call};
@@ -21,8 +23,11 @@ use crate::state::Record;
 use crate::supervisor::Supervisor;
 use crate::{Counters, Error, Start};
 
+const DONE: &str = "the process that started it is done with it";
+
 /// A running sandbox. If this process started it with [`Host::start`](crate::Host::start) or
-/// [`Host::run`](crate::Host::run), dropping this removes it at once, with no [`Self::flush`].
+/// [`Host::run`](crate::Host::run), dropping this removes it at once, with no [`Self::flush`], and the audit
+/// log can lack the last things that its guest did on a volume.
 pub struct Sandbox {
     id: String,
     route: Route,
@@ -128,12 +133,20 @@ impl Sandbox {
     pub async fn remove(self) -> Result<(), Error> {
         self.route.call(Call::Remove).await.map(drop)
     }
+
+    /// As [`Self::remove`], but if this process supervises it, its VM is not waited for.
+    pub async fn dismiss(self) -> Result<(), Error> {
+        match self.supervisor() {
+            Some(supervisor) => supervisor.close(DONE).await,
+            None => self.remove().await,
+        }
+    }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
         if let Some(supervisor) = self.supervisor() {
-            supervisor.end("the process that started it is done with it");
+            supervisor.end(DONE);
         }
     }
 }

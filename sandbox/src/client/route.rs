@@ -43,7 +43,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// `report` hears what the sandbox has been kept from reaching.
+    /// `report` hears of the sandbox's alerts.
     pub async fn watch(folder: Folder, report: Option<Reporter>) -> io::Result<Self> {
         let mut stream = folder.connect().await?;
         send(&mut stream, &(VERSION, Call::Watch)).await?;

@@ -9,7 +9,7 @@ use thawbox_machine::printable;
 use thawbox_store::IoContext;
 
 use super::Config;
-use crate::Error;
+use crate::{Error, Jail};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -23,7 +23,7 @@ impl Config {
         let parsed = parse(&bytes).map_err(|cause| format!("{}: {cause}", path.display()));
         let mut config = parsed.map_err(|message| Error::Invalid(printable(&message)))?;
         let sources = config.volumes.iter_mut().map(|volume| &mut volume.source);
-        let files = [&mut config.kernel, &mut config.console, &mut config.network.log].into_iter().flatten();
+        let files = [&mut config.kernel, &mut config.console].into_iter().flatten();
         for setting in files.chain(sources).chain(&mut config.network.roots) {
             *setting = resolve(setting, path.parent().unwrap_or(Path::new("")));
         }
@@ -51,6 +51,9 @@ fn parse(bytes: &[u8]) -> Result<Config, String> {
         // A guest may be able to edit the file.
         Config { allow_sensitive: Some(true), .. } => {
             Err("allow_sensitive cannot be set in a file: pass --allow-sensitive".into())
+        }
+        Config { jail: Some(Jail::Off), .. } => {
+            Err("the jail cannot be turned off in a file: pass --jail off".into())
         }
         config => Ok(config),
     }

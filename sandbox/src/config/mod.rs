@@ -1,6 +1,9 @@
 //! What kind of sandbox to start.
 
+mod alerts;
+mod audit;
 mod file;
+mod limits;
 mod network;
 mod s3;
 mod units;
@@ -10,16 +13,20 @@ use std::ops::RangeInclusive;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+pub use alerts::Alerts;
+pub(crate) use alerts::Thresholds;
+pub use audit::Audit;
+pub use limits::Limits;
 pub use network::{Allow, Egress, Network, Port, Secret};
 pub use s3::{S3, S3Mount};
 pub(crate) use s3::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
 use thawbox_snapshot::{BLOCK_PAGES, PAGE, Shape};
 use thawbox_store::IoContext;
-pub use units::{Lease, Size, Time};
+pub use units::{Lease, OrNone, Percent, Size, Time};
 pub use volume::Volume;
 
-use crate::{Error, MemoryBackend};
+use crate::{Error, Jail, MemoryBackend};
 
 pub(crate) const DEFAULT_IMAGE: &str = "default";
 const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory: 2 << 30, disk: 10 << 30 };
@@ -59,6 +66,16 @@ pub struct Config {
     pub secrets: Vec<Secret>,
     /// The S3 store, and the prefixes of it that the guest gets.
     pub s3: S3,
+    /// How firmly the monitor is confined. A config file cannot turn it off.
+    pub jail: Option<Jail>,
+    /// What the monitor may take of the host.
+    pub limits: Limits,
+    /// Whether the guest shares with other guests the pages of its image and its snapshot that it only reads.
+    pub share_pages: Option<bool>,
+    /// What is kept of its doings.
+    pub audit: Audit,
+    /// What its operator wants to hear of.
+    pub alerts: Alerts,
     /// Whether a volume may expose the system's folders, the home folder, its keys or thawbox's own files.
     /// A config file cannot set it.
     pub allow_sensitive: Option<bool>,
@@ -112,6 +129,11 @@ impl Config {
             network: self.network.or(fallback.network),
             secrets: [fallback.secrets, self.secrets].concat(),
             s3: self.s3.or(fallback.s3),
+            jail: self.jail.or(fallback.jail),
+            limits: self.limits.or(fallback.limits),
+            share_pages: self.share_pages.or(fallback.share_pages),
+            audit: self.audit.or(fallback.audit),
+            alerts: self.alerts.or(fallback.alerts),
             allow_sensitive: self.allow_sensitive.or(fallback.allow_sensitive),
             name: self.name.or(fallback.name),
             image: self.image.or(fallback.image),
@@ -156,6 +178,14 @@ impl Config {
         if self.cold == Some(true) && self.memory_backend.is_some() {
             return Err(Error::Invalid("a cold start restores nothing, so it has no memory backend".into()));
         }
+        if self.share_pages == Some(false) && self.memory_backend == Some(MemoryBackend::File) {
+            return Err(Error::Invalid(
+                "the file backend always shares pages; share_pages: false needs uffd".into(),
+            ));
+        }
+        self.limits.check(self.shape().cpus)?;
+        self.audit.check()?;
+        self.alerts.check()?;
         let absolute = |path: &PathBuf| path::absolute(path).doing("locate", path);
         let kernel = self.kernel.as_ref().map(absolute).transpose()?;
         let volumes = Volume::check_all(&self.volumes)?;

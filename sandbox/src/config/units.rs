@@ -1,4 +1,4 @@
-//! Sizes and times as people write them.
+//! Sizes, times and percentages as people write them.
 
 use std::fmt::{self, Display};
 use std::marker::PhantomData;
@@ -24,6 +24,50 @@ pub struct Time(pub Duration);
 /// How long an unused sandbox lives: a [`Time`], or `none` for ever.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease(pub Option<Duration>);
+
+/// A part of a whole, such as `80%`. A bare number is per cent too.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Percent(pub f64);
+
+/// A value, or `none` to do without.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OrNone<T>(pub Option<T>);
+
+impl FromStr for Percent {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let number = text.trim().trim_end_matches('%').trim_end().parse().ok();
+        // Whoever writes 0.8 means 80%.
+        let is_clear = |number: &f64| text.contains('%') || *number >= 1.0;
+        let percent = number.filter(|number| (0.0..=100.0).contains(number)).filter(is_clear);
+        percent.map(Self).ok_or_else(|| Error::Invalid(format!("{text:?} is not a percentage such as 80%")))
+    }
+}
+
+impl Display for Percent {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}%", self.0)
+    }
+}
+
+impl<T: FromStr<Err = Error>> FromStr for OrNone<T> {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let is_none = ["none", "off", "false"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
+        Ok(Self(if is_none { None } else { Some(text.parse()?) }))
+    }
+}
+
+impl<T: Display> Display for OrNone<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match &self.0 {
+            Some(value) => value.fmt(formatter),
+            None => formatter.write_str("none"),
+        }
+    }
+}
 
 impl FromStr for Size {
     type Err = Error;
@@ -94,6 +138,10 @@ impl<T: FromStr<Err = Error>> Visitor<'_> for Text<T> {
         text.parse().map_err(E::custom)
     }
 
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<T, E> {
+        self.visit_str(&value.to_string())
+    }
+
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
         self.visit_str(&number.to_string())
     }
@@ -123,7 +171,7 @@ macro_rules! stored_as_text {
     )*};
 }
 
-stored_as_text!(Size, Time, Lease);
+stored_as_text!(Size, Time, Lease, Percent, OrNone<Size>, OrNone<Time>, OrNone<Percent>);
 
 #[cfg(test)]
 mod tests {

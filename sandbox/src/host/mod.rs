@@ -1,5 +1,6 @@
 //! This machine, as a place to run sandboxes.
 
+mod audit;
 mod images;
 mod parts;
 mod sandboxes;
@@ -12,6 +13,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use audit::{AuditReader, AuditVerdict};
 pub use images::ImageInfo;
 pub use sandboxes::{SandboxInfo, State};
 pub use setup::{Check, Health};

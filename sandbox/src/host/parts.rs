@@ -11,7 +11,7 @@ use thawbox_snapshot::Manifest;
 use thawbox_store::Blob;
 
 use super::Host;
-use crate::{Accel, Config, Error};
+use crate::{Accel, Config, Error, Jail};
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
 const EMULATED_BOOT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -42,6 +42,7 @@ impl Host {
             cache: self.cache.clone(),
             monitor: self.monitor.clone(),
             emulator,
+            jail: Jail::On,
             progress: self.progress.clone(),
         })
     }

@@ -113,7 +113,8 @@ impl Host {
             Err(Error::Paused(id)) => id,
             sandbox => return sandbox?.remove().await,
         };
-        let entry = self.registry().reclaim(&self.registry().find(&id)?)?.ok_or(Error::Starting(id))?;
+        let mut entry = self.registry().reclaim(&self.registry().find(&id)?)?.ok_or(Error::Starting(id))?;
+        entry.epitaph = "it was removed".into();
         entry.clear_paused()?;
         drop(entry);
         let library = self.library();

@@ -18,15 +18,7 @@ impl Host {
         if config.volumes.is_empty() || config.allow_sensitive == Some(true) {
             return Ok(config);
         }
-        let home = env::home_dir();
-        let own = [
-            Some(self.home.clone()),
-            Some(self.cache.folder().into()),
-            thawbox_store::shared_memory_folder().ok(),
-        ];
-        let roots: Vec<_> = ROOTS.map(PathBuf::from).into_iter().chain(home.clone()).map(real).collect();
-        let trees = TREES.map(PathBuf::from).into_iter().chain(home.map(|home| home.join(".ssh")));
-        let trees: Vec<_> = trees.chain(own.into_iter().flatten()).map(real).collect();
+        let (roots, trees) = self.sensitive();
         for source in config.volumes.iter().map(|volume| &volume.source) {
             if let Some(exposed) = exposure(source, &roots, &trees) {
                 return Err(Error::Invalid(format!(
@@ -35,6 +27,24 @@ impl Host {
             }
         }
         Ok(config)
+    }
+
+    /// Whether `folder` could only be shared by insisting.
+    pub(crate) fn is_sensitive(&self, folder: &Path) -> bool {
+        let (roots, trees) = self.sensitive();
+        exposure(folder, &roots, &trees).is_some()
+    }
+
+    fn sensitive(&self) -> (Vec<PathBuf>, Vec<PathBuf>) {
+        let home = env::home_dir();
+        let own = [
+            Some(self.home.clone()),
+            Some(self.cache.folder().into()),
+            thawbox_store::shared_memory_folder().ok(),
+        ];
+        let roots = ROOTS.map(PathBuf::from).into_iter().chain(home.clone()).map(real).collect();
+        let trees = TREES.map(PathBuf::from).into_iter().chain(home.map(|home| home.join(".ssh")));
+        (roots, trees.chain(own.into_iter().flatten()).map(real).collect())
     }
 }
 

@@ -1,7 +1,8 @@
 //! Getting a machine ready, and telling what it lacks.
 
 use serde::Serialize;
-use thawbox_machine::{Monitor, hardware_refusal, unblock};
+use thawbox_machine::{Monitor, hardware_refusal, printable, unblock};
+use thawbox_protocol::jail::{Layer, Missing};
 use thawbox_protocol::monitor::{Answer, Job};
 
 use super::Host;
@@ -48,14 +49,14 @@ impl Host {
         self.start(&config).await?.remove().await
     }
 
-    /// Looks at everything that sandboxes need. It builds nothing, and does not start the emulated host.
+    /// Looks at everything that sandboxes need. It builds nothing.
     pub async fn check(&self) -> Vec<Check> {
         let check = |name, (health, detail): (Health, String)| Check { name, health, detail };
         let mut checks = Vec::new();
         match hardware_refusal() {
-            None => {
-                checks.extend(self.check_monitor().await.into_iter().map(|(name, found)| check(name, found)))
-            }
+            None => checks.extend(
+                self.check_monitor(Accel::Kvm).await.into_iter().map(|(name, found)| check(name, found)),
+            ),
             Some(cause) => {
                 let detail =
                     format!("{cause}, so sandboxes run on the emulated host, which is slow and less secure");
@@ -67,6 +68,10 @@ impl Host {
                     "monitor",
                     outcome(self.platform(Accel::Emulated).map(|_| self.monitor.display())),
                 ));
+                if is_ready {
+                    let found = self.check_monitor(Accel::Emulated).await;
+                    checks.extend(found.into_iter().map(|(name, found)| check(name, found)));
+                }
             }
         }
         let has_kernel = thawbox_kernel::cached(&self.cache).is_some();
@@ -81,18 +86,53 @@ impl Host {
         checks
     }
 
-    async fn check_monitor(&self) -> Vec<(&'static str, (Health, String))> {
-        let probe =
-            async { Ok::<_, Error>(Monitor::errand(&self.platform(Accel::Kvm)?, &Job::Probe).await?) };
-        let userfaultfd = match probe.await {
-            Ok(Answer::Host { userfaultfd_refusal: None }) => (Health::Ok, "permitted".into()),
-            Ok(Answer::Host { userfaultfd_refusal: Some(cause) }) => {
-                (Health::Warning, format!("{cause}; {UDEV_CURE}"))
+    /// Has a monitor try KVM, userfaultfd and its jail.
+    async fn check_monitor(&self, accel: Accel) -> Vec<(&'static str, (Health, String))> {
+        let probe = async {
+            match Monitor::errand(&self.platform(accel)?, &Job::Probe).await? {
+                Answer::Host { userfaultfd_refusal, missing } => Ok((userfaultfd_refusal, missing)),
+                _ => Err(Error::nonsense("monitor")),
             }
-            Ok(_) => return vec![("kvm", (Health::Error, Error::nonsense("monitor").to_string()))],
-            Err(error) => return vec![("kvm", (Health::Error, error.to_string()))],
         };
-        vec![("kvm", (Health::Ok, "hardware virtualization works".into())), ("userfaultfd", userfaultfd)]
+        let (refusal, missing) = match probe.await {
+            Ok(found) => found,
+            Err(error) => return vec![("monitor", (Health::Error, error.to_string()))],
+        };
+        let mut checks = Vec::new();
+        if accel == Accel::Kvm {
+            let refused = |cause| (Health::Warning, format!("{cause}; {UDEV_CURE}"));
+            checks.push(("kvm", (Health::Ok, "hardware virtualization works".into())));
+            checks.push(("userfaultfd", refusal.map_or((Health::Ok, "permitted".into()), refused)));
+        }
+        checks.extend(Layer::ALL.map(|layer| (layer.name(), describe(layer, &missing))));
+        checks
+    }
+}
+
+fn describe(layer: Layer, missing: &Missing) -> (Health, String) {
+    let (gift, lack) = match layer {
+        Layer::Seccomp => {
+            ("each of a monitor's threads has a list of system calls", "monitors can make any system call")
+        }
+        Layer::Landlock => {
+            ("a monitor can open nothing but its volumes", "monitors rely on the other layers")
+        }
+        Layer::Identity => {
+            ("a monitor is not root, and has no capabilities", "monitors stay root, without capabilities")
+        }
+        Layer::Mounts => (
+            "a monitor with volumes sees no other files",
+            "a monitor with volumes can see other files, and change their modes",
+        ),
+        Layer::Cgroup => (
+            "limits on CPU, memory and tasks can be set",
+            "limits do not apply; start thawbox with `systemd-run --user --scope`, or in a service with Delegate=yes \
+             and DelegateSubgroup=",
+        ),
+    };
+    match missing.iter().find(|(absent, _)| *absent == layer) {
+        Some((_, cause)) => (Health::Warning, format!("not in force ({}), so {lack}", printable(cause))),
+        None => (Health::Ok, format!("in force: {gift}")),
     }
 }
 

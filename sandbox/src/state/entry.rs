@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use thawbox_audit::Logs;
 use thawbox_store::{Draft, IoContext};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -36,11 +37,14 @@ pub struct Label {
 pub struct Folder {
     pub id: String,
     pub(super) path: PathBuf,
+    pub(super) logs: Logs,
 }
 
 /// A locked folder. Dropping it removes the folder, unless its sandbox is paused.
 pub struct Entry {
     pub folder: Folder,
+    /// What the audit log gives as the reason, if the folder is removed before the log has an end.
+    pub epitaph: String,
     lock: File,
 }
 
@@ -79,7 +83,7 @@ impl Folder {
             lock => lock?,
         };
         match lock.try_lock() {
-            Ok(()) => Ok(Some(Entry { folder: self.clone(), lock })),
+            Ok(()) => Ok(Some(Entry { folder: self.clone(), epitaph: "its supervisor died".into(), lock })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(cause)) => Ok(Err(cause).doing("lock", &self.path)?),
         }
@@ -134,6 +138,7 @@ impl Drop for Entry {
         if self.folder.is_paused() {
             [SOCKET, BASE].into_iter().for_each(|name| drop(fs::remove_file(self.folder.path.join(name))));
         } else {
+            self.folder.logs.conclude(&self.folder.id, &self.epitaph);
             let _ = fs::remove_dir_all(&self.folder.path);
         }
         // A child that another thread is just spawning shares the descriptor, and would keep the lock.

@@ -3,6 +3,7 @@
 //! | Path | Holds |
 //! |---|---|
 //! | `sandboxes/ID/` | one sandbox; its supervisor holds a lock on the folder |
+//! | `audit/ID.jsonl` | the audit log of a sandbox, which outlives it |
 //! | `snapshots/NAME` | the [`Record`] of a saved snapshot |
 //! | `images/NAME` | the [`ImageRecord`] of an imported image |
 //! | `blobs/DIGEST` | the layers and images that records name |

@@ -39,6 +39,9 @@ pub struct Notes {
     pub commands: BTreeSet<u32>,
     /// For a paused sandbox, the command with whose end it is removed.
     pub remove_after: Option<u32>,
+    /// The id of the sandbox that was saved.
+    #[serde(default)]
+    pub sandbox: Option<String>,
     /// The only S3 user who may start from it, unless anyone may.
     #[serde(default)]
     pub s3_user: Option<String>,

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use rustix::rand::{GetRandomFlags, getrandom};
+use thawbox_audit::Logs;
 use thawbox_store::{IoContext, create_private};
 
 use super::{Entry, Folder, Label, Library};
@@ -53,7 +54,7 @@ impl Registry {
         if let Some(name) = label.name.as_ref().filter(|name| turn.find(name).is_some()) {
             return Err(Error::NameTaken("sandbox", name.clone()));
         }
-        let folder = Folder { path: self.path().join(&id), id };
+        let folder = Folder { path: self.path().join(&id), id, logs: self.logs() };
         fs::create_dir(&folder.path).doing("create", &folder.path)?;
         let entry = folder.lock()?.ok_or(Error::Starting(folder.id))?;
         entry.write_label(label)?;
@@ -66,6 +67,15 @@ impl Registry {
         folder.lock()
     }
 
+    pub fn logs(&self) -> Logs {
+        Logs::new(self.home.join("audit"))
+    }
+
+    /// Removes the audit logs that are due, if that has not been done today.
+    pub fn prune_logs(&self) {
+        self.logs().prune(|id| self.path().join(id).exists());
+    }
+
     /// Every folder, with no lock and no clearing.
     pub(super) fn folders(&self) -> Result<Vec<Folder>, Error> {
         let path = self.path();
@@ -73,7 +83,7 @@ impl Registry {
         for entry in fs::read_dir(&path).doing("list", &path)? {
             let entry = entry.doing("list", &path)?;
             let id = entry.file_name().into_string().ok().filter(|name| is_id(name));
-            folders.extend(id.map(|id| Folder { id, path: entry.path() }));
+            folders.extend(id.map(|id| Folder { id, path: entry.path(), logs: self.logs() }));
         }
         Ok(folders)
     }

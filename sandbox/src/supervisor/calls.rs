@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use serde_json::json;
+use thawbox_audit::Source;
 use thawbox_protocol::agent::Op;
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message;
@@ -34,13 +36,19 @@ impl Supervisor {
                 return send(&mut client, &Answer::Failed(refusal.into())).await;
             }
         };
-        let _use = (!matches!(call, Call::Watch)).then(|| self.lease.start_use());
+        let _use =
+            (!matches!(call, Call::Watch | Call::Stats | Call::AuditHead)).then(|| self.lease.start_use());
         let outcome = match call {
             Call::Watch => return self.watch(client).await,
-            Call::Agent(op) => match (Topic::of(&op), self.request(op).await) {
-                (topic, Ok(guest)) => return self.relay(client, guest, topic).await,
-                (_, Err(error)) => Err(error),
+            Call::Agent(op) => match self.request(op).await {
+                Ok((guest, topic)) => {
+                    self.relay(client, guest, topic).await;
+                    return Ok(());
+                }
+                Err(error) => Err(error),
             },
+            Call::Stats => self.stats().await.map(|stats| Answer::Stats(json!(stats).to_string())),
+            Call::AuditHead => Ok(Answer::AuditHead(self.journal.log().head())),
             Call::Config => self.current_config().to_json().map(Answer::Config),
             Call::SetEgress(json) => match serde_json::from_str(&json) {
                 Ok(egress) => self.set_egress(egress).await.map(|()| Answer::Done),
@@ -67,12 +75,29 @@ impl Supervisor {
             .await
     }
 
-    async fn request(&self, mut op: Op) -> Result<Channel, Error> {
+    async fn request(&self, mut op: Op) -> Result<(Channel, Topic), Error> {
         self.establish_trust().await?;
+        let mut own_env = Vec::new();
         if let Op::Exec(exec) = &mut op {
+            own_env.clone_from(&exec.env);
             self.add_network_variables(exec);
         }
-        Ok(self.machine.request(defaults::apply(&self.image.settings, op)?).await?)
+        let op = defaults::apply(&self.image.settings, op)?;
+        let topic = match &op {
+            Op::Exec(exec) => Topic::NewCommand(self.begin_trail(exec, &own_env)?),
+            Op::Attach { pid, .. } => Topic::Command(*pid),
+            // Stopping a command is no new work.
+            Op::Signal { pid, signal, .. } => {
+                self.journal.record(Source::Supervisor, "signal", json!({ "pid": pid, "signal": signal }));
+                Topic::Other
+            }
+            other => self.begin_transfer(other)?.map_or(Topic::Other, Topic::Transfer),
+        };
+        let guest = self.machine.request(op).await;
+        if let (Topic::NewCommand(key), Err(error)) = (&topic, &guest) {
+            self.conclude(*key, Source::Supervisor, Err(&error.to_string()));
+        }
+        Ok((guest?, topic))
     }
 
     /// Once a sandbox has been ended, whatever else fails does so for that reason.
@@ -87,7 +112,7 @@ impl Supervisor {
     }
 
     async fn watch(&self, mut client: UnixStream) -> io::Result<()> {
-        let mut notices = self.wiring.notices.subscribe();
+        let mut notices = self.journal.notices.subscribe();
         send(&mut client, &Answer::Status { pid: std::process::id(), lease: self.lease.remaining() }).await?;
         loop {
             tokio::select! {

@@ -66,6 +66,7 @@ impl Supervisor {
         self.purpose.get_or_init(|| pid);
         tokio::spawn(async move {
             if supervisor.wait_for(pid).await {
+                supervisor.await_trail(pid).await;
                 supervisor.lease.idle().await;
                 let _ = supervisor.close("its command has ended").await;
             }

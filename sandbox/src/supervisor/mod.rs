@@ -1,32 +1,45 @@
 //! The supervisor of one sandbox. It owns the machine, the folder and the lease, and every use goes through it.
 
+mod activity;
 mod calls;
 mod defaults;
 pub mod detached;
 mod expiry;
+mod gauges;
+mod journal;
 mod lease;
 mod network;
 mod objects;
 mod relay;
 mod saving;
 mod start;
+mod thresholds;
+mod trails;
+mod transfers;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use journal::Journal;
+pub use journal::Notices;
 use lease::Lease;
-pub use network::Notices;
 use network::Wiring;
+use serde_json::json;
 pub use start::{Origin, Start, start};
+use thawbox_audit::{END, PAUSE};
 use thawbox_machine::{Machine, Template};
 use thawbox_rootfs::Settings;
 use thawbox_s3::Gateway;
+use thawbox_snapshot::Shape;
+use thresholds::Watch;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
+use trails::Trails;
 
-use crate::state::{Entry, Library, Notes};
+use crate::state::{Entry, Library, Notes, Registry};
 use crate::{Config, Error, Host};
 
 /// How long to wait for a descriptor to become free.
@@ -44,10 +57,16 @@ pub struct Supervisor {
     pub start: Start,
     config: Config,
     image: Image,
+    shape: Shape,
     library: Library,
+    registry: Registry,
     machine: Machine,
     pub gateway: Option<Arc<Gateway>>,
     wiring: Wiring,
+    journal: Arc<Journal>,
+    watch: Mutex<Watch>,
+    trails: Trails,
+    next_trail: AtomicU64,
     /// Gone once the sandbox has ended.
     entry: Mutex<Option<Entry>>,
     lease: Lease,
@@ -64,8 +83,8 @@ pub struct Supervisor {
 impl Supervisor {
     fn spawn(
         host: &Host,
-        (config, wiring): (Config, Wiring),
-        image: Image,
+        (config, wiring, journal): (Config, Wiring, Arc<Journal>),
+        (image, shape): (Image, Shape),
         entry: Entry,
         machine: Machine,
         template: Option<Template>,
@@ -74,15 +93,22 @@ impl Supervisor {
         let listener = entry.listen()?;
         let (length, extension) = config.lease_terms();
         let gateway = objects::gateway(&config.s3, &entry.folder.id, host.progress.clone())?;
+        let watch = Mutex::new(Watch::new(config.alerts.thresholds(), Instant::now()));
         let supervisor = Arc::new(Self {
             id: entry.folder.id.clone(),
             start,
             config,
             image,
+            shape,
             library: host.library(),
+            registry: host.registry(),
             machine,
             gateway,
             wiring,
+            journal,
+            watch,
+            trails: Trails::default(),
+            next_trail: AtomicU64::new(0),
             entry: Mutex::new(Some(entry)),
             lease: Lease::new(length, extension),
             commands: Mutex::default(),
@@ -99,11 +125,16 @@ impl Supervisor {
             never = self.accept(listener) => match never {},
             never = self.enforce_lease() => match never {},
             never = self.serve_connections() => match never {},
+            never = self.record_activity() => match never {},
+            never = self.guard_log() => match never {},
+            never = self.raise_alerts() => match never {},
             cause = self.machine.monitor.stopped() => {
                 if let Some(template) = template.filter(|_| cause.is_bad_snapshot()) {
                     template.discard();
                 }
-                self.end(&cause.to_string());
+                // The kernel kills a monitor that outgrows its cgroup, which then cannot say so.
+                let is_suspect = self.config.limits.memory.is_some() && cause.to_string().contains("unexpectedly");
+                self.end(&format!("{cause}{}", if is_suspect { "; it may have outgrown limits.memory" } else { "" }));
             }
         }
     }
@@ -123,11 +154,28 @@ impl Supervisor {
         let Some(entry) = self.entry.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
         self.machine.monitor.kill();
         let had_files = entry.has_base();
+        self.close_log(entry.folder.is_paused(), reason);
         drop(entry);
+        self.registry.prune_logs();
         if had_files {
             self.library.collect_unless_busy();
         }
         self.ending.send_replace(Some(reason.to_owned()));
+    }
+
+    /// Records what is still under way, and then the end.
+    fn close_log(&self, is_paused: bool, reason: &str) {
+        self.catch_up();
+        for event in self.wiring.gate.unfinished() {
+            let reason = event.reason.clone().or(Some("the sandbox stopped first".into()));
+            self.journal.note_traffic(&thawbox_egress::Event { reason, ..event });
+        }
+        if is_paused {
+            self.journal.close(PAUSE, json!({}));
+        } else {
+            self.abandon_trails();
+            self.journal.close(END, json!({ "reason": reason }));
+        }
     }
 
     /// Waits for the sandbox to end, and says why it has.
@@ -140,11 +188,12 @@ impl Supervisor {
     async fn finished(&self) {
         self.ended().await;
         self.machine.monitor.stopped().await;
-        let _ = tokio::time::timeout(FAREWELL, self.ending.closed()).await;
+        let _ = tokio::join!(tokio::time::timeout(FAREWELL, self.ending.closed()), self.journal.settle());
     }
 
     /// Takes over what the supervisor that saved this sandbox knew.
     fn inherit(self: &Arc<Self>, notes: Notes) {
+        notes.commands.iter().for_each(|pid| self.resume_trail(*pid));
         self.commands().extend(notes.commands);
         notes.remove_after.into_iter().for_each(|pid| self.remove_after(pid));
     }

@@ -32,8 +32,10 @@ impl Supervisor {
     pub(super) fn serve_objects(&self, channel: Channel, seats: &Arc<()>) {
         let has_room = Arc::strong_count(seats) <= CONNECTIONS_PER_MOUNT * self.config.s3.mounts.len();
         if let Some((gateway, seat)) = self.gateway.clone().zip(has_room.then(|| seats.clone())) {
+            let journal = Arc::clone(&self.journal);
             // Either failure closes the connection, and the guest's call then fails.
-            let _ = thread::Builder::new().spawn(move || drop((gateway.serve(&channel, &channel), seat)));
+            let _ = thread::Builder::new()
+                .spawn(move || drop((gateway.serve(&channel, &channel, &*journal), seat)));
         }
     }
 
@@ -42,6 +44,7 @@ impl Supervisor {
         if self.config.s3.mounts.iter().all(|mount| mount.read_only) {
             return Ok(());
         }
+        let _excuse = Arc::clone(&self.journal.flushes);
         let flushed = self.machine.ask_within(Op::Flush, FLUSH_PATIENCE).await;
         if let Some(gateway) = self.gateway.clone() {
             unblock(move || gateway.tidy()).await;
@@ -49,9 +52,12 @@ impl Supervisor {
         flushed.map(drop).map_err(|cause| Error::NotFlushed(cause.to_string()))
     }
 
-    /// As [`Self::end`], after a flush. The sandbox ends even if that fails.
-    pub(super) async fn close(&self, reason: &str) -> Result<(), Error> {
+    /// As [`Self::end`], after a flush and a last look at the guest. The sandbox ends even if those fail.
+    pub async fn close(&self, reason: &str) -> Result<(), Error> {
         let flushed = if self.ending.borrow().is_none() { self.flush().await } else { Ok(()) };
+        if self.ending.borrow().is_none() {
+            self.take_last_look().await;
+        }
         self.end(reason);
         flushed
     }

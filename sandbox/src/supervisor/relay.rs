@@ -2,8 +2,9 @@
 
 use std::future::pending;
 use std::io;
+use std::sync::Arc;
 
-use thawbox_protocol::agent::{Op, Reply};
+use thawbox_protocol::agent::Reply;
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::asynchronous::{receive_body, send};
 use thawbox_protocol::message::{self, CHUNK};
@@ -11,16 +12,15 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, B
 use tokio::net::UnixStream;
 
 use super::Supervisor;
+use super::transfers::{Tally, Transfer};
 use crate::control::Answer;
 
-/// Any longer reply is output, which need not be decoded.
-const MAX_NOTICE: usize = 64;
-
 /// What a connection is about, as far as the supervisor follows it.
-#[derive(Clone, Copy)]
 pub(super) enum Topic {
-    NewCommand,
+    /// A command that it starts, with the key of its trail.
+    NewCommand(u64),
     Command(u32),
+    Transfer(Transfer),
     Other,
 }
 
@@ -30,32 +30,25 @@ enum Stop {
     Writer,
 }
 
-impl Topic {
-    pub(super) fn of(op: &Op) -> Self {
-        match op {
-            Op::Exec(_) => Self::NewCommand,
-            Op::Attach { pid, .. } => Self::Command(*pid),
-            _ => Self::Other,
-        }
-    }
-}
-
 impl Supervisor {
     /// Returns when either side leaves.
-    pub(super) async fn relay(&self, mut client: UnixStream, guest: Channel, topic: Topic) -> io::Result<()> {
-        send(&mut client, &Answer::Done).await?;
+    pub(super) async fn relay(self: &Arc<Self>, mut client: UnixStream, guest: Channel, topic: Topic) {
+        let (mut sent, mut received) = (Tally::default(), Tally::default());
+        // A client that has left is noticed below.
+        let _ = send(&mut client, &Answer::Done).await;
         let (from_client, to_client) = client.split();
         let (from_guest, to_guest) = tokio::io::split(guest);
         let inward = async {
-            if let Stop::Writer = copy(from_client, to_guest).await {
+            if let Stop::Writer = copy(from_client, to_guest, &mut sent).await {
                 // The agent has stopped reading, but what it said last is still on its way.
                 pending::<()>().await;
             }
         };
         let outward = async {
             let stop = match topic {
-                Topic::Other => copy(from_guest, to_client).await,
-                _ => self.follow(from_guest, to_client, topic).await,
+                Topic::NewCommand(key) => self.follow(from_guest, to_client, Some(key), None).await,
+                Topic::Command(pid) => self.follow(from_guest, to_client, None, Some(pid)).await,
+                _ => copy(from_guest, to_client, &mut received).await,
             };
             if matches!(stop, Stop::Reader(Err(error)) if error.kind() == io::ErrorKind::ConnectionAborted) {
                 // The VM is gone. The client will ask why as soon as its connection ends.
@@ -63,8 +56,13 @@ impl Supervisor {
             }
         };
         tokio::select! {
-            () = inward => Ok(()),
-            () = outward => Ok(()),
+            () = inward => {}
+            () = outward => {}
+        }
+        match topic {
+            Topic::NewCommand(key) => self.observe(key),
+            Topic::Transfer(transfer) => self.finish_transfer(&transfer, &sent, &received),
+            Topic::Command(_) | Topic::Other => {}
         }
     }
 
@@ -73,7 +71,8 @@ impl Supervisor {
         &self,
         guest: impl AsyncRead + Unpin,
         client: impl AsyncWrite + Unpin,
-        mut topic: Topic,
+        trail: Option<u64>,
+        mut pid: Option<u32>,
     ) -> Stop {
         let (mut guest, mut client) = (BufReader::new(guest), BufWriter::new(client));
         loop {
@@ -83,13 +82,17 @@ impl Supervisor {
                     return client.flush().await.map_or(Stop::Writer, |()| Stop::Reader(Err(error)));
                 }
             };
-            match (topic, (body.len() <= MAX_NOTICE).then(|| message::decode(&body))) {
-                (Topic::NewCommand, Some(Ok(Reply::Started { pid, .. }))) => {
-                    self.commands().insert(pid);
-                    topic = Topic::Command(pid);
+            // The client finds out for itself that a reply is malformed.
+            if let Ok(reply) = message::decode(&body) {
+                trail.into_iter().for_each(|key| self.extend_trail(key, &reply));
+                match (pid, reply) {
+                    (None, Reply::Started { pid: new, .. }) => _ = self.commands().insert(*pid.insert(new)),
+                    (Some(pid), Reply::Exited(_)) => {
+                        self.commands().remove(&pid);
+                        self.await_trail(pid).await;
+                    }
+                    _ => {}
                 }
-                (Topic::Command(pid), Some(Ok(Reply::Exited(_)))) => drop(self.commands().remove(&pid)),
-                _ => {}
             }
             let forward = async {
                 client.write_u32_le(body.len() as u32).await?;
@@ -103,13 +106,21 @@ impl Supervisor {
     }
 }
 
-async fn copy(mut reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) -> Stop {
+async fn copy(
+    mut reader: impl AsyncRead + Unpin,
+    mut writer: impl AsyncWrite + Unpin,
+    tally: &mut Tally,
+) -> Stop {
     let mut buffer = Vec::with_capacity(2 * CHUNK);
     loop {
         buffer.clear();
         match reader.read_buf(&mut buffer).await {
-            Ok(1..) if writer.write_all(&buffer).await.is_ok() => {}
-            Ok(1..) => return Stop::Writer,
+            Ok(1..) => {
+                tally.add(&buffer);
+                if writer.write_all(&buffer).await.is_err() {
+                    return Stop::Writer;
+                }
+            }
             end => return Stop::Reader(end.map(drop)),
         }
     }

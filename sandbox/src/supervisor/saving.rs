@@ -1,5 +1,7 @@
 //! Saves and pauses.
 
+use serde_json::json;
+use thawbox_audit::Source;
 use thawbox_machine::{After, Snapshot};
 use thawbox_protocol::agent::Op;
 
@@ -22,6 +24,7 @@ impl Supervisor {
         let saved = saved.await;
         let thawed = self.machine.ask(Op::Thaw).await;
         let record = self.record(saved?, None)?;
+        self.journal.record(Source::Supervisor, "save", json!({ "bytes": record.notes.size }));
         thawed?;
         Ok(record)
     }
@@ -58,6 +61,7 @@ impl Supervisor {
             network: self.wiring.gate.legacy(),
             commands: self.commands().clone(),
             remove_after,
+            sandbox: Some(self.id.clone()),
             s3_user: self.config.s3.user.clone(),
             s3_org: self.config.s3.org.clone(),
         };

@@ -4,14 +4,18 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template, unblock};
+use rustix::process::{Gid, getegid, geteuid, getgroups};
+use serde_json::json;
+use thawbox_audit::{CREATE, FORMAT, Source};
+use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template, printable, unblock};
 use thawbox_protocol::agent::Op;
+use thawbox_protocol::jail::{Account, Isolation, Layer};
 use thawbox_protocol::monitor::Preload;
 use thawbox_rootfs::Settings;
 use thawbox_snapshot::Shape;
 use thawbox_store::IoContext;
 
-use super::{Image, Supervisor, Wiring};
+use super::{Image, Journal, Supervisor, Wiring};
 use crate::config::DEFAULT_IMAGE;
 use crate::shelf::Shelf;
 use crate::state::{self, Entry, Label, Notes, Record};
@@ -48,6 +52,7 @@ struct Launch<'a> {
     host: &'a Host,
     config: Config,
     wiring: Wiring,
+    journal: Arc<Journal>,
     platform: Platform,
     entry: Entry,
     label: Label,
@@ -146,12 +151,31 @@ impl<'a> Launch<'a> {
             disk,
             created: state::now(),
         };
-        let entry = entry.map_or_else(|| host.registry().claim(state::new_id()?, &label), Ok)?;
+        let mut entry = entry.map_or_else(|| host.registry().claim(state::new_id()?, &label), Ok)?;
+        entry.epitaph = "it could not be started".into();
         let accel = host.choose_accel(config.accel)?;
         // A fork or a resumed sandbox needs the CPU that this one has.
         config.accel = Some(accel);
-        let wiring = Wiring::new(&config, &entry.folder.id, host.progress.clone())?;
-        Ok(Self { host, platform: host.platform(accel)?, config, wiring, entry, label, program, began })
+        let journal =
+            Journal::open(&host.registry().logs(), &entry.folder.id, &config, host.progress.clone())?;
+        // The log of a paused sandbox is new too if somebody has removed it.
+        if journal.log().is_empty() {
+            let details = json!({
+                "format": FORMAT,
+                "sandbox": entry.folder.id,
+                "name": config.name,
+                "image": image,
+                "cpus": cpus,
+                "memory": memory,
+                "disk": disk,
+                "retention_seconds": config.audit.retention().map(|time| time.as_secs()),
+                "settings": serde_json::to_value(&config).ok(),
+            });
+            journal.announce(CREATE, details).and_then(|_| journal.admit())?;
+        }
+        let wiring = Wiring::new(&config, journal.clone())?;
+        let platform = Platform { jail: config.jail.unwrap_or_default(), ..host.platform(accel)? };
+        Ok(Self { host, platform, config, wiring, journal, entry, label, program, began })
     }
 
     fn identity(&self, image: &Settings) -> Identity {
@@ -173,7 +197,43 @@ impl<'a> Launch<'a> {
             mounts: self.config.volumes.iter().map(Volume::mount).collect(),
             prefixes: self.config.s3.mounts.iter().map(|mount| mount.for_guest(&self.config.s3)).collect(),
             owner: image.user.clone(),
+            isolation: self.isolation(),
         }
+    }
+
+    fn isolation(&self) -> Isolation {
+        let is_pinned = |volume: &&Volume| match volume.folder_and_file() {
+            (folder, Some(_)) => self.host.is_sensitive(folder),
+            (_, None) => false,
+        };
+        Isolation {
+            private_pages: self.config.share_pages == Some(false),
+            pinned: self.config.volumes.iter().filter(is_pinned).map(Volume::share_name).collect(),
+            // On the emulated host every monitor starts as root, whoever has asked for it.
+            account: (!geteuid().is_root()).then(|| Account {
+                uid: geteuid().as_raw(),
+                gid: getegid().as_raw(),
+                groups: getgroups().unwrap_or_default().into_iter().map(Gid::as_raw).collect(),
+            }),
+            ..self.config.limits.isolation()
+        }
+    }
+
+    /// Records the start, and says so if limits that were asked for do not apply.
+    fn note_start(&self, start: &Start, machine: &Machine, notes: Option<&Notes>) {
+        let missing =
+            Layer::ALL.into_iter().filter_map(|layer| machine.missing.iter().find(|found| found.0 == layer));
+        if let Some((_, cause)) = missing.clone().find(|(layer, _)| *layer == Layer::Cgroup) {
+            (self.platform.progress)(&format!("the limits do not apply: {}", printable(cause)));
+        }
+        let details = json!({
+            "cold": start.cold,
+            "accel": start.accel,
+            "saved_by": notes.map(|notes| &notes.sandbox),
+            "jail": self.platform.jail,
+            "jail_lacks": missing.map(|(layer, _)| layer).collect::<Vec<_>>(),
+        });
+        self.journal.record(Source::Supervisor, "start", details);
     }
 
     fn console(&self) -> Result<Console, Error> {
@@ -259,11 +319,13 @@ impl<'a> Launch<'a> {
             prepare: asked - self.began,
             machine: asked.elapsed(),
         };
-        let Self { host, config, wiring, label, entry, .. } = self;
+        self.note_start(&start, &machine, notes.as_ref());
+        let Self { host, config, wiring, journal, label, entry, .. } = self;
+        let shape = Shape { cpus: label.cpus, memory: label.memory, disk: label.disk };
         let supervisor = Supervisor::spawn(
             host,
-            (config, wiring),
-            Image { name: label.image, settings },
+            (config, wiring, journal),
+            (Image { name: label.image, settings }, shape),
             entry,
             machine,
             template,

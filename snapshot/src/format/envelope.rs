@@ -67,7 +67,9 @@ impl Kind {
 pub(crate) fn read_trailer(file: &File, path: &Path) -> Result<(Vec<u8>, u64), Error> {
     let cut_short = || Error::damaged(path.display(), "it is cut short, or its end is overwritten");
     let mut length = [0; 8];
-    let end = file.metadata().doing("inspect", path)?.len().checked_sub(8).ok_or_else(cut_short)?;
+    // `File::metadata` would use statx, which takes paths too, and so is not for a jailed monitor.
+    let size = rustix::fs::fstat(file).doing("inspect", path)?.st_size as u64;
+    let end = size.checked_sub(8).ok_or_else(cut_short)?;
     file.read_exact_at(&mut length, end).doing("read", path)?;
     let length = u64::from_le_bytes(length);
     let start = end.checked_sub(length).filter(|_| length <= MAX_TRAILER).ok_or_else(cut_short)?;

@@ -6,6 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr;
+use std::sync::OnceLock;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -125,7 +126,7 @@ impl Mapping {
     ) -> Result<(), Error> {
         const ENTRY: usize = size_of::<u64>();
         const STRIDE: u64 = 16 * BLOCK_PAGES;
-        let pagemap = File::open("/proc/self/pagemap").map_err(failed("open /proc/self/pagemap"))?;
+        let pagemap = pagemap()?;
         let mut buffer = vec![0; STRIDE as usize * ENTRY];
         let mut next = 0;
         while next < self.pages {
@@ -142,6 +143,16 @@ impl Mapping {
         }
         Ok(())
     }
+}
+
+/// This process's page tables. A process that will lose its access to `/proc` calls it before that.
+pub fn pagemap() -> Result<&'static File, Error> {
+    static PAGEMAP: OnceLock<File> = OnceLock::new();
+    if let Some(file) = PAGEMAP.get() {
+        return Ok(file);
+    }
+    let file = File::open("/proc/self/pagemap").map_err(failed("open /proc/self/pagemap"))?;
+    Ok(PAGEMAP.get_or_init(|| file))
 }
 
 impl Residence {

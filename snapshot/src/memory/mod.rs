@@ -89,6 +89,20 @@ impl Memory {
         Ok(memory)
     }
 
+    /// As [`Self::restore`], but every page is a copy that no other clone has.
+    pub fn restore_privately(
+        bytes: u64,
+        staged: &Staged,
+        pager: Pager,
+        stack: Stack,
+        fail: fn(Error) -> !,
+    ) -> Result<Self, Error> {
+        let memory = Self::blank(bytes)?;
+        let pages = staged.plan.staged.runs().chain(staged.plan.paged.runs()).collect();
+        memory.page_in(&pages, pager, stack, true, fail)?;
+        Ok(memory)
+    }
+
     /// Memory in which every page arrives alone when it is touched, so that [`Self::touched`] is exact.
     pub fn restore_slowly(
         bytes: u64,

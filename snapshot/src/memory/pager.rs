@@ -12,7 +12,10 @@ use super::mapping::{Mapping, failed};
 use crate::{Error, PAGE, Page};
 
 /// A userfaultfd that catches faults from the kernel too, which is where KVM touches guest memory.
-pub struct Pager(Uffd);
+pub struct Pager {
+    uffd: Uffd,
+    prologue: Option<Box<dyn FnOnce() + Send>>,
+}
 
 /// A thread that is waiting for a page.
 pub struct Fault<'a> {
@@ -26,7 +29,13 @@ impl Pager {
     /// Fails where this process may not use userfaultfd.
     pub fn new() -> Result<Self, Error> {
         let uffd = UffdBuilder::new().close_on_exec(true).user_mode_only(false).create();
-        uffd.map(Self).map_err(|error| Error::NoUserfaultfd(cause_of(error).to_string()))
+        let uffd = uffd.map_err(|error| Error::NoUserfaultfd(cause_of(error).to_string()))?;
+        Ok(Self { uffd, prologue: None })
+    }
+
+    /// Has its thread call `prologue` before anything else.
+    pub fn beginning_with(self, prologue: impl FnOnce() + Send + 'static) -> Self {
+        Self { prologue: Some(Box::new(prologue)), ..self }
     }
 
     /// Has `serve` answer each first touch of the anonymous `pages` of `mapping`, on a thread of its own.
@@ -34,7 +43,7 @@ impl Pager {
     /// If anything goes wrong, that thread calls `fail`, which must end the process: once the descriptor
     /// closes, the pages that have not arrived would silently read as zeros.
     pub fn start(
-        self,
+        mut self,
         mapping: Arc<Mapping>,
         pages: impl Iterator<Item = Range<u64>>,
         mut serve: impl FnMut(&Fault) -> Result<(), Error> + Send + 'static,
@@ -42,9 +51,10 @@ impl Pager {
     ) -> Result<(), Error> {
         for run in pages {
             let (address, bytes) = mapping.span(run);
-            self.0.register(address, bytes).map_err(refused("register memory with userfaultfd"))?;
+            self.uffd.register(address, bytes).map_err(refused("register memory with userfaultfd"))?;
         }
         let thread = thread::Builder::new().name("pager".into()).spawn(move || {
+            self.prologue.take().into_iter().for_each(|prologue| prologue());
             loop {
                 if let Err(error) = self.serve_next(&mapping, &mut serve) {
                     fail(error);
@@ -59,14 +69,14 @@ impl Pager {
         mapping: &Mapping,
         serve: &mut impl FnMut(&Fault) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let address = match self.0.read_event().map_err(cause_of) {
+        let address = match self.uffd.read_event().map_err(cause_of) {
             Ok(Some(Event::Pagefault { addr, .. })) => addr.addr(),
             Err(cause) if cause.kind() != io::ErrorKind::Interrupted => {
                 return Err(Error::Memory("wait for a page fault", cause));
             }
             _ => return Ok(()),
         };
-        mapping.page_at(address).map_or(Ok(()), |page| serve(&Fault { uffd: &self.0, mapping, page }))
+        mapping.page_at(address).map_or(Ok(()), |page| serve(&Fault { uffd: &self.uffd, mapping, page }))
     }
 }
 

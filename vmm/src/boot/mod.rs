@@ -6,39 +6,43 @@ mod mp_table;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
 
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
-use thawbox_protocol::link::Link;
-use thawbox_protocol::monitor::Boot;
+use thawbox_protocol::monitor::{Answer, Boot};
 use thawbox_snapshot::{Memory, Shape};
 use thawbox_store::IoContext;
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use crate::devices::Devices;
+use crate::equipment::Equipment;
 use crate::error::{Error, HostContext};
 use crate::layout::{self, PAGE_BYTES};
-use crate::machine::{Chassis, Machine, open_kvm};
-use crate::memory::{AddressSpace, map_image};
+use crate::machine::{Chassis, Machine};
+use crate::memory::{AddressSpace, Arrival};
+use crate::supervisor::Supervisor;
 use crate::vcpu;
 
 /// x86's `COMMAND_LINE_SIZE`, less the NUL.
 const MAX_ARGUMENTS: usize = 2047;
 const E820_RAM: u32 = 1;
 
-pub fn boot(job: &Boot, link: &Link) -> Result<Machine, Error> {
+/// Returns the machine, and the answer that tells of it.
+pub fn boot(job: &Boot, supervisor: &Supervisor) -> Result<(Machine, Answer), Error> {
     layout::check(&Shape { cpus: job.cpus, memory: job.memory, disk: job.disk })?;
-    let space = AddressSpace::new(Memory::blank(job.memory)?, map_image(job.storage.image.as_ref())?)?;
-    let kvm = open_kvm()?;
-    let attach = |vm: &_| Devices::new(vm, space, link, job.disk, &job.storage, None);
+    let (kernel, initramfs) = (job.kernel.as_ref(), job.initramfs.as_ref());
+    let open =
+        || Ok((File::open(kernel).doing("open", kernel)?, fs::read(initramfs).doing("read", initramfs)?));
+    let arrival = Arrival::under(&job.confinement.1);
+    let (Equipment { kvm, image, backing, gauges, missing }, (mut kernel, initramfs)) =
+        Equipment::gather(supervisor, &job.confinement, (&job.storage, job.disk), arrival, open)?;
+    let space = AddressSpace::new(Memory::blank(job.memory)?, image.map()?)?;
+    let attach = |vm: &_| Devices::new(vm, space, &supervisor.link, backing, None);
     let (chassis, devices) = Chassis::new(&kvm, space, job.cpus, attach)?;
 
-    let kernel = job.kernel.as_ref();
     let lowest = Some(GuestAddress(layout::HIGH_MEMORY));
-    let loaded = Elf::load(&space.dma, None, &mut File::open(kernel).doing("open", kernel)?, lowest);
-    let loaded = loaded.map_err(Error::Kernel)?;
-    let initramfs = load_initramfs(space, job.initramfs.as_ref(), loaded.kernel_end)?;
+    let loaded = Elf::load(&space.dma, None, &mut kernel, lowest).map_err(Error::Kernel)?;
+    let initramfs = load_initramfs(space, &initramfs, loaded.kernel_end)?;
     load_arguments(space, &format!("{} {}", devices.kernel_arguments(), job.arguments))?;
     write(space, layout::BOOT_PARAMS, parameters(space, initramfs).as_slice())?;
     write(space, layout::MP_TABLE, &mp_table::build(job.cpus))?;
@@ -46,7 +50,7 @@ pub fn boot(job: &Boot, link: &Link) -> Result<Machine, Error> {
     vcpu::reset(&kvm, &chassis.vcpus)?;
     // The guest starts the other vCPUs itself.
     long_mode::enter(space, &chassis.vcpus[0], loaded.kernel_load.0)?;
-    chassis.start(devices, |_| {})
+    Ok((chassis.start(devices, gauges, |_| {})?, Answer::Started { backend: None, missing }))
 }
 
 fn write(space: &AddressSpace, address: u64, bytes: &[u8]) -> Result<(), Error> {
@@ -58,14 +62,13 @@ fn write(space: &AddressSpace, address: u64, bytes: &[u8]) -> Result<(), Error> 
 }
 
 /// Puts the initramfs at the top of low memory, where it is out of the kernel's way.
-fn load_initramfs(space: &AddressSpace, path: &Path, kernel_end: u64) -> Result<Range<u64>, Error> {
-    let content = fs::read(path).doing("read", path)?;
+fn load_initramfs(space: &AddressSpace, content: &[u8], kernel_end: u64) -> Result<Range<u64>, Error> {
     let bytes = content.len() as u64;
     let start = space.ram_bytes().min(layout::HOLE.start).saturating_sub(bytes.next_multiple_of(PAGE_BYTES));
     if start < kernel_end {
         return Err(Error::Shape("less memory than its kernel and initramfs need"));
     }
-    write(space, start, &content)?;
+    write(space, start, content)?;
     Ok(start..start + bytes)
 }
 

@@ -15,14 +15,15 @@ mod vsock;
 use std::fmt::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use block::Overlay;
+pub use block::Overlay;
+pub use fs::Fs;
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use serde::{Deserialize, Serialize};
 use serial::{Serial, SerialState};
 pub use signals::Doorbell;
 use signals::interrupt_line;
 use thawbox_protocol::link::Link;
-use thawbox_protocol::monitor::Storage;
+use thawbox_protocol::monitor::Usage;
 use virtio::{Device, Transport, TransportState};
 
 use crate::error::{Error, HostContext};
@@ -40,6 +41,12 @@ pub struct Devices {
     disk: Arc<Mutex<Overlay>>,
 }
 
+/// What the devices have of the host's files.
+pub struct Backing {
+    pub disk: Overlay,
+    pub fs: Fs,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct DevicesState {
     serial: SerialState,
@@ -52,18 +59,16 @@ impl Devices {
         vm: &Arc<VmFd>,
         space: &'static AddressSpace,
         link: &Link,
-        disk_bytes: u64,
-        storage: &Storage,
+        Backing { disk, fs }: Backing,
         saved: Option<&DevicesState>,
     ) -> Result<Self, Error> {
-        let disk = Overlay::open(disk_bytes, &storage.disk_layers, storage.scratch.as_ref())?;
         let disk = Arc::new(Mutex::new(disk));
         let list: [Box<dyn Device>; 5] = [
             Box::new(vsock::Vsock::new(link.clone())),
             Box::new(block::Block::new(Arc::clone(&disk))),
             Box::new(balloon::Balloon::new(&space.ram)),
             Box::new(pmem::Pmem { image: space.image_range(0..space.image.pages()) }),
-            Box::new(fs::Fs::new(&storage.shares)?),
+            Box::new(fs),
         ];
         if saved.is_some_and(|saved| saved.virtio.len() != list.len()) {
             return Err(Error::BadState("devices"));
@@ -93,6 +98,10 @@ impl Devices {
             serial: lock(serial).save(),
             virtio: virtio.iter().map(|device| lock(device).save()).collect(),
         }
+    }
+
+    pub fn measure(&self, usage: &mut Usage) {
+        self.virtio.iter().for_each(|device| lock(device).measure(usage));
     }
 
     /// Tells Linux where the devices are, and to end the VM when it panics.

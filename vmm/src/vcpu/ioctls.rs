@@ -38,7 +38,9 @@ pub fn statistics(vcpu: &VcpuFd) -> io::Result<BTreeMap<String, u64>> {
     }
     let mut bytes = Vec::new();
     // SAFETY: the ioctl returned a new descriptor, which nothing else owns.
-    unsafe { File::from_raw_fd(descriptor) }.read_to_end(&mut bytes)?;
+    let file = unsafe { File::from_raw_fd(descriptor) };
+    // A bare file would be asked for its size, with system calls that the jail does not allow.
+    file.take(u64::MAX).read_to_end(&mut bytes)?;
     parse(&bytes).ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 

@@ -11,6 +11,7 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 use crate::devices::{Devices, lock};
 use crate::error::{Error, HostContext};
 use crate::failure::fail;
+use crate::jail::{self, Role, Seal};
 
 pub struct VcpuThread {
     shared: Arc<Shared>,
@@ -42,9 +43,11 @@ impl VcpuThread {
         // Nothing in this process reads or writes it except through this atomic.
         let stop = unsafe { AtomicU8::from_ptr(&raw mut vcpu.get_kvm_run().immediate_exit) };
         let shared = Arc::new(Shared { vcpu: Mutex::new(vcpu), stop, gate: Barrier::new(2) });
-        let own = Arc::clone(&shared);
+        let (own, seal) = (Arc::clone(&shared), Seal::new(Role::Vcpu));
         let thread = thread::Builder::new().name("vcpu".into()).spawn(move || {
             prepare.into_iter().for_each(|prepare| prepare(&lock(&own.vcpu)));
+            seal.apply();
+            jail::wait_until_sealed();
             loop {
                 run_until_stopped(&mut lock(&own.vcpu), own.stop, &devices)
                     .unwrap_or_else(|error| fail(error));

@@ -8,11 +8,11 @@ use std::os::unix::fs::symlink;
 use std::sync::{Arc, LazyLock};
 
 use rustix::fs::{CWD, Mode, mkfifoat};
-use script::{AGENT, CONTROL, calls, last_words};
+use script::{ACTIVITY, AGENT, CONTROL, calls, last_words};
 use thawbox_fuzz_kit::{Input, Scratch, assert_printable, confined, reached};
 use thawbox_machine::{After, Console, Error, Identity, Machine, MemoryLayer, Platform, Snapshot, unblock};
 use thawbox_protocol::agent::Op;
-use thawbox_protocol::monitor::{Answer, Preload};
+use thawbox_protocol::monitor::{Activity, Answer, Preload};
 use thawbox_snapshot::{Layer, Manifest, PAGE, Partial, Shape, Stack};
 use thawbox_store::{Blobs, Cache};
 
@@ -30,6 +30,7 @@ pub fn monitor(data: &[u8]) {
             cache: Cache::new(scratch.path("cache")),
             monitor: scratch.path("monitor"),
             emulator: None,
+            jail: Default::default(),
             progress: Arc::new(|_| {}),
         };
         symlink(STAND_IN, &platform.monitor).unwrap();
@@ -38,7 +39,11 @@ pub fn monitor(data: &[u8]) {
             let (identity, console) = (Identity::default(), Console::default());
             let restore = snapshot.restore(&platform, None, Preload::Record, &identity, &console);
             let greet = unblock(move || {
-                let started = thawbox_protocol::message::encode(&Answer::Started { backend: None }).unwrap();
+                let started = thawbox_protocol::message::encode(&Answer::Started {
+                    backend: None,
+                    missing: Vec::new(),
+                })
+                .unwrap();
                 let mut mouth = File::create(fifo).unwrap();
                 mouth.write_all(&script::data(CONTROL, &started)).map(|()| mouth).unwrap()
             });
@@ -81,13 +86,14 @@ async fn ask(
     blobs: &Blobs,
     input: &mut Input<'_>,
 ) -> Result<(), Error> {
-    let question = input.below(6);
+    let question = input.below(8);
     said.extend(match question {
         0 => {
             let reply = super::agent::reply(input);
             last_words(AGENT, &input.message(&reply))
         }
-        1 | 2 => last_words(CONTROL, &script::answer(input)),
+        1..=3 => last_words(CONTROL, &script::answer(input)),
+        4 => last_words(ACTIVITY, &script::activity(input)),
         _ => last_words(CONTROL, &script::save(input)),
     });
     let asking = async {
@@ -95,6 +101,14 @@ async fn ask(
             0 => machine.ask(Op::Ping).await.map(drop),
             1 => machine.monitor.counters().await.map(drop),
             2 => machine.working_set("").await.map(|set| assert!(set.read.count() <= set.read.end())),
+            3 => machine.monitor.usage().await.map(drop),
+            4 => {
+                let note = |activity: Activity| {
+                    reached("activity");
+                    !activity.share.is_empty()
+                };
+                machine.monitor.reports.follow(note).await
+            }
             _ => machine.save(blobs, After::Resume).await.map(|child| check_save(&child.manifest, blobs)),
         };
         machine.monitor.kill();
@@ -103,7 +117,7 @@ async fn ask(
     let speaking = async {
         let mouth = unblock(move || (mouth.write_all(&said), mouth)).await;
         // Only a save writes to the monitor again after it has begun to answer.
-        while question > 2 && machine.monitor.accept().await.is_some() {}
+        while question > 4 && machine.monitor.accept().await.is_some() {}
         drop(mouth);
     };
     tokio::join!(asking, speaking).0
@@ -129,5 +143,5 @@ fn check_error(error: &Error) {
 
 #[test]
 fn seeded() {
-    thawbox_fuzz_kit::check_seeds(monitor, 250, &["stored save", "reported failure"]);
+    thawbox_fuzz_kit::check_seeds(monitor, 400, &["stored save", "reported failure", "activity"]);
 }

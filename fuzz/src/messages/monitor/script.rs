@@ -5,8 +5,8 @@ use std::ops::Range;
 use thawbox_fuzz_kit::Input;
 use thawbox_protocol::agent::READY_PORT;
 use thawbox_protocol::monitor::{
-    Answer, CONSOLE_PORT, CONTROL_PORT, Counters, FAILURE_PORT, Failure, FailureKind, SUPPLY_PORT, Space,
-    Want,
+    Act, Activity, Answer, CONSOLE_PORT, CONTROL_PORT, Counters, FAILURE_PORT, Failure, FailureKind,
+    SUPPLY_PORT, Space, Usage, Want,
 };
 use thawbox_snapshot::PAGE;
 use thawbox_store::Digest;
@@ -14,9 +14,10 @@ use thawbox_store::Digest;
 use crate::messages::link::{DATA, FINISH, OPEN, frame};
 use crate::snapshot::PAGES;
 
-/// The first two channels that the supervisor opens.
+/// The first three channels that the supervisor opens.
 pub const CONTROL: u32 = 0;
-pub const AGENT: u32 = 2;
+pub const ACTIVITY: u32 = 2;
+pub const AGENT: u32 = 4;
 
 pub fn data(id: u32, bytes: &[u8]) -> Vec<u8> {
     [&frame(id, DATA, bytes.len() as u32)[..], bytes].concat()
@@ -69,9 +70,24 @@ pub fn answer(input: &mut Input) -> Vec<u8> {
     let mut runs = || input.several(3, |input| run(&mut 0, input));
     let set = Answer::WorkingSet { read: runs(), written: runs(), image: runs() };
     let counters = Answer::Counters(Counters { exits: input.edge(), ..Counters::default() });
-    let host = Answer::Host { userfaultfd_refusal: Some(input.nasty_text()) };
-    let answer = input.pick(&[set.clone(), set, counters.clone(), counters, host, Answer::Done]);
+    let host = Answer::Host { userfaultfd_refusal: Some(input.nasty_text()), missing: Vec::new() };
+    let usage = Answer::Usage(Usage {
+        memory: input.edge(),
+        quotas: vec![(input.nasty_text(), 1)],
+        ..Usage::default()
+    });
+    let answer = input.pick(&[set.clone(), set, counters.clone(), counters, host, usage, Answer::Done]);
     input.message(&answer)
+}
+
+/// Reports of what the guest has done on its shares.
+pub fn activity(input: &mut Input) -> Vec<u8> {
+    let report = |input: &mut Input| {
+        let (share, act) = (input.nasty_text(), input.pick(&[Act::Read, Act::Rename, Act::Symlink]));
+        let (path, errno) = (input.nasty_text().into_bytes().into(), Some(input.edge() as i32));
+        input.message(&Activity { share, act, path, to: None, errno })
+    };
+    input.several(4, report).concat()
 }
 
 /// The answer to a save. Each page is full of the low byte of its number, plus one.

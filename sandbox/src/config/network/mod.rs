@@ -36,8 +36,6 @@ pub struct Network {
     pub proxy: Option<String>,
     /// PEM files of certificates that inspected servers may have as their root, beside this machine's.
     pub roots: Vec<PathBuf>,
-    /// A file to append events to, as JSON Lines.
-    pub log: Option<PathBuf>,
     /// The most bytes a second, both ways together.
     pub max_bandwidth: Option<Size>,
     /// The most bytes in all.
@@ -55,7 +53,6 @@ impl Network {
             ports: [fallback.ports, self.ports].concat(),
             proxy: self.proxy.or(fallback.proxy),
             roots: [fallback.roots, self.roots].concat(),
-            log: self.log.or(fallback.log),
             max_bandwidth: self.max_bandwidth.or(fallback.max_bandwidth),
             max_bytes: self.max_bytes.or(fallback.max_bytes),
             max_connections: self.max_connections.or(fallback.max_connections),
@@ -72,7 +69,7 @@ impl Network {
         }
         let absolute = |path: &PathBuf| path::absolute(path).doing("locate", path);
         let roots = self.roots.iter().map(absolute).collect::<Result<_, _>>()?;
-        Ok(Self { roots, log: self.log.as_ref().map(absolute).transpose()?, ..self.clone() })
+        Ok(Self { roots, ..self.clone() })
     }
 
     /// A secret's destinations are allowed and inspected.

@@ -96,7 +96,7 @@ impl S3Mount {
     }
 
     /// A guest that is restored with a mount of the same name still has its files open.
-    fn name(&self, store: &S3) -> String {
+    pub(crate) fn name(&self, store: &S3) -> String {
         let [endpoint, bucket] =
             [&store.endpoint, &self.bucket].map(|text| text.as_deref().unwrap_or_default());
         let parts = [

@@ -1,22 +1,21 @@
 //! A sandbox's connections: out through its gate, and in through its ports.
 
-mod journal;
 mod ports;
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use journal::Notices;
 use ports::Ports;
-use thawbox_egress::{Gate, placeholder};
-use thawbox_machine::Reporter;
+use serde_json::json;
+use thawbox_audit::Source;
+use thawbox_egress::{Event, Gate, placeholder};
 use thawbox_protocol::agent::{Bytes, Exec, Op};
 use thawbox_protocol::network::{BUNDLE, PYTHON_FOLDER};
 use thawbox_protocol::{network, objects};
-use tokio::sync::{OnceCell, broadcast};
+use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 
-use super::Supervisor;
+use super::{Journal, Supervisor};
 use crate::{Config, Egress, Error, Network};
 
 /// The variables by which programs that do not read the system's bundle are told of it.
@@ -32,8 +31,6 @@ const BUNDLE_VARIABLES: [&str; 7] = [
 
 pub struct Wiring {
     pub gate: Arc<Gate>,
-    /// Says why things were blocked.
-    pub notices: broadcast::Sender<String>,
     /// As they are now, with the ports that were chosen.
     settings: Mutex<Network>,
     ports: Mutex<Option<Ports>>,
@@ -43,12 +40,12 @@ pub struct Wiring {
 
 impl Wiring {
     /// Fails, before any VM is started, if a secret, a file or a port cannot be had.
-    pub fn new(config: &Config, id: &str, report: Reporter) -> Result<Self, Error> {
+    pub fn new(config: &Config, journal: Arc<Journal>) -> Result<Self, Error> {
         let mut settings = config.network.clone();
-        let (sink, notices) = journal::open(settings.log.as_deref(), id, report)?;
+        let sink = Arc::new(move |event: &Event| journal.note_traffic(event));
         let gate = Arc::new(Gate::new(settings.settings(&config.secrets, sink)?)?);
         let ports = Mutex::new(Some(Ports::bind(&mut settings.ports)?));
-        Ok(Self { gate, notices, settings: Mutex::new(settings), ports, trusted: OnceCell::new() })
+        Ok(Self { gate, settings: Mutex::new(settings), ports, trusted: OnceCell::new() })
     }
 
     pub fn settings(&self) -> MutexGuard<'_, Network> {
@@ -64,12 +61,15 @@ impl Supervisor {
         loop {
             tokio::select! {
                 Some((port, channel)) = self.machine.monitor.accept() => match (port, self.wiring.gate.clone()) {
+                    (network::PORT, _) if self.journal.admit().is_err() => {}
                     (network::PORT, gate) => drop(tasks.spawn(async move { gate.serve(channel).await })),
                     (objects::PORT, _) => self.serve_objects(channel, &seats),
                     _ => {}
                 },
                 visitor = ports.accept() => drop(tasks.spawn(self.clone().let_in(visitor))),
                 Some(_) = tasks.join_next() => {}
+                // A connection that is open could carry any number of requests unrecorded.
+                () = self.log_fails(), if !tasks.is_empty() => tasks.shutdown().await,
             }
         }
     }
@@ -80,6 +80,7 @@ impl Supervisor {
             let mut settings = self.wiring.settings();
             let new = Network { egress, ..settings.clone() };
             self.wiring.gate.set_policy(new.policy(&self.config.secrets)?);
+            self.journal.record(Source::Supervisor, "policy", json!(new.egress));
             *settings = new;
         }
         self.establish_trust().await

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
+use serde_json::json;
 use thawbox_egress::Guest;
 use thawbox_protocol::agent::{Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
@@ -68,6 +69,10 @@ impl Ports {
 impl Supervisor {
     /// If nothing listens in the guest, the connection is closed.
     pub(super) async fn let_in(self: Arc<Self>, Visitor(mut stream, port, _seat): Visitor) {
+        if self.journal.announce("visitor", json!({ "from": stream.peer_addr().ok(), "port": port })).is_err()
+        {
+            return;
+        }
         let Ok(mut guest) = self.machine.request(Op::Connect(port)).await.map(Guest::new) else { return };
         if let Ok(Reply::Done) = receive(&mut guest).await
             && stream.set_nodelay(true).is_ok()

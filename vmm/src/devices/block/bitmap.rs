@@ -21,6 +21,10 @@ impl Bitmap {
         }
     }
 
+    pub fn count(&self) -> u64 {
+        self.0.iter().map(|word| u64::from(word.count_ones())).sum()
+    }
+
     /// The pages in the set, rising.
     pub fn iter(&self) -> impl Iterator<Item = u64> {
         let occupied = (0..).zip(&self.0).filter(|(_, word)| **word != 0);

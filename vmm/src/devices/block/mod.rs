@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Context;
 
 pub use overlay::Overlay;
+use thawbox_protocol::monitor::Usage;
 use thawbox_snapshot::{PAGE, Page};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -62,10 +63,12 @@ fn execute(disk: &mut Overlay, input: &mut Reader, output: &mut Writer) -> io::R
     match kind {
         VIRTIO_BLK_T_IN => in_batches(sector, output.available_bytes(), size, |first, batch| {
             disk.read(first, batch)?;
+            disk.moved[0] += size_of_val(batch) as u64;
             output.write_all(batch.as_flattened())
         }),
         VIRTIO_BLK_T_OUT => in_batches(sector, input.available_bytes(), size, |first, batch| {
             input.read_exact(batch.as_flattened_mut())?;
+            disk.moved[1] += size_of_val(batch) as u64;
             disk.write(first, batch)
         }),
         VIRTIO_BLK_T_DISCARD => {
@@ -128,6 +131,11 @@ impl Device for Block {
             queue.complete(request, written)?;
         }
         Ok(())
+    }
+
+    fn measure(&mut self, usage: &mut Usage) {
+        let mut disk = lock(&self.disk);
+        (usage.disk, usage.disk_io) = (disk.used(), disk.moved);
     }
 
     fn reset(&mut self) {}

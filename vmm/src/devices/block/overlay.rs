@@ -29,6 +29,10 @@ pub struct Overlay {
     unsaved: Bitmap,
     /// The same, for the saves since the last one that was kept.
     unkept: Bitmap,
+    /// What [`Self::used`] last found, unless the disk has changed since.
+    used: Option<u64>,
+    /// Bytes that the guest has read, and written.
+    pub moved: [u64; 2],
 }
 
 impl Overlay {
@@ -41,11 +45,23 @@ impl Overlay {
             discarded: Bitmap::default(),
             unsaved: Bitmap::default(),
             unkept: Bitmap::default(),
+            used: None,
+            moved: [0; 2],
         })
     }
 
     pub fn pages(&self) -> u64 {
         self.pages
+    }
+
+    /// Bytes of the pages that hold data.
+    pub fn used(&mut self) -> u64 {
+        *self.used.get_or_insert_with(|| {
+            let base = self.base.stored().unwrap_or_else(|error| fail(error));
+            let is_inherited = |page: &u64| !self.written.contains(*page) && !self.discarded.contains(*page);
+            let pages = base.runs().flat_map(|run| run.start..run.end.min(self.pages));
+            (self.written.count() + pages.filter(is_inherited).count() as u64) * PAGE_BYTES
+        })
     }
 
     pub fn read(&mut self, first: u64, buffer: &mut [Page]) -> io::Result<()> {
@@ -70,6 +86,7 @@ impl Overlay {
         self.unsaved.set(pages.clone(), true);
         self.file.write_all_at(content.as_flattened(), first * PAGE_BYTES)?;
         self.written.set(pages, true);
+        self.used = None;
         Ok(())
     }
 
@@ -81,6 +98,7 @@ impl Overlay {
         self.written.set(pages.clone(), false);
         self.discarded.set(pages.clone(), true);
         self.unsaved.set(pages, true);
+        self.used = None;
         Ok(())
     }
 

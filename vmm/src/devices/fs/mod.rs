@@ -1,20 +1,20 @@
 //! virtio-fs (section 5.11 of the virtio 1.2 specification), which carries requests to the file server.
 
+mod alarm;
 #[cfg(any(test, fuzzing))]
 pub mod tests;
 
 use std::io::{Read, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::mem;
 use std::task::Context;
-use std::time::Duration;
-use std::{mem, thread};
 
+use alarm::Alarm;
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::monitor::Share;
+use thawbox_protocol::link::Channel;
+use thawbox_protocol::monitor::{Share, Usage};
 use thawbox_protocol::shares::TAG;
 use thawbox_shares::{MAX_REQUEST, MAX_WAITING, Outcome, Server};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
@@ -23,16 +23,13 @@ use super::virtio::{Broken, Device, Identity, Queue, Receipt};
 use crate::error::{Error, HostContext};
 
 const TAG_BYTES: usize = 36;
-/// How often a lock that is waited for is tried again.
-const RETRY: Duration = Duration::from_millis(10);
 /// A request that waits is short.
 const MAX_WAITING_BYTES: usize = 256;
 
 pub struct Fs {
     server: Server,
     waiting: Vec<(Receipt, Vec<u8>)>,
-    /// Whether a thread is about to wake the device.
-    has_alarm: Arc<AtomicBool>,
+    alarm: Option<Alarm>,
     input: Vec<u8>,
     output: Vec<u8>,
 }
@@ -57,13 +54,7 @@ impl Fs {
             set_capabilities(None, own).host("drop a capability")?;
         }
         let server = Server::new(shares)?;
-        Ok(Self {
-            server,
-            waiting: Vec::new(),
-            has_alarm: Arc::default(),
-            input: Vec::new(),
-            output: Vec::new(),
-        })
+        Ok(Self { server, waiting: Vec::new(), alarm: None, input: Vec::new(), output: Vec::new() })
     }
 
     fn serve_queue(&mut self, queue: &mut Queue, may_wait: bool) -> Result<(), Broken> {
@@ -105,17 +96,23 @@ impl Fs {
         Ok(())
     }
 
-    fn set_alarm(&self, context: &Context) -> Result<(), Broken> {
-        if self.has_alarm.swap(true, Ordering::SeqCst) {
-            return Ok(());
-        }
-        let (has_alarm, waker) = (Arc::clone(&self.has_alarm), context.waker().clone());
-        let ring = move || {
-            thread::sleep(RETRY);
-            has_alarm.store(false, Ordering::SeqCst);
-            waker.wake();
-        };
-        thread::Builder::new().name("alarm".into()).spawn(ring).map(drop).or(Err(Broken))
+    /// Reports the guest's activity on `channel`, and starts the thread that a jailed monitor could not start later.
+    pub fn attend(&mut self, channel: Channel) -> Result<(), Error> {
+        self.server.report_to(channel);
+        self.alarm = self
+            .server
+            .has_shares()
+            .then(Alarm::start)
+            .transpose()
+            .host("start a thread")?
+            .map(Alarm::lasting);
+        Ok(())
+    }
+
+    fn set_alarm(&mut self, context: &Context) -> Result<(), Broken> {
+        let alarm = self.alarm.take().map_or_else(Alarm::start, Ok).or(Err(Broken))?;
+        self.alarm.insert(alarm).set(context.waker());
+        Ok(())
     }
 }
 
@@ -137,13 +134,17 @@ impl Device for Fs {
         if self.server.is_waiting() { self.set_alarm(context) } else { Ok(()) }
     }
 
+    fn measure(&mut self, usage: &mut Usage) {
+        (usage.share_io, usage.quotas) = (self.server.moved(), self.server.quotas());
+    }
+
     fn reset(&mut self) {
         self.waiting.clear();
         self.server.reset();
     }
 
     fn save(&self) -> Vec<u8> {
-        let Self { server, waiting, has_alarm: _, input: _, output: _ } = self;
+        let Self { server, waiting, alarm: _, input: _, output: _ } = self;
         postcard::to_stdvec(&FsState { server: server.save(), waiting: waiting.clone() })
             .expect("plain data always encodes")
     }

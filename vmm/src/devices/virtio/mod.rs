@@ -10,6 +10,7 @@ mod transport;
 use std::task::Context;
 
 pub use queue::{Broken, Queue, Reach, Receipt, Request};
+use thawbox_protocol::monitor::Usage;
 pub use transport::{ACKNOWLEDGE, NOTIFY, Transport, TransportState, read_register, write_register};
 
 use crate::error::Error;
@@ -39,4 +40,7 @@ pub trait Device: Send {
 
     /// Gives a new device what [`Self::save`] returned, which is no more trusted than the guest is.
     fn restore(&mut self, state: &[u8]) -> Result<(), Error>;
+
+    /// Fills in what it has taken of the host.
+    fn measure(&mut self, _: &mut Usage) {}
 }

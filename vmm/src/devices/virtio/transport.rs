@@ -5,6 +5,7 @@ use std::task::{Context, Waker};
 
 use event_manager::{EventOps, Events, MutEventSubscriber};
 use serde::{Deserialize, Serialize};
+use thawbox_protocol::monitor::Usage;
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK,
     VIRTIO_CONFIG_S_NEEDS_RESET as NEEDS_RESET, VIRTIO_F_VERSION_1,
@@ -118,6 +119,10 @@ impl Transport {
             queues: queues.iter().map(Queue::save).collect(),
             device: device.save(),
         }
+    }
+
+    pub fn measure(&mut self, usage: &mut Usage) {
+        self.device.measure(usage);
     }
 
     /// Gives the device a turn.

@@ -1,0 +1,132 @@
+use std::fs::{self, File};
+use std::time::{Duration, SystemTime};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::*;
+
+const ID: &str = "0123456789ab";
+
+fn logs() -> (TempDir, Logs) {
+    let folder = tempfile::tempdir().unwrap();
+    let logs = Logs::new(folder.path().into());
+    (folder, logs)
+}
+
+fn file(folder: &TempDir, id: &str) -> std::path::PathBuf {
+    folder.path().join(format!("{id}.jsonl"))
+}
+
+#[test]
+fn every_change_to_a_byte_or_to_the_order_is_found() {
+    let (folder, logs) = logs();
+    let mut log = logs.append(ID, u64::MAX).unwrap();
+    (0..3).for_each(|number| _ = log.write(Source::Guest, "exit", json!({ "code": number })));
+    let (whole, head) = (fs::read_to_string(file(&folder, ID)).unwrap(), log.head().unwrap());
+    let verify = |content: &[u8]| {
+        fs::write(file(&folder, ID), content).unwrap();
+        logs.read(ID).unwrap().verify(Some(&head)).map(|verified| verified.head)
+    };
+    assert_eq!(verify(whole.as_bytes()).unwrap(), head);
+    for position in 0..whole.len() {
+        let mut edited = whole.clone().into_bytes();
+        edited[position] ^= 1;
+        assert!(verify(&edited).is_err(), "byte {position}");
+    }
+    let lines: Vec<_> = whole.split_inclusive('\n').collect();
+    for (order, wrong) in
+        [(&[1, 2][..], 1), (&[0, 2], 2), (&[0, 1], 3), (&[0, 2, 1], 2), (&[0, 0, 1, 2], 2), (&[], 1)]
+    {
+        let content: String = order.iter().map(|index| lines[*index]).collect();
+        assert!(
+            matches!(verify(content.as_bytes()), Err(Error::Broken { line, .. }) if line == wrong),
+            "{order:?}"
+        );
+    }
+    fs::write(file(&folder, "ba9876543210"), &whole).unwrap();
+    assert!(logs.read("ba9876543210").unwrap().verify(None).is_err());
+}
+
+#[test]
+fn a_guests_text_stays_one_harmless_line_and_reads_back_whole() {
+    let (folder, logs) = logs();
+    let text = "\"}\n{\"seq\":2}\r\x1b[2J\x7f\u{9b}\u{85}\u{2028}\u{202e}é,\"hash\":\"";
+    logs.append(ID, u64::MAX).unwrap().write(Source::Guest, "exit", json!({ "stdout": text }));
+    let stored = fs::read_to_string(file(&folder, ID)).unwrap();
+    assert!(stored.trim_end().chars().all(|character| matches!(character, ' '..='~' | 'é')), "{stored:?}");
+    assert_eq!(serde_json::from_str::<Record>(&stored).unwrap().details["stdout"], text);
+    assert_eq!(logs.read(ID).unwrap().verify(None).unwrap().head.seq, 1);
+}
+
+#[test]
+fn a_log_that_is_opened_again_carries_on_its_chain_and_ends_once() {
+    let (_folder, logs) = logs();
+    logs.append(ID, u64::MAX).unwrap().write(Source::Guest, "exit", json!({ "stdout": "x".repeat(100_000) }));
+    ["first", "second"].into_iter().for_each(|reason| logs.conclude(ID, reason));
+    let verified = logs.read(ID).unwrap().verify(None).unwrap();
+    assert_eq!((verified.head.seq, verified.last_event.as_str()), (2, END));
+}
+
+#[test]
+fn a_flood_stops_growing_the_log_and_is_counted() {
+    let (folder, logs) = logs();
+    let mut log = logs.append(ID, 1000).unwrap();
+    log.check().unwrap();
+    (0..1000).for_each(|_| _ = log.write(Source::Monitor, "file", json!({ "path": "x".repeat(10_000) })));
+    assert!(matches!(log.check(), Err(Error::Full(1000))));
+    log.write(Source::Supervisor, END, json!({}));
+    let stored = fs::read_to_string(file(&folder, ID)).unwrap();
+    assert!(stored.len() < 5 << 20);
+    let gap: Record = serde_json::from_str(stored.lines().nth_back(1).unwrap()).unwrap();
+    assert_eq!(gap.details["lost"].as_u64().unwrap() + gap.seq - 1, 1000);
+}
+
+#[test]
+fn secrets_are_hidden_whether_known_noticed_cut_or_only_shaped_like_one() {
+    let mut redactor = Redactor::new(["open sesame".into(), "open sesame twice".into()]);
+    redactor.notice("DB_PASSWORD", "hunter22");
+    redactor.notice("EDITOR", "nano");
+    for (text, expected) in [
+        ("open sesame twice; hunter22 nano", "[redacted]; [redacted] nano"),
+        ("cut at open ses", "cut at [redacted]"),
+        ("git clone https://me:pw@host/x", "git clone https://me:[redacted]@host/x"),
+        ("-H 'Authorization: Basic bWU6cGFzc3dvcmQ='", "-H 'Authorization: Basic [redacted]'"),
+        ("API_KEY=abcd1234;rm x", "API_KEY=[redacted];rm x"),
+        (r#"{"token": "abcd1234"}"#, r#"{"token": "[redacted]"}"#),
+        ("login --password hunter2 --key=abcd", "login --password [redacted] --key=[redacted]"),
+        ("sk-0123456789abcdefgh", "sk-[redacted]"),
+        (
+            "-----BEGIN EC PRIVATE KEY-----\nAAAA\n-----END",
+            "-----BEGIN EC PRIVATE KEY-----[redacted]-----END",
+        ),
+        ("a basic understanding of tokens", "a basic understanding of tokens"),
+    ] {
+        assert_eq!(redactor.scrub(text.as_bytes(), true), expected);
+    }
+    let (arguments, are_cut) =
+        redactor.scrub_arguments(&["tool", "--api-key", "abcd1234", "long word", "x"], 28);
+    assert_eq!((arguments.join(" ").as_str(), are_cut), ("tool --api-key [redacted] long", true));
+}
+
+#[test]
+fn each_log_is_kept_for_its_own_retention_and_while_its_sandbox_exists() {
+    let (folder, logs) = logs();
+    for (id, retention) in
+        [("short", Some(60)), ("long", Some(7200)), ("forever", None), ("paused", Some(60))]
+    {
+        logs.append(id, u64::MAX).unwrap().write(
+            Source::Supervisor,
+            CREATE,
+            json!({ "retention_seconds": retention }),
+        );
+        File::open(file(&folder, id))
+            .unwrap()
+            .set_modified(SystemTime::now() - Duration::from_secs(3600))
+            .unwrap();
+    }
+    logs.prune(|id| id == "paused");
+    let mut kept: Vec<_> = logs.list().unwrap().into_iter().map(|log| log.id).collect();
+    kept.sort();
+    assert_eq!(kept, ["forever", "long", "paused"]);
+}

@@ -1,0 +1,86 @@
+//! `audit`: a sandbox's log, for people and for programs.
+
+use std::fmt::Write;
+
+use clap::Args;
+use serde_json::{Map, Value};
+use thawbox_sandbox::{AuditVerdict, Host, defuse};
+
+use crate::args::Format;
+use crate::listings;
+use crate::stdio::print_line;
+
+/// The details that say most, in the order in which they are shown. The others follow by name.
+const FOREMOST: [&str; 13] = [
+    "alert",
+    "op",
+    "direction",
+    "method",
+    "argv",
+    "host",
+    "port",
+    "bucket",
+    "key",
+    "path",
+    "to",
+    "command",
+    "exit_code",
+];
+
+#[derive(Args)]
+pub struct AuditOptions {
+    /// A sandbox's id or name, even if it is gone. Without one, the logs are listed
+    id: Option<String>,
+    #[command(flatten)]
+    format: Format,
+    /// Go on printing records until the sandbox is gone
+    #[arg(short, long, requires = "id")]
+    follow: bool,
+    /// Check that no record has been edited, removed or moved, and print the last one's hash
+    #[arg(long, requires = "id", conflicts_with = "follow")]
+    verify: bool,
+}
+
+pub async fn audit(
+    host: &Host,
+    AuditOptions { id, format, follow, verify }: AuditOptions,
+) -> anyhow::Result<()> {
+    let Some(id) = id else { return listings::audit_logs(&host.audit_logs()?, format) };
+    if verify {
+        let AuditVerdict { records, hash, .. } = host.verify_audit(&id).await?;
+        return Ok(print_line(&match format.json {
+            true => serde_json::json!({ "records": records, "hash": hash }).to_string(),
+            false => format!("{records} records are whole and in order; the last has the hash {hash}"),
+        })?);
+    }
+    let mut log = host.audit(&id)?;
+    while let Some(line) = if follow { log.follow().await? } else { log.next_line()? } {
+        print_line(&if format.json {
+            line
+        } else {
+            readable(&line).unwrap_or_else(|| format!("not a record: {line}"))
+        })?;
+    }
+    Ok(())
+}
+
+/// One line, in which every text that has more than plain characters is quoted.
+fn readable(line: &str) -> Option<String> {
+    let mut record: Map<String, Value> = serde_json::from_str(line).ok()?;
+    let [seq, time, source, event, _] =
+        ["seq", "time", "source", "event", "hash"].map(|key| record.remove(key));
+    let [seq, time, source, event] = [seq?, time?, source?, event?].map(|value| shown(&value));
+    let mut text = format!("{seq:>4} {time} {source:<10} {event:<11}");
+    let foremost: Vec<_> = FOREMOST.into_iter().filter_map(|key| record.remove_entry(key)).collect();
+    for (key, value) in foremost.into_iter().chain(record) {
+        write!(text, " {}={}", shown(&key.into()), shown(&value)).ok()?;
+    }
+    Some(text.trim_end().into())
+}
+
+fn shown(value: &Value) -> String {
+    let is_plain = |text: &&str| {
+        !text.is_empty() && text.chars().all(|next| next.is_alphanumeric() || "/._-:~*@+".contains(next))
+    };
+    value.as_str().filter(is_plain).map_or_else(|| defuse(&value.to_string()), str::to_owned)
+}

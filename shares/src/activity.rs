@@ -1,0 +1,130 @@
+//! Tells the supervisor what the guest asks of its shares, for the audit log.
+
+use std::task::{Context, Poll, Waker};
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use serde_bytes::ByteBuf;
+use thawbox_protocol::link::Channel;
+use thawbox_protocol::message;
+use thawbox_protocol::monitor::{Act, Activity, MAX_REPORTED_PATH};
+use zerocopy::FromBytes;
+
+use crate::abi::{self, Body, InHeader, change, opcode};
+use crate::nodes::Node;
+use crate::{Outcome, Result, Server, files};
+
+/// Stands for the beginning of a path that is too long.
+const CUT: &[u8] = b"[...]";
+/// Stands for the path of a file that has lost its names.
+const NAMELESS: &[u8] = b"?";
+
+/// The way to the supervisor.
+pub struct Witness {
+    channel: Channel,
+    /// Whether it can record anything at present.
+    is_listening: bool,
+}
+
+impl Witness {
+    pub fn new(channel: Channel) -> Self {
+        Self { channel, is_listening: true }
+    }
+
+    fn is_listening(&mut self) -> bool {
+        let mut news = [0; 16];
+        loop {
+            match self.channel.poll_receive(&Context::from_waker(Waker::noop()), &mut news) {
+                Poll::Pending => return self.is_listening,
+                Poll::Ready(Ok(length @ 1..)) => self.is_listening = news[length - 1] == 1,
+                Poll::Ready(_) => return false,
+            }
+        }
+    }
+}
+
+impl Server {
+    /// As [`Self::dispatch`]. What has to be recorded and cannot be is not done.
+    pub(crate) fn dispatch_in_view(
+        &mut self,
+        header: &InHeader,
+        body: Body,
+        output: &mut Vec<u8>,
+    ) -> Result<Outcome> {
+        let activity = self.witness.is_some().then(|| self.activity(header, Body(body.0))).flatten();
+        let Some(activity) = activity else { return self.dispatch(header, body, output) };
+        if !self.witness.as_mut().is_some_and(Witness::is_listening) {
+            return Err(Errno::IO);
+        }
+        let outcome = self.dispatch(header, body, output);
+        // On ESTALE the guest looks the file up afresh, and asks again.
+        if let Some(witness) = self.witness.as_ref().filter(|_| outcome != Err(Errno::STALE)) {
+            let errno = outcome.err().map(Errno::raw_os_error);
+            // It waits for room, so a flood slows the guest and loses nothing. A failure ends the monitor anyway.
+            let _ = message::send(&mut &witness.channel, &Activity { errno, ..activity });
+        }
+        outcome
+    }
+
+    /// `None` if the request is of no interest, or cannot succeed.
+    fn activity(&mut self, header: &InHeader, mut body: Body) -> Option<Activity> {
+        let node = header.node;
+        let (act, path, to) = match header.opcode {
+            opcode::OPEN => {
+                let access = files::access(body.take::<abi::OpenIn>().ok()?.flags).ok()?;
+                (if access == OFlags::RDONLY { Act::Read } else { Act::Write }, self.path_of(node), None)
+            }
+            opcode::SETATTR => {
+                let valid = body.take::<abi::SetattrIn>().ok()?.valid;
+                let acts = [(change::SIZE, Act::Truncate), (change::MODE, Act::Chmod)];
+                (acts.into_iter().find(|(field, _)| valid & field != 0)?.1, self.path_of(node), None)
+            }
+            opcode::CREATE => (Act::Create, self.path_after::<abi::CreateIn>(node, &mut body)?, None),
+            opcode::MKNOD => (Act::Create, self.path_after::<abi::MknodIn>(node, &mut body)?, None),
+            opcode::MKDIR => (Act::Mkdir, self.path_after::<abi::MkdirIn>(node, &mut body)?, None),
+            opcode::UNLINK | opcode::RMDIR => (Act::Delete, self.path_in(node, &mut body)?, None),
+            opcode::SYMLINK => {
+                (Act::Symlink, self.path_in(node, &mut body)?, Some(shorten(body.text().ok()?)))
+            }
+            opcode::LINK => (Act::Link, self.path_of(body.take().ok()?), self.path_in(node, &mut body)),
+            opcode::RENAME | opcode::RENAME2 => {
+                let folder = match header.opcode {
+                    opcode::RENAME => body.take().ok()?,
+                    _ => body.take::<abi::Rename2In>().ok()?.folder,
+                };
+                (Act::Rename, self.path_in(node, &mut body)?, self.path_in(folder, &mut body))
+            }
+            _ => return None,
+        };
+        let share = self.volumes[self.nodes.all.get(&node)?.volume].name.clone();
+        Some(Activity { share, act, path, to, errno: None })
+    }
+
+    /// The path by which the node `id` is found.
+    fn path_of(&mut self, id: u64) -> ByteBuf {
+        let path = match self.nodes.all.get(&id).map(Node::names) {
+            // With one name there is no choice, and no need to ask the host.
+            Some([(parent, name)]) => self.nodes.path(*parent, name),
+            _ => self.locate(id).ok().map(|found| found.path),
+        };
+        shorten(path.as_deref().unwrap_or(NAMELESS))
+    }
+
+    /// The path in `folder` of the name that comes next in `body`.
+    fn path_in(&self, folder: u64, body: &mut Body) -> Option<ByteBuf> {
+        Some(shorten(self.nodes.path(folder, body.name().ok()?.bytes()).as_deref().unwrap_or(NAMELESS)))
+    }
+
+    /// As [`Self::path_in`], for a name that follows a `T`.
+    fn path_after<T: FromBytes>(&self, folder: u64, body: &mut Body) -> Option<ByteBuf> {
+        body.take::<T>().ok()?;
+        self.path_in(folder, body)
+    }
+}
+
+fn shorten(path: &[u8]) -> ByteBuf {
+    match path.len().checked_sub(MAX_REPORTED_PATH) {
+        Some(excess @ 1..) => [CUT, &path[excess + CUT.len()..]].concat().into(),
+        _ => ByteBuf::from(path),
+    }
+}
