@@ -27,24 +27,23 @@ fn a_killed_supervisor_frees_its_name_and_its_clients() {
 
 #[test]
 fn no_vm_outlives_any_of_its_processes() {
-    // Cold, because an isolated host would have to build a template first.
-    let (host, shape) = (Host::isolated(), format!("--cold {SMALL}"));
+    let host = Host::new();
 
-    let run = host.call(&format!("run {shape}")).sh(WAIT).start();
+    let run = host.call(&format!("run {SMALL}")).sh(WAIT).start();
     run.prints("ready");
     let monitor = Monitor::of(&host.sandbox(host.sandboxes()[0]["id"].as_str().unwrap()));
     drop(run);
     monitor.await_end();
     host.assert_no_sandboxes();
 
-    let vm = host.create(&shape);
+    let vm = host.create(SMALL);
     let (monitor, supervisor) = (Monitor::of(&vm), vm.supervisor());
     supervisor.signal(Signal::KILL);
     monitor.await_end();
     eventually("the killed supervisor ends", || supervisor.has_ended());
     host.assert_no_sandboxes();
 
-    let vm = host.create(&shape);
+    let vm = host.create(SMALL);
     let (client, supervisor) = (start_waiting(&vm), vm.supervisor());
     Monitor::of(&vm).kill();
     client.fails("");

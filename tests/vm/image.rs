@@ -54,8 +54,8 @@ fn python_has_processes_asyncio_and_sqlite() {
 }
 
 #[test]
-fn loopback_is_the_only_interface_that_is_up() {
-    assert_eq!(Host::new().call("run").python(LOOPBACK).succeeds(), "['lo']\n");
+fn loopback_works_and_the_only_other_interface_leads_to_the_supervisor() {
+    assert_eq!(Host::new().call("run").python(LOOPBACK).succeeds(), "['lo', 'out0']\n");
 }
 
 #[test]

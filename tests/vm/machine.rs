@@ -66,7 +66,7 @@ fn a_researcher_chooses_the_kernel_and_its_arguments_and_reads_the_console() {
 fn a_kernel_that_is_not_one_is_refused() {
     let host = Host::new();
     host.write("novel", "It was a dark and stormy night. ".repeat(100));
-    host.call("run --cold --kernel novel -- true").fails("kernel");
+    host.call("run --cold --kernel novel -v novel:/novel -- true").fails("cannot load the kernel");
     host.call("run --cold --kernel absent -- true").fails("absent");
     host.call("setup --kernel-config absent.config").fails("absent.config");
     host.assert_no_sandboxes();
@@ -89,7 +89,7 @@ fn a_boot_that_hangs_ends_in_an_error() {
 
 #[test]
 fn only_touched_memory_costs_anything_and_freed_memory_returns() {
-    let host = Host::isolated();
+    let host = Host::new();
     let vm = host.create("--cold");
     let monitor = Monitor::of(&vm);
     let idle = monitor.memory();

@@ -8,6 +8,8 @@
 //! | `THAWBOX_TEST_GENERATIONS` | the length of a chain of snapshots | 4 |
 //! | `THAWBOX_TEST_KEYS` | the number of keys in a large folder on S3 | 2100 |
 
+mod alerts;
+mod audit;
 mod bench;
 mod cache;
 mod commands;
@@ -15,10 +17,12 @@ mod crashes;
 mod emulate;
 mod exhaustion;
 mod files;
+mod floods;
 mod forks;
 mod harness;
 mod image;
 mod imports;
+mod jail;
 mod machine;
 mod network_clients;
 mod network_rules;

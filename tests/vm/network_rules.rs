@@ -14,7 +14,10 @@ fn a_sandbox_is_air_gapped_and_each_denial_names_the_flag_that_would_lift_it() {
     let outcome = vm.exec("").sh(&format!("curl -s http://api.test:{http}/; echo $?")).exits(0);
     assert_eq!(outcome.says(&format!("--allow api.test:{http}")).text(), "7\n");
     let [event] = &Servers::events(&host, "connection")[..] else { panic!("one connection was tried") };
-    assert!(event["allowed"] == false && event["port"] == *http && event["sandbox"] == vm.id, "{event}");
+    assert!(
+        event["allowed"] == false && event["port"] == *http && event["source"] == "supervisor",
+        "{event}"
+    );
     // UDP ends in the guest.
     let datagram = "exec 3<>/dev/udp/api.test/1; echo x >&3; cat <&3";
     vm.exec("").args(["bash", "-c", datagram]).exits(1).says("No route to host");

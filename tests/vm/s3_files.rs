@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::harness::s3::Keys;
-use crate::harness::{Host, MIB, Minio, SMALL, assert_same, eventually, noise, repetitions};
+use crate::harness::{Host, MIB, Minio, SMALL, Servers, assert_same, eventually, noise, repetitions};
 
 #[test]
 fn files_are_plain_objects_and_keep_their_attributes_in_another_sandbox() {
@@ -20,6 +20,11 @@ fn files_are_plain_objects_and_keep_their_attributes_in_another_sandbox() {
     let first = host.call(&format!("run {SMALL} {}", minio.user("alice"))).sh(script).exits(0);
     first.says("not empty").says("not permitted").says("multibyte");
     assert_eq!(first.text(), "gone\n");
+    let requests = Servers::events(&host, "s3");
+    for (op, key) in [("write", "note"), ("rename", "old"), ("delete", "doomed"), ("mkdir", "empty")] {
+        let key = format!("users/alice/{key}");
+        assert!(requests.iter().any(|request| request["op"] == op && request["key"] == key), "{op} {key}");
+    }
     let keys = minio.keys("users/alice/");
     let keys: Vec<_> = keys.iter().map(|key| &key[12..]).filter(|key| !key.contains(".thawbox-")).collect();
     assert_eq!(

@@ -71,7 +71,7 @@ impl Process {
         proc_field(&self.read("status"), field)
     }
 
-    pub(super) fn read(self, file: &str) -> String {
+    fn read(self, file: &str) -> String {
         fs::read_to_string(self.path(file)).unwrap_or_default()
     }
 

@@ -47,6 +47,16 @@ impl Sandbox<'_> {
         self.call(&format!("snapshot save ID {name}")).succeeds();
     }
 
+    /// The records of its audit log.
+    #[track_caller]
+    pub fn audit(&self) -> Vec<Value> {
+        self.call("audit --json ID")
+            .succeeds()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
     /// Its row in `ls`.
     #[track_caller]
     pub fn row(&self) -> Option<Value> {

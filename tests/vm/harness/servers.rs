@@ -26,8 +26,8 @@ pub struct Servers {
 }
 
 impl Servers {
-    /// The flags that give both names an address, and keep a log.
-    pub const HOSTS: &str = "--add-host api.test:127.0.0.1 --add-host other.test:127.0.0.1 --network-log log";
+    /// The flags that give both names an address.
+    pub const HOSTS: &str = "--add-host api.test:127.0.0.1 --add-host other.test:127.0.0.1";
 
     pub fn start(host: &Host) -> Self {
         let prepared = Command::new("sh").current_dir(host.path("")).args(["-c", PREPARE]).output().unwrap();
@@ -44,15 +44,11 @@ impl Servers {
         Self { process, http, https, raw }
     }
 
-    /// The logged events of one kind.
+    /// The events of one kind in all the audit logs of `host`.
     pub fn events(host: &Host, kind: &str) -> Vec<Value> {
-        let log = host.read("log");
-        // The last line may be half written.
-        let lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-        lines
-            .map(|line| serde_json::from_str::<Value>(line).unwrap())
-            .filter(|event| event["kind"] == kind)
-            .collect()
+        let logs = host.call("audit --json").rows();
+        let records = logs.iter().flat_map(|log| host.sandbox(log["id"].as_str().unwrap()).audit());
+        records.filter(|record| record["event"] == kind).collect()
     }
 }
 

@@ -1,0 +1,116 @@
+//! The jail of a real monitor, and the limits on it.
+
+use std::collections::BTreeSet;
+
+use crate::harness::{Host, MIB, Monitor, SMALL, eventually, proc_field};
+
+#[test]
+fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
+    let host = Host::new();
+    host.write("share/file", "shared");
+    for (options, threads) in [("", "pager stream vcpu"), ("-v share:/share", "alarm pager stream vcpu")] {
+        let vm = host.create(&format!("--jail strict --memory-backend uffd {options}"));
+        let monitor = Monitor::of(&vm);
+        let statuses = monitor.inspect("for task in task/*; do cat $task/status; echo =; done");
+        let mut names = BTreeSet::new();
+        for status in statuses.split_terminator("=\n") {
+            let field =
+                |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).expect(status).trim();
+            assert_eq!(
+                [field("Seccomp:"), field("Seccomp_filters:"), field("NoNewPrivs:")],
+                ["2", "1", "1"],
+                "{status}"
+            );
+            assert_eq!([field("CapPrm:"), field("CapAmb:")], ["0000000000000000"; 2], "{status}");
+            assert!(field("Uid:").split('\t').take(3).all(|id| id != "0"), "{status}");
+            names.insert(field("Name:"));
+        }
+        assert!(threads.split(' ').all(|name| names.contains(name)), "{names:?}");
+
+        for file in monitor.inspect("readlink fd/*").lines() {
+            let is_kernels = ["socket:", "anon_inode:", "/proc/"].iter().any(|start| file.starts_with(start));
+            let is_own = file.contains("/blobs/")
+                || file.ends_with(" (deleted)")
+                || ["/0", "/fdinfo"].iter().any(|end| file.ends_with(end));
+            assert!(is_kernels || is_own, "it holds {file}");
+        }
+        if !options.is_empty() {
+            assert_eq!(monitor.inspect("ls root root/0"), "root:\n0\nproc\n\nroot/0:\nfile\n");
+        }
+    }
+}
+
+#[test]
+fn the_doctor_names_each_layer() {
+    let host = Host::new();
+    host.call("setup").succeeds();
+    let checks = host.call("doctor --json").rows();
+    let detail =
+        |name: &str| checks.iter().find(|check| check["name"] == name).expect(name)["detail"].to_string();
+    for layer in ["seccomp", "landlock", "identity", "mounts"] {
+        assert!(detail(layer).starts_with("\"in force"), "{}", detail(layer));
+    }
+    // Only the emulated host is sure to delegate one.
+    let is_emulated = checks.iter().any(|check| check["name"] == "emulated host");
+    assert!(
+        detail("cgroup").starts_with("\"in force")
+            || !is_emulated && detail("cgroup").contains("systemd-run")
+    );
+}
+
+/// On the emulated host, since the real one need not delegate a cgroup.
+#[test]
+fn the_host_holds_a_sandbox_to_its_cpu_memory_and_threads() {
+    let host = Host::new();
+    host.write("box.yaml", "accel: emulated\njail: strict\nlimits: { cpu: 0.25, memory: 48MiB, tasks: 9 }\n");
+    let vm = host.create("--config box.yaml");
+    let script = r#"cd /sys/fs/cgroup$(cut -d: -f3 cgroup); cat cpu.max memory.max pids.max cpu.stat"#;
+    let monitor = Monitor::of(&vm);
+    assert!(monitor.inspect(script).starts_with(&format!("25000 100000\n{}\n9\n", 48 * MIB)));
+
+    let spinner = vm.detach("while :; do :; done");
+    let throttled = || proc_field(&monitor.inspect(script).replace(' ', ":"), "nr_throttled").unwrap();
+    let before = throttled();
+    eventually("the sandbox is held back", || throttled() > before);
+    vm.call(&format!("kill ID {spinner}")).succeeds();
+
+    vm.exec("").sh("head -c 64M /dev/zero >/dev/shm/ballast").fails("limits.memory");
+    assert_eq!(host.call("run --accel emulated -- echo alive").succeeds(), "alive\n");
+}
+
+#[test]
+fn with_sharing_off_a_monitor_maps_no_file_that_another_could() {
+    let host = Host::new();
+    let mapped = |options: &str| {
+        let vm = host.create(&format!("{SMALL} {options}"));
+        vm.sh("echo kept >note");
+        (
+            Monitor::of(&vm)
+                .inspect("grep -v ' 00:00 ' maps | grep -v anon_inode | wc -l")
+                .trim()
+                .parse::<u32>()
+                .unwrap(),
+            vm,
+        )
+    };
+    let ((shared, _), (private, vm)) = (mapped(""), mapped("--no-shared-pages"));
+    let own = Monitor::of(&vm).inspect(r#"grep -c "$(readlink exe)" maps"#);
+    assert!(
+        private.to_string() == own.trim() && shared > private,
+        "{shared} and {private} files, {own} its own"
+    );
+    vm.save("private");
+    assert_eq!(host.call("run --from private -- cat note").succeeds(), "kept\n");
+    host.call("run --no-shared-pages --memory-backend file -- true").fails("needs uffd");
+}
+
+#[test]
+fn the_example_configs_work() {
+    let host = Host::new();
+    for name in ["development", "staging", "production"] {
+        let example = format!("{}/../examples/{name}.yaml", env!("CARGO_MANIFEST_DIR"));
+        // The limits need a delegated cgroup, which the emulated host has. The default size needs no new template.
+        let run = host.call("run --accel emulated --cpus 1 --memory 2g --disk 10g --config").args([example]);
+        assert_eq!(run.sh("echo ready").succeeds(), "ready\n", "{name}");
+    }
+}
