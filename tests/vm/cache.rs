@@ -40,6 +40,8 @@ fn save_and_clear(host: &Host) {
     vm.save("saved");
     vm.call("pause ID").succeeds();
 
+    // The next start has a volume, and so mounts of its own, when it finds no folder in shared memory.
+    host.write("share/file", "");
     // Only the emulated host's kernel stays, because it would have to be downloaded again.
     host.call("emulate --stop").succeeds();
     for kind in ["template", "image", "kernel"] {
@@ -53,7 +55,7 @@ fn save_and_clear(host: &Host) {
         }
     }
 
-    assert_eq!(host.call("run --from saved -- cat note").succeeds(), "kept\n");
+    assert_eq!(host.call("run -v share:/share --from saved -- cat note").succeeds(), "kept\n");
     vm.call("resume ID").succeeds();
     assert_eq!(vm.sh("cat note"), "kept\n");
 }

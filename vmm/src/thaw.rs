@@ -32,7 +32,9 @@ pub fn restore(job: &Restore, supervisor: &Supervisor) -> Result<(Machine, Answe
     // A mapped image would also map the neighbours of each page, and they would all count as the working set.
     let is_recording = pager.is_some() && matches!(job.preload, Preload::Record);
     let arrival = if is_recording { Arrival::Copied(1) } else { Arrival::under(isolation) };
-    let open = || Source::open(job, &manifest, pager, link);
+    // Its folder may have to be made, which the jail would not allow.
+    let stage = shared_stage()?;
+    let open = || Source::open(job, (&stage, &manifest), pager, link);
     let (Equipment { kvm, image, backing, gauges, missing }, source) =
         Equipment::gather(supervisor, &job.confinement, (&job.storage, shape.disk), arrival, open)?;
 
@@ -98,9 +100,14 @@ fn extent_for(pager: Option<&Pager>) -> Extent {
 }
 
 impl Source {
-    fn open(job: &Restore, manifest: &Manifest, pager: Option<Pager>, link: &Link) -> Result<Self, Error> {
+    fn open(
+        job: &Restore,
+        (stage, manifest): (&Stage, &Manifest),
+        pager: Option<Pager>,
+        link: &Link,
+    ) -> Result<Self, Error> {
         let extent = extent_for(pager.as_ref());
-        let staged = || shared_stage()?.open(manifest, extent).ok_or(Error::NotStaged);
+        let staged = || stage.open(manifest, extent).ok_or(Error::NotStaged);
         let stack = || supply::stack(&job.memory_layers, link);
         Ok(match pager {
             Some(pager) if matches!(job.preload, Preload::Record) => Self::Paged(pager, stack()?),

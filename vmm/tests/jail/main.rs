@@ -174,7 +174,10 @@ fn with_shares_nothing_else_can_be_named_and_what_is_open_cannot_be_altered() {
                 refused(fs::metadata(path), ErrorKind::NotFound);
             }
             let alias = format!("/proc/self/fd/{}", file.as_raw_fd());
-            refused(fs::set_permissions(&alias, Permissions::from_mode(0)), ErrorKind::ReadOnlyFilesystem);
+            refused(
+                fs::set_permissions(&alias, Permissions::from_mode(0o000)),
+                ErrorKind::ReadOnlyFilesystem,
+            );
             refused(file.set_modified(UNIX_EPOCH), ErrorKind::ReadOnlyFilesystem);
             assert!(fs::write(&alias, "").is_err());
         });
@@ -192,7 +195,7 @@ fn a_read_only_share_stays_so_and_a_single_file_opens_no_other() {
             let ((), share) = user.jail(&[user.share(false)], || ());
             assert_eq!(fs::read_to_string(share.join("file")).unwrap(), "share/file");
             refused(
-                fs::set_permissions(share.join("file"), Permissions::from_mode(0)),
+                fs::set_permissions(share.join("file"), Permissions::from_mode(0o000)),
                 ErrorKind::ReadOnlyFilesystem,
             );
             assert!(fs::write(share.join("file"), "").is_err());
