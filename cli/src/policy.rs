@@ -38,6 +38,7 @@ pub async fn policy(
     let state = json!({
         "allow": egress.allow,
         "deny": egress.deny,
+        "narrow": egress.narrow,
         "secrets": config.secrets,
         "hosts": network.hosts,
         "ports": network.ports,

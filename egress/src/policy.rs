@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use crate::error::Failure;
 use crate::host::{Host, is_public};
-use crate::{Error, Rule};
+use crate::{Error, Narrowing, Rule};
 
 /// With no rule, nothing is allowed.
 #[derive(Clone, Debug, Default)]
@@ -14,6 +14,7 @@ pub struct Policy {
     allow: Vec<(Rule, bool)>,
     deny: Vec<Rule>,
     hosts: BTreeMap<String, IpAddr>,
+    narrowing: Narrowing,
 }
 
 /// The terms on which a destination may be reached.
@@ -44,6 +45,20 @@ impl Policy {
         Ok(())
     }
 
+    /// Takes away from what the other rules allow.
+    pub fn narrow(&mut self, narrowing: Narrowing) {
+        self.narrowing = narrowing;
+    }
+
+    /// Whether all the hosts of `wanted` are allowed, on its port or else on some port.
+    pub fn covers(&self, wanted: &Rule) -> bool {
+        match (wanted.only_host(), wanted.port) {
+            (Some(host), Some(port)) => self.judge(&host, port).is_ok(),
+            (Some(host), None) => self.judge_lookup(&host).is_ok(),
+            (None, _) => self.allow.iter().any(|(rule, _)| rule.includes(wanted)),
+        }
+    }
+
     /// Whether any rule does.
     pub fn inspects(&self) -> bool {
         self.allow.iter().any(|(_, inspects)| *inspects)
@@ -54,6 +69,13 @@ impl Policy {
             Host::Name(name) => self.hosts.get(name).copied(),
             Host::Address(address) => Some(*address),
         };
+        let permit = self.judge_granted(host, address, port)?;
+        let is_kept_by_name = self.narrowing.judge(host, address, port)?;
+        Ok(Permit { is_for_one_name: permit.is_for_one_name || is_kept_by_name, ..permit })
+    }
+
+    /// Without the narrowing.
+    fn judge_granted(&self, host: &Host, address: Option<IpAddr>, port: u16) -> Result<Permit, Failure> {
         let opens = |rule: &Rule| !matches!(host, Host::Address(address) if !rule.can_open(*address));
         let allowing =
             || self.allow.iter().filter(|(rule, _)| rule.matches(host, address, port) && opens(rule));
@@ -70,7 +92,8 @@ impl Policy {
     /// A name may be looked up if it is allowed on any port.
     pub(crate) fn judge_lookup(&self, host: &Host) -> Result<(), Failure> {
         // No rule can name port 0, so it stands for all the ports that none names.
-        let mut ports = self.allow.iter().map(|(rule, _)| rule.port.unwrap_or(0));
+        let rules = self.allow.iter().map(|(rule, _)| rule).chain(&self.narrowing.except);
+        let mut ports = rules.map(|rule| rule.port.unwrap_or(0));
         match self.judge(host, 0) {
             _ if ports.any(|port| self.judge(host, port).is_ok()) => Ok(()),
             Err(Failure::NotAllowed(_)) => Err(Failure::NoPortAllowed(host.to_string())),
@@ -81,7 +104,8 @@ impl Policy {
     /// For an address that a resolver has given.
     pub(crate) fn judge_resolved(&self, name: &Host, address: IpAddr, port: u16) -> Result<(), Failure> {
         let address = address.to_canonical();
-        match is_public(address) || self.judge(&Host::Address(address), port).is_ok() {
+        self.narrowing.judge(name, Some(address), port)?;
+        match is_public(address) || self.judge_granted(&Host::Address(address), Some(address), port).is_ok() {
             true => Ok(()),
             false => Err(Failure::NotPublic(address, name.to_string())),
         }
@@ -176,6 +200,52 @@ mod tests {
         let verdicts = ["a.example", "c.b.example", "d.b.example", "x.a.example"]
             .map(|name| policy.judge_lookup(&host(name)).is_ok());
         assert_eq!(verdicts, [true, true, false, false]);
+    }
+
+    #[test]
+    fn a_narrowing_takes_away_and_never_adds() {
+        let narrowed = |allow, deny: &str, except: &str| {
+            let rules =
+                |text: &str| text.split_whitespace().map(|rule| Rule::denying(rule).unwrap()).collect();
+            let mut policy = policy(allow, "");
+            policy.narrow(Narrowing { deny: rules(deny), except: rules(except) });
+            policy
+        };
+        let some = narrowed("*.example:443", "*", "a.example other.test 169.254.169.254");
+        let verdicts = [("a.example", 443), ("a.example", 80), ("b.example", 443), ("other.test", 443)];
+        assert_eq!(
+            verdicts.map(|(name, port)| some.judge(&host(name), port).is_ok()),
+            [true, false, false, false]
+        );
+        assert!(
+            some.judge(&host("169.254.169.254"), 443).is_err()
+                && some.judge_lookup(&host("b.example")).is_err()
+        );
+
+        let most = narrowed("*", "8.8.0.0/16", "8.8.4.4 b.example");
+        let resolved =
+            |name, address: &str| most.judge_resolved(&host(name), address.parse().unwrap(), 443).is_ok();
+        assert!(resolved("a.example", "8.8.4.4") && resolved("b.example", "8.8.8.8"));
+        assert!(!resolved("a.example", "8.8.8.8") && most.judge(&host("8.8.8.8"), 443).is_err());
+
+        let one = narrowed("*", "*", "a.example");
+        assert!(one.judge(&host("a.example"), 443).unwrap().is_for_one_name);
+    }
+
+    #[test]
+    fn a_wish_is_covered_only_if_all_its_hosts_are_allowed() {
+        for (allow, covered, not) in [
+            (
+                "*.a.example:443",
+                "b.a.example *.a.example *.b.a.example c.a.example:443",
+                "* *.example a.example b.a.example:80",
+            ),
+            ("*", "* *.example 8.8.8.8 8.8.0.0/16", "10.0.0.0/8 169.254.169.254"),
+            ("10.0.0.0/8:22", "10.1.0.0/16 10.0.0.1", "* 0.0.0.0/1 10.1.0.0/16:23 a.example"),
+        ] {
+            let covers = |wanted| policy(allow, "").covers(&Rule::denying(wanted).unwrap());
+            assert!(covered.split(' ').all(covers) && !not.split(' ').any(covers), "{allow}");
+        }
     }
 
     #[test]

@@ -68,6 +68,31 @@ impl Rule {
             }
     }
 
+    /// The host that it is about, if that is just one.
+    pub(crate) fn only_host(&self) -> Option<Host> {
+        match &self.hosts {
+            Hosts::Name(name) => Some(Host::Name(name.clone())),
+            Hosts::Range(range) if range.prefix_len() == range.max_prefix_len() => {
+                Some(Host::Address(range.addr()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it opens all the many hosts of `other`, on a port that they share.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        self.port.zip(other.port).is_none_or(|(own, theirs)| own == theirs)
+            && match (&self.hosts, &other.hosts) {
+                (Hosts::Any, Hosts::Range(range)) => !is_reserved(*range),
+                (Hosts::Any, _) => true,
+                (Hosts::Suffix(own), Hosts::Suffix(theirs)) => theirs.ends_with(own),
+                (Hosts::Range(own), Hosts::Range(theirs)) => {
+                    own.contains(theirs) && self.can_open(theirs.addr())
+                }
+                _ => false,
+            }
+    }
+
     /// Only a rule that is about nothing else opens an address that is not public.
     pub(crate) fn can_open(&self, address: IpAddr) -> bool {
         is_public(address) || matches!(self.hosts, Hosts::Range(range) if is_reserved(range))

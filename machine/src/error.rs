@@ -54,6 +54,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the monitor is gone without saying why, as when it is killed.
+    pub fn has_vanished(&self) -> bool {
+        matches!(self, Self::Stopped { kind: FailureKind::Vanished, .. })
+    }
+
     /// Whether a snapshot is at fault, so that restoring it again cannot help.
     pub fn is_bad_snapshot(&self) -> bool {
         match self {

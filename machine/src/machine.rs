@@ -75,6 +75,13 @@ impl Machine {
         Ok(Self { monitor, backend, missing, wake, parent: Mutex::new(parent) })
     }
 
+    /// Gives the guest other S3 prefixes, from its next request on.
+    pub fn set_prefixes(&mut self, prefixes: Vec<Prefix>) {
+        if prefixes != self.wake.prefixes {
+            (self.wake.id, self.wake.prefixes) = (self.wake.id.wrapping_add(1), prefixes);
+        }
+    }
+
     /// Asks the agent for `op`. The guest is woken first, if it has not been.
     pub async fn request(&self, op: Op) -> Result<Channel, Error> {
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();

@@ -185,6 +185,11 @@ impl Monitor {
         self.link.close();
     }
 
+    /// Whether the monitor has yet to be seen to go.
+    pub fn is_running(&self) -> bool {
+        self.news.borrow().end.is_none()
+    }
+
     /// Waits until the monitor is gone, and says why it is.
     pub async fn stopped(&self) -> Error {
         let mut news = self.news.clone();
@@ -282,10 +287,11 @@ async fn reap(mut child: Child) -> Option<ExitStatus> {
 fn vanished(status: Option<ExitStatus>) -> Failure {
     let message = match status {
         Some(status) if status.signal() == Some(rustix::process::Signal::SYS.as_raw()) => {
-            "the monitor made a system call that its jail forbids; the kernel's log names it".to_owned()
+            let message = "the monitor made a system call that its jail forbids; the kernel's log names it";
+            return Failure { kind: FailureKind::Other, message: message.into() };
         }
         Some(status) => format!("the monitor ended unexpectedly ({status})"),
         None => "the monitor, or the emulated host that ran it, ended unexpectedly".to_owned(),
     };
-    Failure { kind: FailureKind::Other, message }
+    Failure { kind: FailureKind::Vanished, message }
 }

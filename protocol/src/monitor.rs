@@ -349,4 +349,6 @@ pub enum FailureKind {
     BadSnapshot,
     /// The guest panicked, rebooted or crashed.
     GuestStopped,
+    /// The monitor is gone without a word. It is the supervisor that says so.
+    Vanished,
 }

@@ -78,6 +78,11 @@ impl Bucket {
         Self { session: Some(Session::new(role, scope.clone())), ..Self::new(service, &scope.bucket) }
     }
 
+    /// Gets its role's credentials now, if it has a role.
+    pub(crate) fn fetch_credentials(&self) -> Result<(), Error> {
+        self.session.iter().try_for_each(|session| session.credentials(&self.service).map(drop))
+    }
+
     /// An object's version and length, if it exists.
     pub fn head(&self, key: &str) -> Result<Option<(String, u64)>, Error> {
         let response = match self.send(&self.call(Method::HEAD, key, &[])) {

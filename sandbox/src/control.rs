@@ -10,6 +10,8 @@ use serde_bytes::ByteBuf;
 use thawbox_protocol::agent::Op;
 use thawbox_protocol::monitor::Counters;
 
+use crate::serving::{Sample, Term};
+
 pub const VERSION: u16 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,6 +38,22 @@ pub enum Call {
     Stats,
     /// Answered with [`Answer::AuditHead`]. It is no use of the lease.
     AuditHead,
+    /// Answered with [`Answer::Lease`]. It is no use of the lease, unless it says so.
+    Lease(Term),
+    /// Answered with [`Answer::Samples`]. It is no use of the lease.
+    Samples,
+}
+
+impl Call {
+    pub fn is_use(&self) -> bool {
+        match self {
+            // One that is forgotten must not keep a sandbox for ever.
+            Self::Agent(Op::File(request)) => !request.is_watch(),
+            call => {
+                !matches!(call, Self::Watch | Self::Stats | Self::AuditHead | Self::Lease(_) | Self::Samples)
+            }
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,4 +79,7 @@ pub enum Answer {
     Stats(String),
     /// The audit log's last record, unless that has yet to be written.
     AuditHead(Option<thawbox_audit::Head>),
+    /// What is left of the lease, if there is one.
+    Lease(Option<Duration>),
+    Samples(Vec<Sample>),
 }

@@ -46,6 +46,12 @@ pub enum Error {
     /// The guest has the program, but cannot run it.
     #[error("{0}")]
     NotExecutable(String),
+    /// The guest knows no command with that id.
+    #[error("{0}")]
+    NoSuchCommand(String),
+    /// Something could not be done to a file in the guest, for this kind of reason.
+    #[error("{1}")]
+    File(io::ErrorKind, String),
     /// The guest refused for another reason.
     #[error("{0}")]
     Guest(String),
@@ -55,10 +61,10 @@ pub enum Error {
     /// Files on S3 mounts were still open, and what had been written to them could not be uploaded.
     #[error("files that were still open did not reach S3: {0}")]
     NotFlushed(String),
-    /// The snapshot with this name holds the data of another S3 user or organization.
+    /// The snapshot with this name holds the data of another tenant, S3 user or organization.
     #[error(
-        "snapshot {0:?} belongs to another S3 user or organization: start it as theirs, or save it again \
-         with --publish"
+        "snapshot {0:?} belongs to another S3 user or organization, or to another tenant: start it as theirs, \
+         or save it again with --publish"
     )]
     OtherUser(String),
     /// The sandbox's audit log cannot be written, for this reason, so it takes no new work.
@@ -94,6 +100,7 @@ impl From<Failure> for Error {
         match kind {
             FailureKind::ProgramNotFound => Self::ProgramNotFound(message),
             FailureKind::NotExecutable => Self::NotExecutable(message),
+            FailureKind::NoSuchProcess => Self::NoSuchCommand(message),
             _ => Self::Guest(message),
         }
     }

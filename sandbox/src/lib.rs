@@ -14,7 +14,10 @@ mod client;
 mod config;
 mod control;
 mod error;
+pub mod files;
 mod host;
+#[doc(hidden)]
+pub mod serving;
 mod shelf;
 mod state;
 mod supervisor;
@@ -23,8 +26,8 @@ pub use client::{
     Command, Controls, Event, Exit, Output, Process, ProcessInfo, QuotaUse, Reason, Sandbox, Stats, Stdin,
 };
 pub use config::{
-    Accel, Alerts, Allow, Audit, Config, Egress, Lease, Limits, Network, OnExpiry, OrNone, Percent, Port, S3,
-    S3Mount, Secret, Size, Time, Volume,
+    Accel, Alerts, Allow, Audit, Config, Egress, Lease, Limits, Narrow, Network, OnExpiry, OrNone, Percent,
+    Port, S3, S3Mount, Secret, Size, Time, Volume,
 };
 pub use error::Error;
 pub use host::{AuditReader, AuditVerdict, Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};

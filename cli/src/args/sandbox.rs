@@ -15,10 +15,13 @@ use super::s3::MountOptions;
 pub struct SandboxOptions {
     /// A YAML or JSON file of settings, which flags override
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// A name that serves wherever the id does
     #[arg(long)]
     name: Option<String>,
+    /// Whose it is, among the tenants of a server; needed to start from their snapshots
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
     /// A stored image, or a registry reference to pull [default: default]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
@@ -96,6 +99,7 @@ impl SandboxOptions {
         let mut flags = Config::default();
         Self {
             name: flags.name,
+            tenant: flags.tenant,
             image: flags.image,
             from: flags.from,
             cpus: flags.cpus,

@@ -106,6 +106,11 @@ impl Gateway {
         }
     }
 
+    /// Gets each mount's credentials, so that its first use need not wait for them. It blocks.
+    pub fn fetch_credentials(&self) -> Result<(), crate::Error> {
+        self.mounts.values().try_for_each(|mount| mount.bucket.fetch_credentials())
+    }
+
     /// How many requests have been sent to the store and its STS, retries included.
     pub fn requests(&self) -> u64 {
         self.service.requests()

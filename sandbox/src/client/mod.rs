@@ -30,7 +30,7 @@ const DONE: &str = "the process that started it is done with it";
 /// log can lack the last things that its guest did on a volume.
 pub struct Sandbox {
     id: String,
-    route: Route,
+    pub(crate) route: Route,
 }
 
 impl Sandbox {
@@ -54,6 +54,25 @@ impl Sandbox {
     /// How it was started, if this process supervises it.
     pub fn start(&self) -> Option<&Start> {
         self.supervisor().map(|supervisor| &supervisor.start)
+    }
+
+    /// Waits until it has been removed or paused, or has crashed, and says which for a person.
+    pub async fn ended(&self) -> String {
+        self.route.ended().await
+    }
+
+    /// Whether it has ended without anybody or its lease ending it. Only the process that supervises it knows.
+    pub fn has_crashed(&self) -> bool {
+        self.supervisor().is_some_and(|supervisor| supervisor.has_crashed())
+    }
+
+    /// Waits until it has ended, its VM is gone, and its clients have had their answers.
+    #[doc(hidden)]
+    pub async fn finished(&self) {
+        match self.supervisor() {
+            Some(supervisor) => supervisor.finished().await,
+            None => drop(self.ended().await),
+        }
     }
 
     pub(crate) async fn ping(&self) -> Result<(), Error> {

@@ -23,6 +23,6 @@ impl Sandbox {
     /// Replaces its rules with ones that allow nothing, not even its secrets' destinations.
     pub async fn cut_off(&self) -> Result<(), Error> {
         let deny = self.config().await?.secrets.iter().flat_map(|secret| secret.rules()).collect();
-        self.set_egress(&Egress { allow: Vec::new(), deny }).await
+        self.set_egress(&Egress { deny, ..Egress::default() }).await
     }
 }

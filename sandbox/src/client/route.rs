@@ -126,6 +126,15 @@ impl Route {
         }
     }
 
+    /// Waits for the sandbox's end, and says why it has come. Nothing waits for the emulated host's.
+    pub async fn ended(&self) -> String {
+        match self {
+            Self::Local(supervisor) => supervisor.ended().await,
+            Self::Remote(remote) => remote.ended().await,
+            Self::Emulator(..) => "the emulated host has stopped".into(),
+        }
+    }
+
     /// Replaces a broken connection's error with the reason why the sandbox has ended, if it has.
     pub async fn explain<T>(&self, result: io::Result<T>) -> Result<T, Error> {
         let cause = match result {
@@ -138,9 +147,9 @@ impl Route {
         };
         let stopped = async {
             match self {
-                Self::Local(supervisor) => Error::Stopped(supervisor.id.clone(), supervisor.ended().await),
-                Self::Remote(remote) => Error::Stopped(remote.folder.id.clone(), remote.ended().await),
-                Self::Emulator(..) => Error::Supervisor("the emulated host has stopped".into()),
+                Self::Local(supervisor) => Error::Stopped(supervisor.id.clone(), self.ended().await),
+                Self::Remote(remote) => Error::Stopped(remote.folder.id.clone(), self.ended().await),
+                Self::Emulator(..) => Error::Supervisor(self.ended().await),
             }
         };
         Err(timeout(NEWS_PATIENCE, stopped).await.unwrap_or(Error::System("talk to the guest", cause)))

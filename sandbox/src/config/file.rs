@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Deserializer};
 use thawbox_machine::printable;
 use thawbox_store::IoContext;
 
@@ -13,21 +15,57 @@ use crate::{Error, Jail};
 
 const MAX_BYTES: u64 = 1 << 20;
 
+/// A section that is for another reader.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Unread;
+
+impl<'de> Deserialize<'de> for Unread {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        IgnoredAny::deserialize(input).map(|_| Self)
+    }
+}
+
 impl Config {
     /// Reads a YAML or JSON file. A relative path in it starts from the file's folder, and `~` is the home folder.
     pub fn load(path: &Path) -> Result<Self, Error> {
+        Self::read_file::<Self>(path)?.as_written_in(path)
+    }
+
+    /// Reads a config file as another type, for the sections that are not about a sandbox.
+    #[doc(hidden)]
+    pub fn read_file<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .doing("read", path)?;
-        let parsed = parse(&bytes).map_err(|cause| format!("{}: {cause}", path.display()));
-        let mut config = parsed.map_err(|message| Error::Invalid(printable(&message)))?;
-        let sources = config.volumes.iter_mut().map(|volume| &mut volume.source);
-        let files = [&mut config.kernel, &mut config.console].into_iter().flatten();
-        for setting in files.chain(sources).chain(&mut config.network.roots) {
-            *setting = resolve(setting, path.parent().unwrap_or(Path::new("")));
+        parse(&bytes).map_err(|cause| invalid(path, &cause))
+    }
+
+    /// Resolves the paths of settings that come from `file`, and refuses what no file may say.
+    #[doc(hidden)]
+    pub fn as_written_in(mut self, file: &Path) -> Result<Self, Error> {
+        // A guest may be able to edit the file.
+        if self.allow_sensitive == Some(true) {
+            return Err(invalid(file, "allow_sensitive cannot be set in a file: pass --allow-sensitive"));
         }
-        Ok(config)
+        if self.jail == Some(Jail::Off) {
+            return Err(invalid(file, "the jail cannot be turned off in a file: pass --jail off"));
+        }
+        let sources = self.volumes.iter_mut().map(|volume| &mut volume.source);
+        let files = [&mut self.kernel, &mut self.console].into_iter().flatten();
+        for setting in files.chain(sources).chain(&mut self.network.roots) {
+            *setting = Self::resolve(setting, file);
+        }
+        Ok(self)
+    }
+
+    /// What `path` means in a config file.
+    #[doc(hidden)]
+    pub fn resolve(path: &Path, file: &Path) -> PathBuf {
+        match (path.strip_prefix("~"), env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => file.parent().unwrap_or(Path::new("")).join(path),
+        }
     }
 
     /// How settings pass between processes.
@@ -40,23 +78,18 @@ impl Config {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<Config, String> {
+fn invalid(file: &Path, cause: &str) -> Error {
+    Error::Invalid(printable(&format!("{}: {cause}", file.display())))
+}
+
+fn parse<T: DeserializeOwned + Default>(bytes: &[u8]) -> Result<T, String> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err("a config file may have at most 1 MiB".into());
     }
     let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text")?;
-    let config: Option<Config> =
+    let content: Option<T> =
         serde_saphyr::from_str(&text).map_err(|error| error.without_snippet().to_string())?;
-    match config.unwrap_or_default() {
-        // A guest may be able to edit the file.
-        Config { allow_sensitive: Some(true), .. } => {
-            Err("allow_sensitive cannot be set in a file: pass --allow-sensitive".into())
-        }
-        Config { jail: Some(Jail::Off), .. } => {
-            Err("the jail cannot be turned off in a file: pass --jail off".into())
-        }
-        config => Ok(config),
-    }
+    Ok(content.unwrap_or_default())
 }
 
 /// Windows tools write a byte-order mark, and some of them UTF-16.
@@ -69,13 +102,6 @@ fn decode(bytes: &[u8]) -> Option<String> {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
-}
-
-fn resolve(path: &Path, folder: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => folder.join(path),
     }
 }
 
@@ -98,9 +124,9 @@ mod tests {
         let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let json = r#"{"cpus": 2, "memory": 1073741824, "lease": "none", "sudo": false}"#;
         for bytes in [yaml.as_bytes(), windows.as_bytes(), &wide, json.as_bytes()] {
-            assert_eq!(parse(bytes).unwrap(), expected);
+            assert_eq!(parse::<Config>(bytes).unwrap(), expected);
         }
-        assert_eq!(parse(b"# nothing yet\n").unwrap(), Config::default());
+        assert_eq!(parse::<Config>(b"# nothing yet\n").unwrap(), Config::default());
     }
 
     #[test]
@@ -111,7 +137,7 @@ mod tests {
             ("cpus: 2\n\ncpus: 3\n", "cpus"),
             ("cpus: 2\n\naccel: fast\n", "fast"),
         ] {
-            let error = parse(text.as_bytes()).unwrap_err();
+            let error = parse::<Config>(text.as_bytes()).unwrap_err();
             assert!(error.contains(cause) && error.contains("line 3"), "{error}");
         }
     }

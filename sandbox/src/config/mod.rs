@@ -9,6 +9,7 @@ mod s3;
 mod units;
 mod volume;
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::{self, PathBuf};
 use std::time::Duration;
@@ -17,7 +18,7 @@ pub use alerts::Alerts;
 pub(crate) use alerts::Thresholds;
 pub use audit::Audit;
 pub use limits::Limits;
-pub use network::{Allow, Egress, Network, Port, Secret};
+pub use network::{Allow, Egress, Narrow, Network, Port, Secret};
 pub use s3::{S3, S3Mount};
 pub(crate) use s3::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,10 @@ const MAX_NAME: usize = 64;
 pub struct Config {
     /// Serves wherever the sandbox's id does.
     pub name: Option<String>,
+    /// Whose it is, among the tenants of a server. Only the same can start from its snapshots.
+    pub tenant: Option<String>,
+    /// Variables for all its commands. Its snapshots keep them, unless they are published.
+    pub env: BTreeMap<String, String>,
     /// The image to start from: a stored one, or a registry reference to pull.
     pub image: Option<String>,
     /// A saved snapshot or its `s3://` URL to start from, which decides the image, the size and the kernel.
@@ -95,6 +100,9 @@ pub struct Config {
     pub accel: Option<Accel>,
     /// How long a boot may take.
     pub boot_timeout: Option<Time>,
+    /// A file may hold a server's settings too.
+    #[serde(skip_serializing)]
+    pub(crate) serve: file::Unread,
 }
 
 /// What happens to a sandbox whose lease runs out.
@@ -136,6 +144,9 @@ impl Config {
             alerts: self.alerts.or(fallback.alerts),
             allow_sensitive: self.allow_sensitive.or(fallback.allow_sensitive),
             name: self.name.or(fallback.name),
+            tenant: self.tenant.or(fallback.tenant),
+            env: fallback.env.into_iter().chain(self.env).collect(),
+            serve: self.serve,
             image: self.image.or(fallback.image),
             from: self.from.or(fallback.from),
             cpus: self.cpus.or(fallback.cpus),
@@ -155,8 +166,24 @@ impl Config {
         }
     }
 
+    /// What a snapshot passes on to the sandboxes that start from it.
+    pub(crate) fn heritage(&self) -> Self {
+        Self { sudo: self.sudo, env: self.env.clone(), ..Self::default() }
+    }
+
+    /// Makes the volumes and S3 mounts read-only through which the guest could change anything outside.
+    #[doc(hidden)]
+    pub fn forbid_writes(&mut self) {
+        for volume in self.volumes.iter_mut().filter(|volume| volume.is_writable()) {
+            (volume.read_only, volume.quota) = (true, None);
+        }
+        self.s3.mounts.iter_mut().for_each(|mount| mount.read_only = true);
+    }
+
     /// A copy that is known to be valid, and means the same in any working folder.
     pub(crate) fn checked(&self) -> Result<Self, Error> {
+        self.tenant.as_deref().map_or(Ok(()), |tenant| check_name("tenant", tenant))?;
+        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
         self.name.as_deref().map_or(Ok(()), |name| check_name("sandbox", name))?;
         if self.name.as_deref().is_some_and(crate::state::is_id) {
             return Err(Error::Invalid(
@@ -197,6 +224,22 @@ impl Config {
             console: self.console.as_ref().map(absolute).transpose()?,
             ..self.clone()
         })
+    }
+
+    pub(crate) fn of_shape(Shape { cpus, memory, disk }: Shape) -> Self {
+        Self {
+            cpus: Some(cpus.into()),
+            memory: Some(Size(memory)),
+            disk: Some(Size(disk)),
+            ..Self::default()
+        }
+    }
+
+    /// The vCPUs, and the bytes of memory and of disk, that an image is started with.
+    #[doc(hidden)]
+    pub fn size(&self) -> (u32, u64, u64) {
+        let Shape { cpus, memory, disk } = self.shape();
+        (cpus.into(), memory, disk)
     }
 
     /// The size to boot with.
@@ -248,6 +291,14 @@ fn check_size(key: &str, size: Option<Size>, range: RangeInclusive<u64>) -> Resu
         let (least, most) = (Size(*range.start()), Size(*range.end()));
         Err(Error::Invalid(format!("{key} must be from {least} to {most}, not {size}")))
     })
+}
+
+fn check_variable(name: &str, value: &str) -> Result<(), Error> {
+    if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+        let problem = "it needs a name without `=`, and can hold no NUL";
+        return Err(Error::Invalid(format!("the variable {name:?} cannot be set: {problem}")));
+    }
+    Ok(())
 }
 
 /// Names become file names, and appear in listings.

@@ -49,7 +49,12 @@ impl Host {
         let mut folders =
             own.into_iter().chain(env::split_paths(&path).filter(|folder| folder.is_absolute()));
         let folder = folders.find(|folder| folder.join(MONITOR).exists());
-        let folder = folder.ok_or_else(|| Error::NotInstalled(MONITOR.into()))?;
+        Self::with_programs_in(&folder.ok_or_else(|| Error::NotInstalled(MONITOR.into()))?)
+    }
+
+    /// As [`Self::new`], with the `thawbox` and `thawbox-vmm` in this folder.
+    pub fn with_programs_in(folder: &Path) -> Result<Self, Error> {
+        let folder = std::path::absolute(folder).doing("locate", folder)?;
         Self::with_programs(folder.join(PROGRAM), folder.join(MONITOR))
     }
 

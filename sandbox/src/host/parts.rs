@@ -47,6 +47,14 @@ impl Host {
         })
     }
 
+    /// For a sandbox with these settings.
+    pub(crate) fn platform_for(&self, config: &Config) -> Result<Platform, Error> {
+        Ok(Platform {
+            jail: config.jail.unwrap_or_default(),
+            ..self.platform(self.choose_accel(config.accel)?)?
+        })
+    }
+
     pub(super) fn emulator(&self) -> Emulator {
         let broker =
             [self.program.as_os_str(), "emulate".as_ref(), "--broker".as_ref(), self.cache.folder().as_ref()];

@@ -25,6 +25,8 @@ pub struct SandboxInfo {
     pub id: String,
     /// Its name.
     pub name: Option<String>,
+    /// Its tenant.
+    pub tenant: Option<String>,
     /// What it is doing.
     pub state: State,
     /// The name of its image.
@@ -132,7 +134,7 @@ impl Host {
 
 /// `None` if the sandbox has gone meanwhile.
 async fn describe(folder: Folder) -> Option<SandboxInfo> {
-    let Label { name, image, cpus, memory, disk, created } = folder.label();
+    let Label { name, tenant, image, cpus, memory, disk, created } = folder.label();
     let (state, remote) = match timeout(STATUS_PATIENCE, Remote::watch(folder.clone(), None)).await {
         Ok(Ok(remote)) => (State::Running, Some(remote)),
         Ok(Err(_)) if folder.is_paused() => (State::Paused, None),
@@ -142,5 +144,17 @@ async fn describe(folder: Folder) -> Option<SandboxInfo> {
     };
     let lease_seconds = remote.as_ref().and_then(|remote| remote.lease).map(|lease| lease.as_secs());
     let pid = remote.map(|remote| remote.pid);
-    Some(SandboxInfo { id: folder.id, name, state, image, cpus, memory, disk, created, lease_seconds, pid })
+    Some(SandboxInfo {
+        id: folder.id,
+        name,
+        tenant,
+        state,
+        image,
+        cpus,
+        memory,
+        disk,
+        created,
+        lease_seconds,
+        pid,
+    })
 }

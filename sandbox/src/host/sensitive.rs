@@ -13,7 +13,8 @@ const TREES: [&str; 4] = ["/etc", "/proc", "/sys", "/boot"];
 
 impl Host {
     /// A copy of `config` that is valid, and may be used on this host.
-    pub(crate) fn admit(&self, config: &Config) -> Result<Config, Error> {
+    #[doc(hidden)]
+    pub fn admit(&self, config: &Config) -> Result<Config, Error> {
         let config = config.checked()?;
         if config.volumes.is_empty() || config.allow_sensitive == Some(true) {
             return Ok(config);

@@ -15,6 +15,8 @@ use crate::{Accel, Config, Error, Sandbox};
 pub struct SnapshotInfo {
     /// Its name.
     pub name: String,
+    /// The tenant of the sandbox that was saved.
+    pub tenant: Option<String>,
     /// When it was saved, as RFC 3339 writes it.
     pub created: String,
     /// The name that its image had.
@@ -56,10 +58,11 @@ impl Host {
         let replaced = library.load(&name).ok();
         let pin = library.pin().await?;
         let mut record = sandbox.save().await?;
-        record.notes.config = Config { sudo: record.notes.config.sudo, ..Config::default() };
+        record.notes.config = record.notes.config.heritage();
         record.notes.network = (0, None);
         if is_public {
-            (record.notes.s3_user, record.notes.s3_org) = (None, None);
+            (record.notes.s3_user, record.notes.s3_org, record.notes.is_published) = (None, None, true);
+            record.notes.config.env.clear();
         }
         unblock(move || library.store(&name, &record, replace)).await?;
         drop(pin);
@@ -82,12 +85,9 @@ impl Host {
     ) -> Result<Vec<Sandbox>, Error> {
         let _pin = self.library().pin().await?;
         let mut record = sandbox.save().await?;
-        for volume in
-            record.notes.config.volumes.iter_mut().filter(|volume| volume.is_writable() && !share_writes)
-        {
-            (volume.read_only, volume.quota) = (true, None);
+        if !share_writes {
+            record.notes.config.forbid_writes();
         }
-        record.notes.config.s3.mounts.iter_mut().for_each(|mount| mount.read_only |= !share_writes);
         record.notes.config.network.ports.clear();
         let forks = self.start_forks(&record, count).await;
         self.unstage(&record.manifest).await;
@@ -134,6 +134,7 @@ impl Host {
             let (Record { manifest, notes }, shape) = (record.clone(), record.manifest.shape);
             Some(SnapshotInfo {
                 name,
+                tenant: notes.tenant,
                 created: notes.created,
                 image: notes.image,
                 cpus: shape.cpus,

@@ -10,7 +10,7 @@ impl Host {
     /// Uploads a saved snapshot to `s3://BUCKET/[FOLDER/]NAME`, with those of its parents' layers and its image
     /// that the folder lacks. It replaces a snapshot at that URL. The URL then serves as [`crate::Config::from`].
     ///
-    /// A URL under `users/`, `orgs/`, `public/` or a mount of `store` is refused.
+    /// A URL under `users/`, `orgs/`, `public/`, `tenants/` or a mount of `store` is refused.
     pub async fn push_snapshot(&self, name: &str, url: &str, store: &S3) -> Result<Moved, Error> {
         let shelf = Shelf::for_pushing(self, url, store)?;
         let pin = self.library().pin().await?;

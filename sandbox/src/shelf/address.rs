@@ -12,7 +12,7 @@ use crate::{Error, S3};
 pub const SCHEME: &str = "s3://";
 const MAX_FOLDER: usize = 512;
 /// What the default mounts reach, for one user or another.
-const MOUNTABLE: [&str; 3] = ["users/", "orgs/", "public/"];
+const MOUNTABLE: [&str; 4] = ["users/", "orgs/", "public/", "tenants/"];
 
 /// `s3://BUCKET/FOLDER/NAME`.
 #[derive(Clone, Debug)]

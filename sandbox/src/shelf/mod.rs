@@ -15,11 +15,11 @@ use address::Address;
 use object::Object;
 use thawbox_machine::{MAX_LAYERS, printable};
 use thawbox_s3::{Bucket, Expect};
-use thawbox_snapshot::{Layer, Shape};
+use thawbox_snapshot::Layer;
 use thawbox_store::{Digest, IoContext};
 
 use crate::state::{Notes, Record};
-use crate::{Config, Error, Host, S3, Size};
+use crate::{Config, Error, Host, S3};
 
 const MAX_RECORD: u64 = 4 << 20;
 
@@ -115,14 +115,7 @@ impl Shelf {
 fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error> {
     let refuse =
         |problem: &dyn std::fmt::Display| Error::Invalid(format!("{url} is not a valid snapshot: {problem}"));
-    let Shape { cpus, memory, disk } = manifest.shape;
-    let shape = Config {
-        cpus: Some(cpus.into()),
-        memory: Some(Size(memory)),
-        disk: Some(Size(disk)),
-        ..Config::default()
-    };
-    shape.checked().map_err(|error| refuse(&error))?;
+    Config::of_shape(manifest.shape).checked().map_err(|error| refuse(&error))?;
     if manifest.memory.len().max(manifest.disk.len()) > MAX_LAYERS {
         return Err(refuse(&format!("it has more than {MAX_LAYERS} layers")));
     }
@@ -135,6 +128,8 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
         commands,
         remove_after: _,
         sandbox,
+        tenant,
+        is_published,
         s3_user,
         s3_org,
         network: _,
@@ -144,10 +139,12 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
         image: printable(&image),
         settings,
         size,
-        config: Config { sudo: config.sudo, ..Config::default() },
+        config: config.heritage(),
         commands,
         sandbox: sandbox.filter(|id| crate::state::is_id(id)),
         remove_after: None,
+        tenant,
+        is_published,
         s3_user,
         s3_org,
         network: (0, None),

@@ -14,6 +14,8 @@ use super::Record;
 use crate::Error;
 
 const LABEL: &str = "label.json";
+/// What a server keeps about one of its sandboxes.
+const ANNOTATION: &str = "served.json";
 const SOCKET: &str = "control";
 /// The record of a paused sandbox. With it, the folder is kept although nobody locks it.
 const PAUSED: &str = "paused";
@@ -25,6 +27,7 @@ const BASE: &str = "base";
 #[serde(default)]
 pub struct Label {
     pub name: Option<String>,
+    pub tenant: Option<String>,
     pub image: String,
     pub cpus: u8,
     pub memory: u64,
@@ -55,6 +58,20 @@ impl Folder {
             .ok()
             .and_then(|json| serde_json::from_slice(&json).ok())
             .unwrap_or_default()
+    }
+
+    pub fn annotation(&self) -> Option<Vec<u8>> {
+        fs::read(self.path.join(ANNOTATION)).ok()
+    }
+
+    /// It must outlast a power cut only once the sandbox does.
+    pub fn annotate(&self, text: &[u8]) -> Result<(), Error> {
+        let path = self.path.join(ANNOTATION);
+        if self.is_paused() {
+            return Ok(Draft::write_whole(&path, text)?);
+        }
+        let draft = path.with_extension("new");
+        Ok(fs::write(&draft, text).and_then(|()| fs::rename(&draft, &path)).doing("write", &path)?)
     }
 
     pub fn is_paused(&self) -> bool {
@@ -114,8 +131,12 @@ impl Entry {
 
     /// Makes the folder outlive its supervisor, and a power cut. The library must be pinned.
     pub fn set_paused(&self, record: &Record) -> Result<(), Error> {
-        let label = self.folder.path.join(LABEL);
-        for path in label.ancestors().take(4) {
+        let [label, annotation] = [LABEL, ANNOTATION].map(|name| self.folder.path.join(name));
+        for path in Some(annotation.as_path())
+            .filter(|path| path.exists())
+            .into_iter()
+            .chain(label.ancestors().take(4))
+        {
             File::open(path).and_then(|file| file.sync_all()).doing("sync", path)?;
         }
         Ok(Draft::write_whole(&self.folder.path.join(PAUSED), &record.encode()?)?)

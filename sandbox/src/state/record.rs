@@ -11,7 +11,7 @@ use thawbox_rootfs::Settings;
 use thawbox_snapshot::{Kind, Manifest};
 use thawbox_store::IoContext;
 
-use crate::{Config, Error, S3};
+use crate::{Config, Error};
 
 /// Its body is the stored manifest and the notes as JSON, to which a later release can add.
 const KIND: Kind = Kind { name: "saved snapshot", magic: *b"THAWSAVE", version: 1 };
@@ -42,6 +42,12 @@ pub struct Notes {
     /// The id of the sandbox that was saved.
     #[serde(default)]
     pub sandbox: Option<String>,
+    /// That sandbox's tenant.
+    #[serde(default)]
+    pub tenant: Option<String>,
+    /// Whether any tenant may start from it.
+    #[serde(default)]
+    pub is_published: bool,
     /// The only S3 user who may start from it, unless anyone may.
     #[serde(default)]
     pub s3_user: Option<String>,
@@ -55,9 +61,10 @@ pub struct Notes {
 
 impl Notes {
     /// Whether a sandbox with these settings may start from the snapshot.
-    pub fn admits(&self, store: &S3) -> bool {
+    pub fn admits(&self, Config { tenant, s3: store, .. }: &Config) -> bool {
         let owners = [(&self.s3_user, &store.user), (&self.s3_org, &store.org)];
-        owners.into_iter().all(|(owner, claimant)| owner.is_none() || owner == claimant)
+        (self.is_published || self.tenant == *tenant)
+            && owners.into_iter().all(|(owner, claimant)| owner.is_none() || owner == claimant)
     }
 }
 

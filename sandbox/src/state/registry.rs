@@ -48,6 +48,12 @@ impl Registry {
         self.take_turn()?.find(key).cloned().ok_or_else(|| Error::NotFound("sandbox", key.into()))
     }
 
+    /// The folder of the sandbox with this id, with no lock and no clearing.
+    pub fn peek(&self, id: &str) -> Option<Folder> {
+        let folder = Folder { path: self.path().join(id), id: id.into(), logs: self.logs() };
+        (is_id(id) && folder.path.exists()).then_some(folder)
+    }
+
     /// Makes the folder for a new sandbox.
     pub fn claim(&self, id: String, label: &Label) -> Result<Entry, Error> {
         let turn = self.take_turn()?;

@@ -19,7 +19,7 @@ impl Supervisor {
     pub(super) async fn record_activity(&self) -> Infallible {
         if let Err(error) = self.machine.monitor.reports.follow(|activity| self.note_activity(activity)).await
         {
-            self.end(&error.to_string());
+            self.crash(&error.to_string());
         }
         pending().await
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use thawbox_audit::Source;
-use thawbox_protocol::agent::Op;
+use thawbox_protocol::agent::{Bytes, Op};
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message;
 use thawbox_protocol::message::asynchronous::{receive_body, send};
@@ -36,8 +36,7 @@ impl Supervisor {
                 return send(&mut client, &Answer::Failed(refusal.into())).await;
             }
         };
-        let _use =
-            (!matches!(call, Call::Watch | Call::Stats | Call::AuditHead)).then(|| self.lease.start_use());
+        let _use = Call::is_use(&call).then(|| self.lease.start_use());
         let outcome = match call {
             Call::Watch => return self.watch(client).await,
             Call::Agent(op) => match self.request(op).await {
@@ -49,6 +48,8 @@ impl Supervisor {
             },
             Call::Stats => self.stats().await.map(|stats| Answer::Stats(json!(stats).to_string())),
             Call::AuditHead => Ok(Answer::AuditHead(self.journal.log().head())),
+            Call::Lease(term) => self.change_lease(term).await.map(Answer::Lease),
+            Call::Samples => self.samples().await.map(Answer::Samples),
             Call::Config => self.current_config().to_json().map(Answer::Config),
             Call::SetEgress(json) => match serde_json::from_str(&json) {
                 Ok(egress) => self.set_egress(egress).await.map(|()| Answer::Done),
@@ -79,6 +80,9 @@ impl Supervisor {
         self.establish_trust().await?;
         let mut own_env = Vec::new();
         if let Op::Exec(exec) = &mut op {
+            let shared =
+                self.config.env.iter().map(|(name, value)| (Bytes::from(&**name), Bytes::from(&**value)));
+            exec.env.splice(..0, shared);
             own_env.clone_from(&exec.env);
             self.add_network_variables(exec);
         }
@@ -90,6 +94,9 @@ impl Supervisor {
             Op::Signal { pid, signal, .. } => {
                 self.journal.record(Source::Supervisor, "signal", json!({ "pid": pid, "signal": signal }));
                 Topic::Other
+            }
+            Op::Connect(port) => {
+                self.journal.announce("visitor", json!({ "port": port })).map(|_| Topic::Other)?
             }
             other => self.begin_transfer(other)?.map_or(Topic::Other, Topic::Transfer),
         };

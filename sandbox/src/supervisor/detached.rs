@@ -119,7 +119,9 @@ async fn start(host: &Host, task: Task) -> Result<Sandbox, Error> {
         Task::Create(config) => Origin::Settings(Box::new(Config::from_json(&config)?)),
         Task::Fork(record) => Origin::Fork(Box::new(Record::decode(&record, &"the fork")?)),
         // It has been woken already, and from here on must not be given up.
-        Task::Resume(key) => return super::start(host, Origin::Paused(key), "").await.map(Sandbox::own),
+        Task::Resume(key) => {
+            return super::start(host, Origin::Paused(key, None), "").await.map(Sandbox::own);
+        }
     };
     let sandbox = Sandbox::own(super::start(host, origin, "").await?);
     sandbox.ping().await?;

@@ -8,7 +8,8 @@ use thawbox_protocol::agent::{Failure, FailureKind, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 
 use super::Supervisor;
-use crate::OnExpiry;
+use crate::serving::Term;
+use crate::{Error, OnExpiry};
 
 /// How soon a lease that should have ended is looked at again: because a command runs, or a pause has failed.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -21,11 +22,11 @@ impl Supervisor {
         let mut silences = 0;
         loop {
             self.lease.due().await;
-            silences = if self.review_commands().await { 0 } else { silences + 1 };
+            silences = if self.lease.is_fixed() || self.review_commands().await { 0 } else { silences + 1 };
             if (1..MAX_SILENCES).contains(&silences) {
                 self.lease.postpone(RECHECK);
             }
-            if !self.lease.is_due() {
+            if !self.lease.expire() {
                 continue;
             }
             match self.config.on_expiry.unwrap_or(OnExpiry::Remove) {
@@ -33,8 +34,18 @@ impl Supervisor {
                 // A sandbox that was to be kept is not given up because the disk is full for now.
                 OnExpiry::Pause => drop(self.pause().await),
             }
-            self.lease.postpone(RETRY_PAUSE);
+            self.lease.reprieve(RETRY_PAUSE);
         }
+    }
+
+    /// Says what is left of it.
+    pub(super) async fn change_lease(&self, term: Term) -> Result<Option<Duration>, Error> {
+        tokio::select! {
+            () = self.lease.change(term) => {}
+            _ = self.ended() => {}
+        }
+        let ending = self.ending.borrow().clone();
+        ending.map_or(Ok(self.lease.remaining()), |reason| Err(Error::Stopped(self.id.clone(), reason)))
     }
 
     /// Counts the clients' commands as uses, up to their ends. Any others that the guest lists do not count.

@@ -2,19 +2,22 @@
 
 use std::convert::Infallible;
 use std::sync::{Arc, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use thawbox_protocol::monitor::Usage;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::Supervisor;
+use crate::serving::Sample;
 use crate::{Error, QuotaUse, Size, Stats};
 
 /// How long the CPU is watched for one who asks.
 const GLANCE: Duration = Duration::from_millis(500);
 /// How long a monitor's figures are waited for by one who asks, and before its end. A save holds them up.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// An hour of them, at the default interval.
+const MAX_SAMPLES: usize = 720;
 
 impl Supervisor {
     pub(super) async fn stats(self: &Arc<Self>) -> Result<Stats, Error> {
@@ -29,6 +32,22 @@ impl Supervisor {
         Ok(measure(Some(&before)).await?.1)
     }
 
+    pub(super) async fn samples(self: &Arc<Self>) -> Result<Vec<Sample>, Error> {
+        let kept = || Vec::from(self.samples.lock().unwrap_or_else(PoisonError::into_inner).clone());
+        if kept().is_empty() {
+            self.keep_sample(&self.stats().await?);
+        }
+        Ok(kept())
+    }
+
+    fn keep_sample(&self, &Stats { cpu_percent, memory, disk, .. }: &Stats) {
+        let mut samples = self.samples.lock().unwrap_or_else(PoisonError::into_inner);
+        if samples.len() == MAX_SAMPLES {
+            samples.pop_front();
+        }
+        samples.push_back(Sample { time: SystemTime::now(), cpu_percent, memory, disk });
+    }
+
     /// What the supervisor measures itself is reviewed even while the monitor does not answer.
     pub(super) async fn raise_alerts(self: &Arc<Self>) -> Infallible {
         let thresholds = self.config.alerts.thresholds();
@@ -41,6 +60,7 @@ impl Supervisor {
                 (usage, asked) = (answer.ok().and_then(Result::ok).unwrap_or(usage), None);
                 last = self.reading(usage.clone(), Some(&last));
                 self.review(&last);
+                self.keep_sample(&last.1);
             } else {
                 self.review(&(Instant::now(), Stats { sent: self.wiring.gate.moved()[1], ..last.1.clone() }));
             }

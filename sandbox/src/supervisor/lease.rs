@@ -5,6 +5,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
+use crate::serving::Term;
+
 pub struct Lease(watch::Sender<Terms>);
 
 #[derive(Clone, Copy)]
@@ -12,6 +14,25 @@ struct Terms {
     end: Option<Instant>,
     extension: Duration,
     users: usize,
+    /// Whether uses count for nothing.
+    is_fixed: bool,
+    /// Whether it has run out, and the sandbox is being removed or paused.
+    is_expiring: bool,
+}
+
+impl Terms {
+    /// The end, unless a use holds it off.
+    fn due(&self) -> Option<Instant> {
+        self.end.filter(|_| self.users == 0 || self.is_fixed)
+    }
+
+    fn is_due(&self) -> bool {
+        self.due().is_some_and(|end| end <= Instant::now())
+    }
+
+    fn last(&mut self, time: Duration) {
+        self.end = self.end.zip(Instant::now().checked_add(time)).map(|(end, later)| end.max(later));
+    }
 }
 
 /// A use that is going on. The lease cannot run out during it, and is extended when it ends.
@@ -20,7 +41,7 @@ pub struct Use<'a>(&'a Lease);
 impl Lease {
     pub fn new(length: Option<Duration>, extension: Duration) -> Self {
         let end = length.and_then(|length| Instant::now().checked_add(length));
-        Self(watch::Sender::new(Terms { end, extension, users: 0 }))
+        Self(watch::Sender::new(Terms { end, extension, users: 0, is_fixed: false, is_expiring: false }))
     }
 
     pub fn start_use(&self) -> Use<'_> {
@@ -30,33 +51,67 @@ impl Lease {
 
     /// Notes a use that ended this long ago.
     pub fn note_use(&self, ago: Duration) {
+        let extension = self.0.borrow().extension;
+        self.postpone(extension.saturating_sub(ago));
+    }
+
+    /// Keeps the lease from running out for at least this long, unless it is fixed.
+    pub fn postpone(&self, time: Duration) {
         self.0.send_modify(|terms| {
-            let extended = Instant::now().checked_add(terms.extension.saturating_sub(ago));
-            terms.end = terms.end.zip(extended).map(|(end, extended)| end.max(extended));
+            if !terms.is_fixed {
+                terms.last(time);
+            }
         });
     }
 
-    /// Keeps the lease from running out for at least this long.
-    pub fn postpone(&self, time: Duration) {
-        self.0.send_modify(|terms| terms.end = terms.end.map(|end| end.max(Instant::now() + time)));
+    /// Waits while the lease is expiring, which a sandbox may outlive, and then changes it.
+    pub async fn change(&self, term: Term) {
+        let apply = |terms: &mut Terms| {
+            match term {
+                _ if terms.is_expiring => return false,
+                Term::Use if !terms.is_fixed => terms.last(terms.extension),
+                Term::Keep | Term::Use => {}
+                Term::AtLeast(time) => terms.last(time),
+                Term::Fixed(time) => (terms.end, terms.is_fixed) = (Instant::now().checked_add(time), true),
+            }
+            true
+        };
+        while !self.0.send_if_modified(apply) {
+            let _ = self.0.subscribe().wait_for(|terms| !terms.is_expiring).await;
+        }
     }
 
     pub fn remaining(&self) -> Option<Duration> {
-        let Terms { end, extension, users } = *self.0.borrow();
-        let left = end?.saturating_duration_since(Instant::now());
-        Some(if users > 0 { left.max(extension) } else { left })
+        let terms = *self.0.borrow();
+        let left = terms.end?.saturating_duration_since(Instant::now());
+        Some(if terms.due().is_none() { left.max(terms.extension) } else { left })
     }
 
-    pub fn is_due(&self) -> bool {
-        let terms = self.0.borrow();
-        terms.users == 0 && terms.end.is_some_and(|end| end <= Instant::now())
+    pub fn is_fixed(&self) -> bool {
+        self.0.borrow().is_fixed
+    }
+
+    /// If it is due, it is expiring from now until [`Self::reprieve`].
+    pub fn expire(&self) -> bool {
+        self.0.send_if_modified(|terms| {
+            terms.is_expiring = terms.is_due();
+            terms.is_expiring
+        })
+    }
+
+    pub fn reprieve(&self, time: Duration) {
+        self.0.send_modify(|terms| {
+            terms.is_expiring = false;
+            terms.last(time);
+        });
     }
 
     pub async fn due(&self) {
         let mut changes = self.0.subscribe();
-        while !self.is_due() {
-            let Terms { end, users, .. } = *changes.borrow_and_update();
-            match end.filter(|_| users == 0) {
+        loop {
+            let terms = *changes.borrow_and_update();
+            match terms.due() {
+                _ if terms.is_due() => return,
                 Some(end) => drop(timeout_at(end, changes.changed()).await),
                 None => drop(changes.changed().await),
             }
@@ -95,6 +150,19 @@ mod tests {
         assert_eq!(began.elapsed(), 100 * MINUTE);
         lease.note_use(4 * MINUTE);
         assert_eq!(lease.remaining(), Some(6 * MINUTE));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_fixed_end_comes_even_during_a_use() {
+        let (began, lease) = (Instant::now(), Lease::new(None, 10 * MINUTE));
+        let _use = lease.start_use();
+        for term in [Term::Fixed(MINUTE), Term::AtLeast(2 * MINUTE), Term::AtLeast(MINUTE), Term::Use] {
+            lease.change(term).await;
+        }
+        drop(lease.start_use());
+        lease.due().await;
+        assert!(began.elapsed() == 2 * MINUTE && lease.expire());
+        assert!(tokio::time::timeout(MINUTE, lease.change(Term::Use)).await.is_err());
     }
 
     #[tokio::test(start_paused = true)]

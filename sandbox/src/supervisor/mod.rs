@@ -8,18 +8,20 @@ mod expiry;
 mod gauges;
 mod journal;
 mod lease;
+mod maker;
 mod network;
 mod objects;
 mod relay;
 mod saving;
+mod spare;
 mod start;
 mod thresholds;
 mod trails;
 mod transfers;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -28,6 +30,7 @@ pub use journal::Notices;
 use lease::Lease;
 use network::Wiring;
 use serde_json::json;
+pub use spare::Spare;
 pub use start::{Origin, Start, start};
 use thawbox_audit::{END, PAUSE};
 use thawbox_machine::{Machine, Template};
@@ -39,6 +42,7 @@ use tokio::net::UnixListener;
 use tokio::sync::watch;
 use trails::Trails;
 
+use crate::serving::Sample;
 use crate::state::{Entry, Library, Notes, Registry};
 use crate::{Config, Error, Host};
 
@@ -65,6 +69,7 @@ pub struct Supervisor {
     wiring: Wiring,
     journal: Arc<Journal>,
     watch: Mutex<Watch>,
+    samples: Mutex<VecDeque<Sample>>,
     trails: Trails,
     next_trail: AtomicU64,
     /// Gone once the sandbox has ended.
@@ -78,6 +83,7 @@ pub struct Supervisor {
     saving: tokio::sync::Mutex<()>,
     /// Why the sandbox has ended. Each connection holds a receiver.
     ending: watch::Sender<Option<String>>,
+    has_crashed: AtomicBool,
 }
 
 impl Supervisor {
@@ -107,6 +113,7 @@ impl Supervisor {
             wiring,
             journal,
             watch,
+            samples: Mutex::default(),
             trails: Trails::default(),
             next_trail: AtomicU64::new(0),
             entry: Mutex::new(Some(entry)),
@@ -115,6 +122,7 @@ impl Supervisor {
             purpose: OnceLock::new(),
             saving: tokio::sync::Mutex::default(),
             ending: watch::Sender::new(None),
+            has_crashed: AtomicBool::new(false),
         });
         tokio::spawn(Arc::clone(&supervisor).run(listener, template));
         Ok(supervisor)
@@ -133,8 +141,8 @@ impl Supervisor {
                     template.discard();
                 }
                 // The kernel kills a monitor that outgrows its cgroup, which then cannot say so.
-                let is_suspect = self.config.limits.memory.is_some() && cause.to_string().contains("unexpectedly");
-                self.end(&format!("{cause}{}", if is_suspect { "; it may have outgrown limits.memory" } else { "" }));
+                let is_suspect = self.config.limits.memory.is_some() && cause.has_vanished();
+                self.crash(&format!("{cause}{}", if is_suspect { "; it may have outgrown limits.memory" } else { "" }));
             }
         }
     }
@@ -147,6 +155,17 @@ impl Supervisor {
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }
+    }
+
+    /// As [`Self::end`], for a reason that nobody has asked for.
+    fn crash(&self, reason: &str) {
+        let is_first = self.entry.lock().unwrap_or_else(PoisonError::into_inner).is_some();
+        self.has_crashed.fetch_or(is_first, Ordering::Relaxed);
+        self.end(reason);
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.has_crashed.load(Ordering::Relaxed)
     }
 
     /// Stops the VM and gives up the folder, without waiting. The first reason stands.
@@ -185,7 +204,7 @@ impl Supervisor {
     }
 
     /// Waits until the process may exit.
-    async fn finished(&self) {
+    pub async fn finished(&self) {
         self.ended().await;
         self.machine.monitor.stopped().await;
         let _ = tokio::join!(tokio::time::timeout(FAREWELL, self.ending.closed()), self.journal.settle());

@@ -62,6 +62,8 @@ impl Supervisor {
             commands: self.commands().clone(),
             remove_after,
             sandbox: Some(self.id.clone()),
+            tenant: self.config.tenant.clone(),
+            is_published: false,
             s3_user: self.config.s3.user.clone(),
             s3_org: self.config.s3.org.clone(),
         };

@@ -1,25 +1,23 @@
-//! From settings to a running machine.
+//! Gives a new sandbox its folder, its log and its machine.
 
 use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Gid, getegid, geteuid, getgroups};
 use serde_json::json;
 use thawbox_audit::{CREATE, FORMAT, Source};
-use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template, printable, unblock};
+use thawbox_machine::{Console, Machine, Platform, Snapshot, printable, unblock};
 use thawbox_protocol::agent::Op;
-use thawbox_protocol::jail::{Account, Isolation, Layer};
-use thawbox_protocol::monitor::Preload;
-use thawbox_rootfs::Settings;
+use thawbox_protocol::jail::Layer;
 use thawbox_snapshot::Shape;
 use thawbox_store::IoContext;
 
-use super::{Image, Journal, Supervisor, Wiring};
+use super::maker::{Maker, Started};
+use super::{Image, Journal, Spare, Supervisor, Wiring};
 use crate::config::DEFAULT_IMAGE;
 use crate::shelf::Shelf;
 use crate::state::{self, Entry, Label, Notes, Record};
-use crate::{Accel, Config, Error, Host, MemoryBackend, Volume};
+use crate::{Accel, Config, Error, Host, MemoryBackend};
 
 /// How a sandbox was started.
 #[derive(Clone, Debug)]
@@ -43,8 +41,16 @@ pub enum Origin {
     Settings(Box<Config>),
     /// A save of another sandbox. Whoever asked for it keeps the library pinned.
     Fork(Box<Record>),
-    /// The paused sandbox with this id or name.
-    Paused(String),
+    /// The paused sandbox with this id or name, with other settings if there are any. Those have been admitted.
+    Paused(String, Option<Box<Config>>),
+    /// A guest that runs already, with settings that it fits.
+    Spare(Box<Spare>, Box<Config>),
+}
+
+/// A sandbox's folder.
+enum Place {
+    New(String),
+    Kept(Entry),
 }
 
 /// A start that is under way.
@@ -61,27 +67,27 @@ struct Launch<'a> {
     began: Instant,
 }
 
-/// A machine, and when its monitor was asked for.
-struct Started {
-    machine: Machine,
-    template: Option<Template>,
-    asked: Instant,
-    settings: Settings,
-    notes: Option<Notes>,
-}
-
 /// Starts a sandbox that this process supervises. It is woken by the first request to its agent.
 pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Supervisor>, Error> {
     let began = Instant::now();
-    let launch = |config: Config, shape, image: &str, entry| {
-        Launch::new(host, config, shape, image, entry, program, began)
+    let launch = |config: Config, shape, image: &str, place| {
+        Launch::new(host, config, shape, image, place, program, began)
+    };
+    let new = || state::new_id().map(Place::New);
+    let launch_image = |config: &Config, place| {
+        let config = host.admit(config)?;
+        let (shape, image) = (config.shape(), config.image.clone().unwrap_or(DEFAULT_IMAGE.into()));
+        launch(config, shape, &image, place)
     };
     let (launch, started) = match origin {
         Origin::Settings(config) if config.from.is_none() => {
-            let config = host.admit(&config)?;
-            let (shape, image) = (config.shape(), config.image.clone().unwrap_or(DEFAULT_IMAGE.into()));
-            let launch = launch(config, shape, &image, None)?;
-            let started = launch.fresh().await?;
+            let launch = launch_image(&config, new()?)?;
+            let started = launch.maker().fresh(&launch.console()?).await?;
+            (launch, started)
+        }
+        Origin::Spare(spare, config) => {
+            let launch = launch_image(&config, Place::New(spare.id.clone()))?;
+            let started = spare.adopt(&launch.config);
             (launch, started)
         }
         Origin::Settings(config) => {
@@ -94,11 +100,11 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
                 None => host.library().load(from)?,
             };
             let (shape, image) = (record.manifest.shape, &record.notes.image);
-            if !record.notes.admits(&config.s3) {
+            if !record.notes.admits(&config) {
                 return Err(Error::OtherUser(config.from.unwrap_or_default()));
             }
             config.check_against(shape, image)?;
-            let launch = launch(config.or(record.notes.config.clone()), shape, image, None)?;
+            let launch = launch(config.or(record.notes.config.clone()), shape, image, new()?)?;
             let started = match shelf {
                 Some(shelf) => launch.restore_from(shelf, &record).await?,
                 None => launch.restore(&record).await?,
@@ -107,18 +113,19 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
         }
         Origin::Fork(record) => {
             let config = Config { name: None, console: None, ..record.notes.config.clone() };
-            let launch = launch(config, record.manifest.shape, &record.notes.image, None)?;
+            let launch = launch(config, record.manifest.shape, &record.notes.image, new()?)?;
             let started = launch.restore(&record).await?;
             (launch, started)
         }
-        Origin::Paused(key) => {
+        Origin::Paused(key, config) => {
             let folder = host.registry().find(&key)?;
             let not_paused = || Error::NotPaused(folder.id.clone());
             let entry = host.registry().reclaim(&folder)?.ok_or_else(not_paused)?;
             let _pin = host.library().pin().await?;
             let record = folder.paused_record()?.ok_or_else(not_paused)?;
-            let config = record.notes.config.clone();
-            let launch = launch(config, record.manifest.shape, &record.notes.image, Some(entry))?;
+            let stored = &record.notes.config;
+            let config = config.map_or_else(|| stored.clone(), |config| config.or(stored.heritage()));
+            let launch = launch(config, record.manifest.shape, &record.notes.image, Place::Kept(entry))?;
             let started = launch.restore(&record).await?;
             // The record is all there is of the sandbox, until the guest has shown that it runs.
             started.machine.ask(Op::Ping).await?;
@@ -136,7 +143,7 @@ impl<'a> Launch<'a> {
         mut config: Config,
         Shape { cpus, memory, disk }: Shape,
         image: &str,
-        entry: Option<Entry>,
+        place: Place,
         program: &'a str,
         began: Instant,
     ) -> Result<Self, Error> {
@@ -145,21 +152,26 @@ impl<'a> Launch<'a> {
         }
         let label = Label {
             name: config.name.clone(),
+            tenant: config.tenant.clone(),
             image: image.into(),
             cpus,
             memory,
             disk,
             created: state::now(),
         };
-        let mut entry = entry.map_or_else(|| host.registry().claim(state::new_id()?, &label), Ok)?;
+        let mut entry = match place {
+            Place::New(id) => host.registry().claim(id, &label)?,
+            Place::Kept(entry) => entry,
+        };
         entry.epitaph = "it could not be started".into();
-        let accel = host.choose_accel(config.accel)?;
         // A fork or a resumed sandbox needs the CPU that this one has.
-        config.accel = Some(accel);
+        config.accel = Some(host.choose_accel(config.accel)?);
         let journal =
             Journal::open(&host.registry().logs(), &entry.folder.id, &config, host.progress.clone())?;
         // The log of a paused sandbox is new too if somebody has removed it.
         if journal.log().is_empty() {
+            // The variables' values are their user's.
+            let env = config.env.keys().map(|name| (name.clone(), String::new())).collect();
             let details = json!({
                 "format": FORMAT,
                 "sandbox": entry.folder.id,
@@ -169,54 +181,13 @@ impl<'a> Launch<'a> {
                 "memory": memory,
                 "disk": disk,
                 "retention_seconds": config.audit.retention().map(|time| time.as_secs()),
-                "settings": serde_json::to_value(&config).ok(),
+                "settings": serde_json::to_value(Config { env, ..config.clone() }).ok(),
             });
             journal.announce(CREATE, details).and_then(|_| journal.admit())?;
         }
         let wiring = Wiring::new(&config, journal.clone())?;
-        let platform = Platform { jail: config.jail.unwrap_or_default(), ..host.platform(accel)? };
+        let platform = host.platform_for(&config)?;
         Ok(Self { host, platform, config, wiring, journal, entry, label, program, began })
-    }
-
-    fn identity(&self, image: &Settings) -> Identity {
-        // Only a fork or a resumed sandbox can find a source gone. Its mount stays, and gives ESTALE.
-        let is_there = |volume: &&Volume| {
-            let is_there = volume.source.canonicalize().is_ok_and(|source| source == volume.source);
-            if !is_there {
-                (self.platform.progress)(&format!(
-                    "{:?} is gone, so {:?} cannot be used",
-                    volume.source, volume.target
-                ));
-            }
-            is_there
-        };
-        Identity {
-            hostname: self.entry.folder.id.clone(),
-            sudo: self.config.sudo.unwrap_or(true),
-            shares: self.config.volumes.iter().filter(is_there).map(Volume::share).collect(),
-            mounts: self.config.volumes.iter().map(Volume::mount).collect(),
-            prefixes: self.config.s3.mounts.iter().map(|mount| mount.for_guest(&self.config.s3)).collect(),
-            owner: image.user.clone(),
-            isolation: self.isolation(),
-        }
-    }
-
-    fn isolation(&self) -> Isolation {
-        let is_pinned = |volume: &&Volume| match volume.folder_and_file() {
-            (folder, Some(_)) => self.host.is_sensitive(folder),
-            (_, None) => false,
-        };
-        Isolation {
-            private_pages: self.config.share_pages == Some(false),
-            pinned: self.config.volumes.iter().filter(is_pinned).map(Volume::share_name).collect(),
-            // On the emulated host every monitor starts as root, whoever has asked for it.
-            account: (!geteuid().is_root()).then(|| Account {
-                uid: geteuid().as_raw(),
-                gid: getegid().as_raw(),
-                groups: getgroups().unwrap_or_default().into_iter().map(Gid::as_raw).collect(),
-            }),
-            ..self.config.limits.isolation()
-        }
     }
 
     /// Records the start, and says so if limits that were asked for do not apply.
@@ -247,35 +218,6 @@ impl<'a> Launch<'a> {
         Ok(file.map_err(warn).map(Console::writing_to).unwrap_or_default())
     }
 
-    async fn fresh(&self) -> Result<Started, Error> {
-        let console = self.console()?;
-        // An imported image must not be collected before the monitor has opened it.
-        let _pin = if self.config.image.is_some() { Some(self.host.library().pin().await?) } else { None };
-        let (blueprint, settings) = self.host.parts(&self.config).await?;
-        let identity = self.identity(&settings);
-        if self.config.cold == Some(true) {
-            let asked = Instant::now();
-            let machine = blueprint.boot(&self.platform, &identity, &console).await?;
-            return Ok(Started { machine, template: None, asked, settings, notes: None });
-        }
-        let mut may_rebuild = true;
-        loop {
-            let template = Template::provide(&self.platform, &blueprint, &console).await?;
-            let asked = Instant::now();
-            match self.clone_of(&template.snapshot, &identity, &console).await {
-                Ok(machine) => {
-                    return Ok(Started { machine, template: Some(template), asked, settings, notes: None });
-                }
-                Err(error) if error.is_bad_snapshot() && may_rebuild => {
-                    (self.platform.progress)(&format!("discarding a template: {error}"));
-                    template.discard();
-                    may_rebuild = false;
-                }
-                Err(error) => return Err(error.into()),
-            }
-        }
-    }
-
     /// The library must be pinned.
     async fn restore(&self, record: &Record) -> Result<Started, Error> {
         let snapshot = Snapshot::open(record.manifest.clone(), &self.host.library().blobs())?;
@@ -292,20 +234,12 @@ impl<'a> Launch<'a> {
     async fn thaw(&self, snapshot: &Snapshot, record: &Record) -> Result<Started, Error> {
         self.wiring.gate.inherit(record.notes.network.0, record.notes.network.1.as_deref())?;
         self.entry.set_base(record)?;
-        let asked = Instant::now();
-        let settings = record.notes.settings.clone();
-        let machine = self.clone_of(snapshot, &self.identity(&settings), &self.console()?).await?;
-        Ok(Started { machine, template: None, asked, settings, notes: Some(record.notes.clone()) })
+        self.maker().thaw(snapshot, &record.notes, &self.console()?).await
     }
 
-    async fn clone_of(
-        &self,
-        snapshot: &Snapshot,
-        identity: &Identity,
-        console: &Console,
-    ) -> Result<Machine, thawbox_machine::Error> {
-        let preload = Preload::For(self.program.into());
-        snapshot.restore(&self.platform, self.config.memory_backend, preload, identity, console).await
+    fn maker(&self) -> Maker<'_> {
+        let Self { host, platform, config, program, .. } = self;
+        Maker { host, platform, config, id: &self.entry.folder.id, program }
     }
 
     fn finish(

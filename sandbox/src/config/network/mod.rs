@@ -9,10 +9,10 @@ use std::net::IpAddr;
 use std::path::{self, PathBuf};
 
 pub use port::Port;
-pub use rules::{Allow, Egress};
+pub use rules::{Allow, Egress, Narrow};
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
-use thawbox_egress::{Limits, Policy, Rule, Settings, Sink};
+use thawbox_egress::{Limits, Narrowing, Policy, Rule, Settings, Sink};
 use thawbox_store::IoContext;
 
 use super::Size;
@@ -85,7 +85,22 @@ impl Network {
             policy.deny(Rule::denying(rule)?);
         }
         self.hosts.iter().try_for_each(|(name, address)| policy.add_host(name, *address))?;
+        if let Some(Narrow { deny, except }) = &self.egress.narrow {
+            let parse =
+                |rules: &[String]| rules.iter().map(|rule| Rule::denying(rule)).collect::<Result<_, _>>();
+            policy.narrow(Narrowing { deny: parse(deny)?, except: parse(except)? });
+        }
         Ok(policy)
+    }
+
+    /// The first of `rules` that asks for hosts which are not allowed. It fails if one of them is no rule.
+    #[doc(hidden)]
+    pub fn beyond<'a>(&self, secrets: &[Secret], rules: &'a [String]) -> Result<Option<&'a String>, Error> {
+        let (policy, mut first) = (self.policy(secrets)?, None);
+        for text in rules {
+            first = first.or((!policy.covers(&Rule::denying(text)?)).then_some(text));
+        }
+        Ok(first)
     }
 
     /// It takes the secrets' values from this process's environment.

@@ -17,6 +17,20 @@ pub struct Egress {
     /// Exceptions. One wins unless an allowing rule is more specific, and it may leave out the port.
     #[serde(deserialize_with = "one_or_many")]
     pub deny: Vec<String>,
+    /// What is given up of all that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub narrow: Option<Narrow>,
+}
+
+/// Rules that can only take away, as a server's client gives them. They may leave out the port.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Narrow {
+    /// What is given up. `*` is everything, and a range is also about the names that resolve into it.
+    pub deny: Vec<String>,
+    /// What is kept even so, however specific the rule that denies it is.
+    pub except: Vec<String>,
 }
 
 /// A rule that allows. In a file it is the rule alone, or a map of these fields.
@@ -38,9 +52,10 @@ struct Fields {
 }
 
 impl Egress {
-    /// The rules of both.
+    /// The rules of both. If both have [`Self::narrow`], that of `more` stands.
     pub fn and(self, more: Self) -> Self {
-        Self { allow: [self.allow, more.allow].concat(), deny: [self.deny, more.deny].concat() }
+        let narrow = more.narrow.or(self.narrow);
+        Self { allow: [self.allow, more.allow].concat(), deny: [self.deny, more.deny].concat(), narrow }
     }
 }
 

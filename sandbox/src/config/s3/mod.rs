@@ -8,6 +8,7 @@ use std::time::Duration;
 pub use mount::S3Mount;
 pub(crate) use mount::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
+use thawbox_protocol::agent::Prefix;
 use thawbox_s3::Service;
 
 use super::{Size, Time, Volume};
@@ -44,6 +45,8 @@ pub struct S3 {
     pub quota: Option<Size>,
     /// How soon what others store shows up.
     pub refresh: Option<Time>,
+    /// `false` leaves out `/private`, `/shared` and `/public`.
+    pub default_mounts: Option<bool>,
     /// More mounts. One with the target of a default mount takes its place.
     pub mounts: Vec<S3Mount>,
 }
@@ -63,6 +66,7 @@ impl S3 {
             org: self.org.or(fallback.org),
             quota: self.quota.or(fallback.quota),
             refresh: self.refresh.or(fallback.refresh),
+            default_mounts: self.default_mounts.or(fallback.default_mounts),
             mounts: [fallback.mounts, self.mounts].concat(),
         }
     }
@@ -74,12 +78,7 @@ impl S3 {
         }
         self.service()?;
         let mut mounts =
-            self.mounts.iter().map(|mount| mount.completed(self)).collect::<Result<Vec<_>, _>>()?;
-        for default in self.default_mounts() {
-            if mounts.iter().all(|mount| mount.target != default.target) {
-                mounts.push(default.completed(self)?);
-            }
-        }
+            self.all_mounts().iter().map(|mount| mount.completed(self)).collect::<Result<Vec<_>, _>>()?;
         match mounts.iter_mut().find(|mount| mount.target.as_os_str() == "/private") {
             Some(private) => private.quota = private.quota.or(self.quota),
             None if self.quota.is_some() => return Err(invalid("quota is for /private, which needs a user")),
@@ -96,11 +95,22 @@ impl S3 {
         }
     }
 
-    fn default_mounts(&self) -> impl Iterator<Item = S3Mount> {
+    /// Its mounts as they are written, and the default ones whose place none of them takes.
+    #[doc(hidden)]
+    pub fn all_mounts(&self) -> Vec<S3Mount> {
+        let is_free = |default: &S3Mount| self.mounts.iter().all(|mount| mount.target != default.target);
+        self.mounts.iter().cloned().chain(self.defaults().filter(is_free)).collect()
+    }
+
+    pub(crate) fn for_guest(&self) -> Vec<Prefix> {
+        self.mounts.iter().map(|mount| mount.for_guest(self)).collect()
+    }
+
+    fn defaults(&self) -> impl Iterator<Item = S3Mount> {
         let (user, org) = (self.user.is_some(), self.org.is_some());
         let read_only = |prefix, target| S3Mount { read_only: true, ..S3Mount::new(prefix, target) };
         // A user with mounts of other buckets, and no bucket of their own, is only a name.
-        let applies = self.bucket.is_some() || self.mounts.is_empty();
+        let applies = (self.bucket.is_some() || self.mounts.is_empty()) && self.default_mounts != Some(false);
         let all = [
             (user, S3Mount::new("users/{user}/", "/private")),
             (org, read_only("orgs/{org}/", "/shared")),

@@ -1,0 +1,183 @@
+//! What `thawbox serve` needs beyond the public interface. It may change with any release.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use thawbox_machine::unblock;
+use thawbox_protocol::agent::Op;
+use tokio::net::UnixStream;
+
+use crate::control::{Answer, Call};
+use crate::state::{Images, Record};
+pub use crate::supervisor::Spare;
+use crate::supervisor::{self, Origin};
+use crate::{Config, Error, Host, Process, Sandbox, State};
+
+/// A change to a sandbox's lease.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Term {
+    /// None.
+    Keep,
+    /// As for any use.
+    Use,
+    /// It ends no sooner than this long from now.
+    AtLeast(Duration),
+    /// It ends this long from now, whatever goes on until then.
+    Fixed(Duration),
+}
+
+/// What a sandbox took of its host at one time.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    /// When.
+    pub time: SystemTime,
+    /// As [`crate::Stats::cpu_percent`].
+    pub cpu_percent: f64,
+    /// As [`crate::Stats::memory`].
+    pub memory: u64,
+    /// As [`crate::Stats::disk`].
+    pub disk: u64,
+}
+
+/// Whose a snapshot is, and its size.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    /// Its name.
+    pub name: String,
+    /// The tenant of the sandbox that was saved.
+    pub tenant: Option<String>,
+    /// Whether anybody may start from it.
+    pub is_published: bool,
+    /// The id of that sandbox.
+    pub sandbox: Option<String>,
+    /// Its vCPUs, and its bytes of memory and of disk.
+    pub size: (u32, u64, u64),
+}
+
+#[doc(hidden)]
+impl Host {
+    /// As [`Self::start`], with a guest that [`Spare::fits`] and that runs already.
+    pub async fn start_spare(&self, spare: Spare, config: &Config) -> Result<Sandbox, Error> {
+        let origin = Origin::Spare(Box::new(spare), Box::new(config.clone()));
+        let sandbox = Sandbox::own(supervisor::start(self, origin, "").await?);
+        if !config.s3.mounts.is_empty() {
+            sandbox.ping().await?;
+        }
+        Ok(sandbox)
+    }
+
+    /// As [`Self::resume`], but this process supervises it, and it gets these settings.
+    pub async fn resume_here(&self, id: &str, config: &Config) -> Result<Sandbox, Error> {
+        let origin = Origin::Paused(id.into(), Some(Box::new(self.admit(config)?)));
+        supervisor::start(self, origin, "").await.map(Sandbox::own)
+    }
+
+    /// As [`Self::fork`], but each of `hosts` starts one copy in this process, with these settings.
+    pub async fn fork_here(
+        &self,
+        sandbox: &Sandbox,
+        config: &Config,
+        hosts: Vec<Self>,
+    ) -> Result<Vec<Result<Sandbox, Error>>, Error> {
+        let (config, _pin) = (self.admit(config)?, self.library().pin().await?);
+        let mut record = sandbox.save().await?;
+        record.notes.config = config.or(record.notes.config.heritage());
+        let mut forks = Vec::new();
+        for host in hosts {
+            let start = async {
+                let fork =
+                    Sandbox::own(supervisor::start(&host, Origin::Fork(record.clone().into()), "").await?);
+                fork.ping().await.map(|()| fork)
+            };
+            forks.push(start.await);
+        }
+        self.unstage(&record.manifest).await;
+        Ok(forks)
+    }
+
+    /// What a sandbox's folder says of it, if it has one. Its supervisor is not asked.
+    pub fn state_of(&self, id: &str) -> Option<State> {
+        let folder = self.registry().peek(id)?;
+        Some(if folder.is_paused() { State::Paused } else { State::Running })
+    }
+
+    /// Keeps `text` with a sandbox for as long as that exists.
+    pub fn annotate(&self, id: &str, text: &[u8]) -> Result<(), Error> {
+        self.registry().peek(id).ok_or_else(|| Error::NotFound("sandbox", id.into()))?.annotate(text)
+    }
+
+    /// The ids and annotations of all sandboxes that have one.
+    pub fn annotations(&self) -> Result<Vec<(String, Vec<u8>)>, Error> {
+        let folders = self.registry().list()?.into_iter();
+        Ok(folders.filter_map(|folder| Some((folder.id.clone(), folder.annotation()?))).collect())
+    }
+
+    /// Whether an image has been imported under this name.
+    pub fn has_image(&self, name: &str) -> bool {
+        Images::new(&self.home).exists(name).unwrap_or(false)
+    }
+
+    /// The snapshot with this name, if there is one that can be read.
+    pub fn saved(&self, name: &str) -> Option<Saved> {
+        let Record { manifest, notes } = self.library().load(name).ok()?;
+        let size = (manifest.shape.cpus.into(), manifest.shape.memory, manifest.shape.disk);
+        let (tenant, is_published, sandbox) = (notes.tenant, notes.is_published, notes.sandbox);
+        Some(Saved { name: name.into(), tenant, is_published, sandbox, size })
+    }
+
+    /// The names of all snapshots, in order.
+    pub fn snapshot_names(&self) -> Result<Vec<String>, Error> {
+        self.library().names()
+    }
+}
+
+#[doc(hidden)]
+impl Sandbox {
+    /// Changes the lease, and says what is left of it. If it has just run out, this waits for the outcome.
+    pub async fn change_lease(&self, term: Term) -> Result<Option<Duration>, Error> {
+        match self.route.call(Call::Lease(term)).await?.0 {
+            Answer::Lease(left) => Ok(left),
+            _ => Err(Error::nonsense("supervisor")),
+        }
+    }
+
+    /// Its latest samples, oldest first. There is at least one.
+    pub async fn samples(&self) -> Result<Vec<Sample>, Error> {
+        match self.route.call(Call::Samples).await?.0 {
+            Answer::Samples(samples) => Ok(samples),
+            _ => Err(Error::nonsense("supervisor")),
+        }
+    }
+
+    /// Gets the credentials of its S3 mounts ahead of their first use, if this process supervises it.
+    pub async fn fetch_credentials(&self) -> Result<(), Error> {
+        match self.supervisor().and_then(|supervisor| supervisor.gateway.clone()) {
+            Some(gateway) => Ok(unblock(move || gateway.fetch_credentials()).await?),
+            None => Ok(()),
+        }
+    }
+
+    /// Connects to a port on the guest's loopback. Shutting down one direction ends both.
+    pub async fn visit(&self, port: u16) -> Result<UnixStream, Error> {
+        let mut stream = self.route.request(Op::Connect(port)).await?;
+        self.route.reply(&mut stream).await.map(|_| stream)
+    }
+
+    /// As [`Self::attach`], from these offsets in stdout and stderr. One past the end means from now on.
+    pub async fn attach_from(&self, pid: u32, [stdout, stderr]: [u64; 2]) -> Result<Process, Error> {
+        Process::open(&self.route, Op::Attach { pid, stdout, stderr }, None).await
+    }
+
+    /// Attaches to a command only to feed it, and to hear of its end.
+    pub async fn feed(&self, pid: u32) -> Result<Process, Error> {
+        Process::open(&self.route, Op::Observe { pid, offsets: [0; 2], limit: 0 }, None).await
+    }
+
+    /// Removes it for this reason, which its audit log gives if this process supervises it.
+    pub async fn close(&self, reason: &str) -> Result<(), Error> {
+        match self.supervisor() {
+            Some(supervisor) => supervisor.close(reason).await,
+            None => self.route.call(Call::Remove).await.map(drop),
+        }
+    }
+}
