@@ -143,6 +143,7 @@ impl Agent {
                 network::admit(connection, port)?;
                 return Ok(Outcome::Answered);
             }
+            Op::File(_) => return Err(unsupported("unknown request")),
             Op::Trust(certificate) => network::trust::install(&certificate)?,
             Op::Upload(location) => {
                 copy::upload(connection, &location.path, &self.accounts.resolve(location.user.as_deref())?)?;

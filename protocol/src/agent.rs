@@ -122,6 +122,8 @@ pub enum Op {
         /// Where to stop.
         limit: u64,
     },
+    /// Does something to one file or folder. The rest of the connection is as [`crate::files`] says.
+    File(crate::files::Request),
 }
 
 /// A command to start.

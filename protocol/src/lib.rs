@@ -3,6 +3,7 @@
 //! A [`link`] carries many channels over one byte stream. A channel carries [`message`]s.
 
 pub mod agent;
+pub mod files;
 pub mod jail;
 pub mod link;
 pub mod message;
