@@ -7,33 +7,37 @@ use std::{fs, thread};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Call, Sandbox, store};
+use super::{Call, Sandbox, lane, store};
 
 const CONSOLE_LINES: usize = 40;
 
 /// A scratch folder, in which `thawbox` runs and keeps its state. Dropping it removes all its sandboxes.
 pub struct Host {
     folder: TempDir,
+    cache_home: PathBuf,
     owns_cache: bool,
     consoles: Cell<u32>,
     variables: RefCell<Vec<(String, String)>>,
 }
 
 impl Host {
-    /// Shares the user's cache, and with it templates and the emulated host.
+    /// Shares the cache of this test's lane, and with it templates and the emulated host.
     pub fn new() -> Self {
         // On the cache's file system, so that images are linked instead of copied.
-        let base = store::user_cache_home();
-        fs::create_dir_all(&base).unwrap();
-        let folder = tempfile::Builder::new().prefix("thawbox-test-").tempdir_in(base).unwrap();
-        Self { folder, owns_cache: false, consoles: Cell::new(0), variables: RefCell::default() }
+        let cache_home = lane::cache_home();
+        fs::create_dir_all(&cache_home).unwrap();
+        let folder = tempfile::Builder::new().prefix("thawbox-test-").tempdir_in(&cache_home).unwrap();
+        Self { folder, cache_home, owns_cache: false, consoles: Cell::new(0), variables: RefCell::default() }
     }
 
     /// Has a cache without templates, and so an emulated host, to itself. Both are slow to fill and start.
     pub fn isolated() -> Self {
         let mut host = Self::new();
+        // The user's cache is what the new one is filled from.
+        host.cache_home = store::user_cache_home();
         host.call("setup").succeeds();
         host.call("emulate -- true").succeeds();
+        host.cache_home = host.path("cache");
         host.owns_cache = true;
         store::seed(&host.cache());
         host
@@ -87,9 +91,7 @@ impl Host {
         call =
             call.env("AWS_SHARED_CREDENTIALS_FILE", self.path("credentials")).env("AWS_PROFILE", "default");
         call = call.with(|command| command.envs(self.variables.borrow().clone()));
-        if self.owns_cache {
-            call = call.env("XDG_CACHE_HOME", self.path("cache"));
-        }
+        call = call.env("XDG_CACHE_HOME", &self.cache_home);
         if matches!(verb, Some("run" | "create")) {
             self.consoles.set(self.consoles.get() + 1);
             call = call.args(["--console"]).args([self.console_path(self.consoles.get())]);

@@ -2,6 +2,7 @@
 
 mod call;
 mod host;
+mod lane;
 mod monitor;
 mod process;
 mod proxy;
