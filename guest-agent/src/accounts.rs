@@ -1,19 +1,23 @@
 //! Users and groups, read straight from `/etc/passwd` and `/etc/group`. An image may have neither.
 
+use std::collections::HashMap;
 use std::fs::OpenOptions;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
+use std::panic;
 use std::sync::{Arc, Mutex};
 
 use rustix::process::{Gid, Uid};
-use rustix::thread;
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use crate::failure::invalid;
+use crate::failure::{Context, invalid};
 use crate::threads::lock;
 
 const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 /// How much of each file is read.
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// How much of a name a file's description has.
+const MAX_NAME_LENGTH: usize = 256;
 /// Stands in where the image has no such line.
 const ROOT: &str = "root:x:0:0::/root:/bin/sh";
 
@@ -36,6 +40,23 @@ impl User {
             [self.home.trim_end_matches('/').as_bytes(), b"/", path].concat()
         }
     }
+
+    /// Runs `work` on a thread that becomes this user and ends with it, so no thread has to regain its
+    /// privileges. If it is `privileged`, permission bits do not stop it.
+    pub fn act<T: Send>(
+        &self,
+        privileged: bool,
+        work: impl FnOnce() -> io::Result<T> + Send,
+    ) -> io::Result<T> {
+        let assume = if privileged { Credentials::assume_privileged } else { Credentials::assume };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, || {
+                assume(&self.credentials).cannot(format_args!("act as {}", self.name))?;
+                work()
+            });
+            thread.cannot("start a thread")?.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+        })
+    }
 }
 
 /// The ids that the kernel checks.
@@ -52,6 +73,35 @@ impl Credentials {
         thread::set_thread_groups(&self.groups)?;
         thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
         thread::set_thread_res_uid(self.uid, self.uid, self.uid)
+    }
+
+    /// As [`Self::assume`], but keeps root's access to files.
+    fn assume_privileged(&self) -> rustix::io::Result<()> {
+        if self.uid.is_root() {
+            return self.assume();
+        }
+        thread::set_keep_capabilities(true)?;
+        self.assume()?;
+        let kept = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
+        let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+        thread::set_capabilities(None, sets)
+    }
+}
+
+/// What ids are called. An id without a name is written in decimal.
+#[derive(Default)]
+pub struct Names {
+    users: HashMap<u32, String>,
+    groups: HashMap<u32, String>,
+}
+
+impl Names {
+    pub fn user(&self, uid: u32) -> String {
+        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        self.groups.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
     }
 }
 
@@ -79,14 +129,30 @@ impl Accounts {
 
     /// Looks up `NAME` or `UID`, optionally followed by `:GROUP` or `:GID`.
     pub fn resolve(&self, wanted: Option<&str>) -> io::Result<User> {
-        let remembered = lock(&self.remembered).clone();
-        let tables = match remembered {
-            Some((stamps, tables)) if stamps == FILES.map(stamp) => tables,
-            _ => Arc::new(Tables::read()),
-        };
+        let tables = self.tables();
         match wanted {
             Some(wanted) => tables.resolve(wanted),
             None => tables.resolve(self.default_name).or_else(|_| tables.resolve("0")),
+        }
+    }
+
+    pub fn names(&self) -> Names {
+        let (tables, mut names) = (self.tables(), Names::default());
+        let shorten = |name: &str| name.chars().take(MAX_NAME_LENGTH).collect();
+        for account in tables.passwd.lines().chain([ROOT]).filter_map(Account::parse) {
+            names.users.entry(account.uid).or_insert_with(|| shorten(account.name));
+        }
+        for (name, gid, _) in tables.groups().chain([("root", 0, "")]) {
+            names.groups.entry(gid).or_insert_with(|| shorten(name));
+        }
+        names
+    }
+
+    fn tables(&self) -> Arc<Tables> {
+        let remembered = lock(&self.remembered).clone();
+        match remembered {
+            Some((stamps, tables)) if stamps == FILES.map(stamp) => tables,
+            _ => Arc::new(Tables::read()),
         }
     }
 }

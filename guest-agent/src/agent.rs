@@ -18,7 +18,7 @@ use crate::names::NameFiles;
 use crate::objects::Prefixes;
 use crate::shares::Shares;
 use crate::wake::Waker;
-use crate::{copy, network, reaper, splice};
+use crate::{copy, files, network, reaper, splice};
 
 /// The kind of machine whose init the agent is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,7 +143,10 @@ impl Agent {
                 network::admit(connection, port)?;
                 return Ok(Outcome::Answered);
             }
-            Op::File(_) => return Err(unsupported("unknown request")),
+            Op::File(request) => {
+                files::serve(connection, &request, &self.accounts, self.waker.allows_sudo());
+                return Ok(Outcome::Answered);
+            }
             Op::Trust(certificate) => network::trust::install(&certificate)?,
             Op::Upload(location) => {
                 copy::upload(connection, &location.path, &self.accounts.resolve(location.user.as_deref())?)?;

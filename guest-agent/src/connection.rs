@@ -81,13 +81,18 @@ impl Connection {
         }
     }
 
-    /// Reports a failure, then discards what the host sends until it hangs up. Closing with unread input
-    /// would reset the connection, and the host might never see the report.
+    /// Reports a failure, and lingers.
     pub fn refuse(mut self, refusal: Refusal) {
-        if self.send(&Reply::Failed(refusal.0)).is_ok()
-            && net::shutdown(&self.socket, Shutdown::Write).is_ok()
-        {
-            let _ = io::copy(&mut self, &mut io::sink());
+        if self.send(&Reply::Failed(refusal.0)).is_ok() {
+            self.linger();
+        }
+    }
+
+    /// Discards what the host sends until it hangs up. Closing with unread input would reset the connection,
+    /// and the host might never see what was sent last.
+    pub fn linger(&mut self) {
+        if net::shutdown(&self.socket, Shutdown::Write).is_ok() {
+            let _ = io::copy(self, &mut io::sink());
         }
     }
 }

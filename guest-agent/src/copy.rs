@@ -1,20 +1,20 @@
 //! Uploads and downloads, with the permissions of a user.
 
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::{io, panic, thread};
 
 use thawbox_protocol::agent::{FailureKind, Reply};
 
 use crate::accounts::User;
 use crate::connection::Connection;
-use crate::failure::{Context, Refusal, invalid};
+use crate::failure::{Refusal, invalid};
 
 /// Receives a tree, and puts it at `path`.
 pub fn upload(connection: &mut Connection, path: &[u8], user: &User) -> Result<(), Refusal> {
     let destination = locate(path, user)?;
-    let received = as_user(user, || {
+    let received = user.act(false, || {
         connection.send(&Reply::Done)?;
         Ok(thawbox_transfer::receive(connection, &destination))
     })?;
@@ -27,7 +27,7 @@ pub fn upload(connection: &mut Connection, path: &[u8], user: &User) -> Result<(
 /// Sends the tree at `path`.
 pub fn download(connection: &mut Connection, path: &[u8], user: &User) -> io::Result<()> {
     let source = locate(path, user)?;
-    as_user(user, || {
+    user.act(false, || {
         connection.send(&Reply::Done)?;
         // From here on, the transfer's own format carries errors to the host.
         let _ = thawbox_transfer::send(&source, connection);
@@ -40,15 +40,4 @@ fn locate(path: &[u8], user: &User) -> io::Result<PathBuf> {
         return Err(invalid("the path contains a NUL byte"));
     }
     Ok(OsString::from_vec(user.locate(path)).into())
-}
-
-/// Runs `work` on a thread that becomes `user` and ends with it, so no thread has to regain its privileges.
-fn as_user<T: Send>(user: &User, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    thread::scope(|scope| {
-        let thread = thread::Builder::new().spawn_scoped(scope, || {
-            user.credentials.assume().cannot(format_args!("act as {}", user.name))?;
-            work()
-        });
-        thread.cannot("start a thread")?.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
-    })
 }

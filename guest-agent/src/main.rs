@@ -13,6 +13,7 @@ mod connection;
 mod copy;
 mod devices;
 mod failure;
+mod files;
 mod helpers;
 mod host;
 mod limits;

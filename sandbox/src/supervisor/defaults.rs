@@ -1,6 +1,7 @@
 //! Fills in what a client leaves to the image: the command, its variables, its folder and its user.
 
 use thawbox_protocol::agent::{Bytes, Exec, Location, Op};
+use thawbox_protocol::files::{Action, Request};
 use thawbox_rootfs::Settings;
 
 use crate::Error;
@@ -14,6 +15,7 @@ pub(super) fn apply(image: &Settings, op: Op) -> Result<Op, Error> {
         Op::Exec(exec) => Op::Exec(complete(image, exec)?),
         Op::Upload(location) => Op::Upload(locate(location)),
         Op::Download(location) => Op::Download(locate(location)),
+        Op::File(request) => Op::File(locate_file(image, request)),
         other => other,
     })
 }
@@ -36,6 +38,20 @@ fn complete(image: &Settings, mut exec: Exec) -> Result<Exec, Error> {
     let dir =
         exec.dir.map(|folder| from_workdir(image, folder)).or(image.workdir.as_deref().map(Bytes::from));
     Ok(Exec { dir, user: exec.user.or(image.user.clone()), ..exec })
+}
+
+fn locate_file(image: &Settings, Request { location, privileged, action }: Request) -> Request {
+    let locate = |path: Bytes| match path[..] {
+        // Only the agent knows the user's home.
+        [b'~'] | [b'~', b'/', ..] => path,
+        _ => from_workdir(image, path),
+    };
+    let location = Location { path: locate(location.path), user: location.user.or(image.user.clone()) };
+    let action = match action {
+        Action::Rename(to) => Action::Rename(locate(to)),
+        other => other,
+    };
+    Request { location, privileged, action }
 }
 
 fn from_workdir(image: &Settings, path: Bytes) -> Bytes {
@@ -67,5 +83,17 @@ mod tests {
             complete(&image, given.clone()).unwrap(),
             Exec { env, dir: Some(Bytes::from("/app/src")), ..given }
         );
+    }
+
+    #[test]
+    fn files_start_from_the_working_folder_unless_they_name_the_home() {
+        let image = Settings { workdir: Some("/app".into()), ..Settings::default() };
+        let rename = |from: &str, to: &str| Request {
+            location: Location { path: Bytes::from(from), user: None },
+            privileged: false,
+            action: Action::Rename(Bytes::from(to)),
+        };
+        assert_eq!(locate_file(&image, rename("~/a", "~b")), rename("~/a", "/app/~b"));
+        assert_eq!(locate_file(&image, rename("", "~")), rename("/app/", "~"));
     }
 }
