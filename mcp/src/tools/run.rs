@@ -1,0 +1,127 @@
+//! `run`.
+
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rmcp::model::{CallToolResult, ContentBlock, Tool};
+use serde_json::json;
+use thawbox_sandbox::{Command, Error as SandboxError, Event, Exit, Process, Reason, Sandbox, Scope, Stream};
+
+use super::arguments::{Arguments, bad};
+use super::{tool, with_sandbox};
+use crate::Error;
+use crate::clip::{Clip, END_BYTES};
+use crate::workspace::Workspace;
+
+const DEFAULT_SECONDS: f64 = 120.0;
+const MAX_SECONDS: f64 = 86_400.0;
+const SIGKILL: u8 = 9;
+
+struct Script {
+    text: String,
+    folder: Option<String>,
+    timeout: Duration,
+}
+
+pub fn describe() -> Tool {
+    let description = format!(
+        "Run a shell command in the sandbox, and return its exit code, stdout and stderr. Each call has a \
+         new shell (bash, or sh if there is none) and an empty stdin, so variables and the working folder do \
+         not carry over. A process started with `&` lives on, but what it prints after the call is \
+         discarded: redirect it to a file. Of a long stream, the first and last {} KiB are returned.",
+        END_BYTES >> 10
+    );
+    let properties = json!({
+        "command": { "type": "string", "description": "The command line or script" },
+        "cwd": { "type": "string", "description": "The working folder. The default is the home folder" },
+        "timeout": {
+            "type": "number",
+            "exclusiveMinimum": 0,
+            "maximum": MAX_SECONDS,
+            "default": DEFAULT_SECONDS,
+            "description": "Seconds after which the command and all its descendants are killed",
+        },
+    });
+    tool("run", description, properties, &["command"])
+}
+
+pub async fn call(
+    workspace: &Workspace,
+    mut arguments: Arguments,
+    cancelled: impl Future<Output = ()>,
+) -> Result<CallToolResult, Error> {
+    let (text, folder) = (arguments.text("command")?, arguments.optional::<String>("cwd")?);
+    let seconds = arguments.optional("timeout")?.unwrap_or(DEFAULT_SECONDS);
+    if seconds <= 0.0 || seconds > MAX_SECONDS {
+        return Err(bad("timeout", format!("it must be more than 0 and at most {MAX_SECONDS} seconds")));
+    }
+    let folder = folder.filter(|folder| !folder.is_empty());
+    let script = Script { text, folder, timeout: Duration::from_secs_f64(seconds) };
+    // To drop a command would leave it running, so this work looks after its own cancellation.
+    let work = |sandbox: Arc<Sandbox>| async move { script.run(&sandbox, cancelled).await };
+    let (exit, stdout, stderr) = with_sandbox(workspace, pending(), work).await?;
+
+    let mut text = format!("exit code: {}", exit.code);
+    match exit.reason {
+        Reason::Timeout => text += &format!(" (killed by its timeout of {seconds} s)"),
+        Reason::Signal => text += &format!(" (killed by signal {})", exit.code.saturating_sub(128)),
+        Reason::Oom => text += " (the sandbox ran out of memory)",
+        _ => {}
+    }
+    for (name, output) in [("stdout", &stdout), ("stderr", &stderr)] {
+        if !output.is_empty() {
+            text += &format!("\n--- {name}\n{}", output.strip_suffix('\n').unwrap_or(output));
+        }
+    }
+    let mut result = CallToolResult::success(vec![ContentBlock::text(text)]);
+    result.is_error = Some(exit.reason == Reason::Timeout);
+    result.structured_content =
+        Some(json!({ "exit_code": exit.code, "reason": exit.reason, "stdout": stdout, "stderr": stderr }));
+    Ok(result)
+}
+
+impl Script {
+    async fn run(
+        &self,
+        sandbox: &Sandbox,
+        cancelled: impl Future<Output = ()>,
+    ) -> Result<(Exit, String, String), Error> {
+        let mut cancelled = pin!(cancelled);
+        tokio::select! {
+            biased;
+            () = &mut cancelled => return Err(Error::Cancelled),
+            () = async {} => {}
+        }
+        let process = match sandbox.exec(&self.command("bash")).await {
+            Err(SandboxError::ProgramNotFound(_)) => sandbox.exec(&self.command("sh")).await?,
+            process => process?,
+        };
+        let controls = process.controls();
+        tokio::select! {
+            collected = collect(process) => collected,
+            () = cancelled => {
+                controls.signal(SIGKILL, Scope::Tree).await?;
+                Err(Error::Cancelled)
+            }
+        }
+    }
+
+    fn command(&self, shell: &str) -> Command {
+        let command = Command::new([shell, "-c", "--", &self.text]).timeout(self.timeout);
+        self.folder.iter().fold(command, Command::dir)
+    }
+}
+
+async fn collect(mut process: Process) -> Result<(Exit, String, String), Error> {
+    let (mut stdout, mut stderr) = (Clip::default(), Clip::default());
+    loop {
+        match process.next().await? {
+            Event::Output(Stream::Stdout, bytes) => stdout.push(&bytes),
+            Event::Output(Stream::Stderr, bytes) => stderr.push(&bytes),
+            Event::Exited(exit) => return Ok((exit, stdout.into_text(), stderr.into_text())),
+            _ => {}
+        }
+    }
+}
