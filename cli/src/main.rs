@@ -6,6 +6,7 @@ mod audit;
 mod bench;
 mod copy;
 mod emulate;
+mod foreground;
 mod listings;
 mod policy;
 mod report;
@@ -96,7 +97,15 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
                 .for_each(|check| say(&check.detail));
             say("ready");
         }
-        Action::Create(sandbox) => print_line(host.create(&sandbox.into_config()?).await?.id())?,
+        Action::Create { foreground: true, sandbox } => {
+            return foreground::foreground(&host, &sandbox.into_config()?).await;
+        }
+        Action::Create { foreground: false, sandbox } => {
+            print_line(host.create(&sandbox.into_config()?).await?.id())?
+        }
+        Action::Mcp(sandbox) => {
+            thawbox_mcp::serve(host, sandbox.into_config()?, Signals::catch()?.next(), say).await?
+        }
         Action::Ps { id, format } => listings::processes(&host.open(&id).await?.processes().await?, format)?,
         Action::Kill { signal, id, pid } => {
             host.open(&id).await?.controls(pid).signal(signal, Scope::Tree).await?

@@ -18,6 +18,7 @@ mod emulate;
 mod exhaustion;
 mod files;
 mod floods;
+mod foreground;
 mod forks;
 mod harness;
 mod image;

@@ -47,7 +47,13 @@ pub enum Action {
         command: Argv,
     },
     /// Start a sandbox that stays, and print its id
-    Create(SandboxOptions),
+    Create {
+        /// Supervise it in this process: print a line of JSON when it is ready, and exit when it ends
+        #[arg(long)]
+        foreground: bool,
+        #[command(flatten)]
+        sandbox: SandboxOptions,
+    },
     /// Run a command in a sandbox
     Exec {
         #[command(flatten)]
@@ -156,6 +162,9 @@ pub enum Action {
     /// Import, list and remove images
     #[command(subcommand)]
     Image(ImageAction),
+    /// Give an MCP client one sandbox, over stdin and stdout
+    #[command(mut_arg("lease", |lease| lease.help("How long the sandbox lives unused [default: none]")))]
+    Mcp(SandboxOptions),
     /// Measure starts, saves, transfers and memory, alone or beside Firecracker
     Bench(crate::bench::BenchOptions),
     /// Run a command on the emulated host, which has KVM and sees this machine's files
