@@ -1,7 +1,8 @@
 //! `thawbox bench`: times starts, saves, transfers and mounts, beside Firecracker, QEMU and rclone if given.
 //!
 //! Everything runs where monitors run. So under emulation the benchmark moves itself into the emulated host,
-//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3 and the network.
+//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3, the network
+//! and the server's pool.
 
 mod emulated;
 mod firecracker;
@@ -47,6 +48,12 @@ pub enum Error {
     /// rclone ended before it had mounted anything.
     #[error("rclone failed: {0}")]
     Rclone(String),
+    /// The server has failed, with this to say.
+    #[error("the server failed: {0}")]
+    Server(String),
+    /// A request to it has failed.
+    #[error("a request to the server failed: {0}")]
+    Request(#[from] ureq::Error),
     /// A command that was being timed failed, so its time would mean nothing.
     #[error("the command {0:?} failed with status {1}")]
     Command(String, u8),
@@ -70,11 +77,9 @@ pub async fn run(host: &Host, mut plan: Plan) -> Result<Report, Error> {
     let accel = host.choose_accel(plan.config.accel)?;
     plan.config.accel = Some(accel);
     let mut rows = Vec::new();
-    if plan
-        .scenarios
-        .iter()
-        .any(|scenario| ![Scenario::Native, Scenario::Network, Scenario::S3].contains(scenario))
-    {
+    if plan.scenarios.iter().any(|scenario| {
+        ![Scenario::Native, Scenario::Network, Scenario::Pool, Scenario::S3].contains(scenario)
+    }) {
         let mut plan = plan.clone();
         (plan.config.s3, plan.config.secrets) = Default::default();
         plan.config.network.ports.clear();
@@ -84,6 +89,9 @@ pub async fn run(host: &Host, mut plan: Plan) -> Result<Report, Error> {
         };
     }
     let mut omissions = Vec::new();
+    if plan.scenarios.contains(&Scenario::Pool) {
+        rows.extend(scenarios::pool::measure(host, &plan).await?);
+    }
     if plan.scenarios.contains(&Scenario::Network) {
         rows.extend(scenarios::network::measure(host, &plan).await?);
     }

@@ -57,6 +57,8 @@ pub enum Scenario {
     Concurrent,
     /// Restores with 256 MiB and with 4 GiB of memory.
     Size,
+    /// A request to a server with a pool, to the command's first output.
+    Pool,
     /// A command's round trip in a running sandbox.
     Exec,
     /// A file's way in and out.
@@ -81,13 +83,14 @@ pub enum Scenario {
 
 impl Scenario {
     /// Every scenario.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::Warm,
         Self::File,
         Self::Cold,
         Self::Uncached,
         Self::Concurrent,
         Self::Size,
+        Self::Pool,
         Self::Exec,
         Self::Stream,
         Self::Save,

@@ -15,8 +15,8 @@ use crate::stdio::print_line;
 
 #[derive(Args)]
 pub struct BenchOptions {
-    /// Any of warm, file, cold, uncached, concurrent, size, exec, stream, save, fork, teardown, memory,
-    /// shares, s3, network and native, with commas between [default: all]
+    /// Any of warm, file, cold, uncached, concurrent, size, pool, exec, stream, save, fork, teardown,
+    /// memory, shares, s3, network and native, with commas between [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = word::<Scenario>)]
     scenario: Vec<Scenario>,
     /// How many samples of each measurement to take

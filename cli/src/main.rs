@@ -11,6 +11,7 @@ mod listings;
 mod policy;
 mod report;
 mod run;
+mod serve;
 mod signals;
 mod stats;
 mod stdio;
@@ -23,6 +24,7 @@ use clap::Parser;
 use signals::Signals;
 use stdio::{print_line, say};
 use thawbox_sandbox::{Error, Health, Host, KernelRecipe, Moved, Scope};
+use tokio::runtime::Builder;
 
 /// The exit status when thawbox itself fails.
 const FAILURE: u8 = 125;
@@ -35,7 +37,12 @@ fn main() {
             let _ = error.print();
             process::exit(if error.use_stderr() { FAILURE.into() } else { 0 })
         });
-    let status = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    // Only a server has work for more threads, and they would slow the start of every other command.
+    let mut runtime = match action {
+        Action::Serve(_) => Builder::new_multi_thread(),
+        _ => Builder::new_current_thread(),
+    };
+    let status = match runtime.enable_all().build() {
         Ok(runtime) => {
             let status = runtime.block_on(perform(action)).unwrap_or_else(|error| fail(&error));
             // A thread may be waiting for stdin.
@@ -73,6 +80,7 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         }
         Action::Exec { exec, id, command } => return run::exec(&host, &id, &exec, &command.argv).await,
         Action::Attach { interactive, id, pid } => return run::attach(&host, &id, pid, interactive).await,
+        Action::Serve(options) => return serve::serve(host, options).await,
         Action::Bench(options) => return bench::bench(&host, options).await,
         Action::Emulate(options) => return emulate::emulate(&host, options).await,
         Action::Doctor(format) => return listings::checks(&host.check().await, format),

@@ -1,14 +1,4 @@
-//! Disposable Linux computers, for programs that run on tokio.
-//!
-//! ```no_run
-//! # async fn example() -> Result<(), thawbox_sandbox::Error> {
-//! use thawbox_sandbox::{Command, Config, Host};
-//!
-//! let sandbox = Host::new()?.start(&Config::default()).await?;
-//! let output = sandbox.exec(&Command::new(["python3", "-c", "print(6*7)"])).await?.output().await?;
-//! assert_eq!(output.stdout, b"42\n");
-//! # Ok(()) }
-//! ```
+#![doc = include_str!("../../docs/library.md")]
 
 mod client;
 mod config;

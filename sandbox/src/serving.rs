@@ -1,5 +1,6 @@
 //! What `thawbox serve` needs beyond the public interface. It may change with any release.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -95,6 +96,15 @@ impl Host {
         Ok(forks)
     }
 
+    /// Fails if these settings are not valid, or need a secret or a credential that this process lacks.
+    pub fn check_secrets(&self, config: &Config) -> Result<(), Error> {
+        let Config { network, secrets, s3, .. } = self.admit(config)?;
+        if !s3.mounts.is_empty() {
+            thawbox_s3::check_credentials()?;
+        }
+        Ok(thawbox_egress::Gate::new(network.settings(&secrets, Arc::new(|_| {}))?).map(drop)?)
+    }
+
     /// What a sandbox's folder says of it, if it has one. Its supervisor is not asked.
     pub fn state_of(&self, id: &str) -> Option<State> {
         let folder = self.registry().peek(id)?;
@@ -173,10 +183,10 @@ impl Sandbox {
         Process::open(&self.route, Op::Observe { pid, offsets: [0; 2], limit: 0 }, None).await
     }
 
-    /// Removes it for this reason, which its audit log gives if this process supervises it.
+    /// As [`Self::remove`], for this reason, which its audit log gives if this process supervises it.
     pub async fn close(&self, reason: &str) -> Result<(), Error> {
         match self.supervisor() {
-            Some(supervisor) => supervisor.close(reason).await,
+            Some(supervisor) => supervisor.close_and_wait(reason).await,
             None => self.route.call(Call::Remove).await.map(drop),
         }
     }

@@ -24,7 +24,7 @@ fn a_benchmark_reports_samples_percentiles_and_targets_and_leaves_nothing_behind
     assert!(0.0 < median && median <= tail && warm["counters"]["exits"].as_u64() > Some(0), "{warm}");
     assert_eq!(report["hardware_targets"][0]["value"], warm["p50"]);
     let targets = report["targets"].as_array().unwrap();
-    assert_eq!(targets.len(), 6);
+    assert_eq!(targets.len(), 7);
     assert!(targets.iter().all(|target| target["value"].is_null() && target["limit"].is_number()));
     assert!(host.read("chart.svg").contains("echo &lt;&amp;&gt;"));
     host.assert_no_sandboxes();
@@ -64,6 +64,16 @@ fn the_network_has_two_rates_and_a_latency() {
     let report: Value = serde_json::from_str(&Host::new().call(&line).succeeds()).unwrap();
     let measured = report["results"].as_array().unwrap().iter().filter(|row| row["p50"].as_f64() > Some(0.0));
     assert_eq!(measured.map(|row| &row["unit"]).collect::<Vec<_>>(), ["MiB/s", "MiB/s", "ms"]);
+}
+
+#[test]
+fn a_start_from_a_pool_is_timed_with_and_without_a_shell() {
+    let line = format!("bench {SMALL} --scenario pool --runs 1 --json -- echo it's");
+    let report: Value = serde_json::from_str(&Host::new().call(&line).succeeds()).unwrap();
+    let results = report["results"].as_array().unwrap();
+    let measured = results.iter().filter(|row| row["p50"].as_f64() > row["parts"]["create"].as_f64());
+    assert_eq!(measured.map(|row| &row["case"]).collect::<Vec<_>>(), ["bash -l -c: echo it's", "echo it's"]);
+    assert_eq!(report["targets"][6]["value"], results[0]["p50"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Subject::{Firecracker, Qemu, Thawbox};
 use super::{Row, Subject};
-use crate::Scenario::{self, Cold, File, Memory, Native, Save, Shares, Size, Warm};
+use crate::Scenario::{self, Cold, File, Memory, Native, Pool, Save, Shares, Size, Warm};
 
 /// It is met if `value` is no more than `limit`. There is no value if its scenario did not run.
 #[derive(Debug, Serialize)]
@@ -34,6 +34,7 @@ pub fn ratios(rows: &[Row]) -> Vec<Target> {
         ("save after dirtying 32 MiB / Firecracker's diff snapshot", against(Save, Save), 1.0),
         ("warm start with 4 GiB / with 256 MiB", by_size, 1.2),
         ("host memory per idle sandbox at 50, MiB", ours(Memory).last(), 5.0),
+        ("start from a pool, through a login shell, ms", ours(Pool).next(), 100.0),
     ])
 }
 
@@ -88,6 +89,6 @@ mod tests {
             [(Warm, Thawbox, 2.0), (File, Thawbox, 3.0), (File, Firecracker, 8.0), (Cold, Thawbox, 9.0)]
                 .map(row);
         let values: Vec<_> = ratios(&rows).iter().map(|target| target.value).collect();
-        assert_eq!(values, [Some(0.25), None, None, None, None, None]);
+        assert_eq!(values, [Some(0.25), None, None, None, None, None, None]);
     }
 }

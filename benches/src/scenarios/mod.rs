@@ -4,6 +4,7 @@ mod memory;
 pub mod native;
 pub mod network;
 mod operations;
+pub mod pool;
 pub mod s3;
 mod shares;
 mod starts;
@@ -29,7 +30,7 @@ struct Bench<'a> {
     folder: TempDir,
 }
 
-/// Runs every scenario but `native`, `network` and `s3`, on this machine's KVM.
+/// Runs every scenario but `native`, `network`, `pool` and `s3`, on this machine's KVM.
 pub async fn with_guests(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     let platform = host.platform(Accel::Kvm)?;
     let folder = work_folder(&platform)?;

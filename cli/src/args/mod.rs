@@ -162,6 +162,8 @@ pub enum Action {
     /// Import, list and remove images
     #[command(subcommand)]
     Image(ImageAction),
+    /// Serve E2B's API, sessions and pre-warmed pools over HTTP
+    Serve(crate::serve::ServeOptions),
     /// Give an MCP client one sandbox, over stdin and stdout
     #[command(mut_arg("lease", |lease| lease.help("How long the sandbox lives unused [default: none]")))]
     Mcp(SandboxOptions),

@@ -34,11 +34,20 @@ impl Config {
     /// Reads a config file as another type, for the sections that are not about a sandbox.
     #[doc(hidden)]
     pub fn read_file<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
+        parse(&Self::read_text(path)?).map_err(|cause| invalid(path, &cause))
+    }
+
+    /// Reads a file that a person has written, however it was saved.
+    #[doc(hidden)]
+    pub fn read_text(path: &Path) -> Result<String, Error> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .doing("read", path)?;
-        parse(&bytes).map_err(|cause| invalid(path, &cause))
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err(invalid(path, "it may have at most 1 MiB"));
+        }
+        decode(&bytes).ok_or_else(|| invalid(path, "it is not UTF-8 or UTF-16 text"))
     }
 
     /// Resolves the paths of settings that come from `file`, and refuses what no file may say.
@@ -82,13 +91,9 @@ fn invalid(file: &Path, cause: &str) -> Error {
     Error::Invalid(printable(&format!("{}: {cause}", file.display())))
 }
 
-fn parse<T: DeserializeOwned + Default>(bytes: &[u8]) -> Result<T, String> {
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err("a config file may have at most 1 MiB".into());
-    }
-    let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text")?;
+fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, String> {
     let content: Option<T> =
-        serde_saphyr::from_str(&text).map_err(|error| error.without_snippet().to_string())?;
+        serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
     Ok(content.unwrap_or_default())
 }
 
@@ -124,9 +129,9 @@ mod tests {
         let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let json = r#"{"cpus": 2, "memory": 1073741824, "lease": "none", "sudo": false}"#;
         for bytes in [yaml.as_bytes(), windows.as_bytes(), &wide, json.as_bytes()] {
-            assert_eq!(parse::<Config>(bytes).unwrap(), expected);
+            assert_eq!(parse::<Config>(&decode(bytes).unwrap()).unwrap(), expected);
         }
-        assert_eq!(parse::<Config>(b"# nothing yet\n").unwrap(), Config::default());
+        assert_eq!(parse::<Config>("# nothing yet\n").unwrap(), Config::default());
     }
 
     #[test]
@@ -137,7 +142,7 @@ mod tests {
             ("cpus: 2\n\ncpus: 3\n", "cpus"),
             ("cpus: 2\n\naccel: fast\n", "fast"),
         ] {
-            let error = parse::<Config>(text.as_bytes()).unwrap_err();
+            let error = parse::<Config>(text).unwrap_err();
             assert!(error.contains(cause) && error.contains("line 3"), "{error}");
         }
     }

@@ -56,8 +56,7 @@ impl Supervisor {
                 Err(cause) => Err(Error::System("read the rules", cause.into())),
             },
             Call::Remove => {
-                let flushed = self.close("it was removed").await;
-                self.machine.monitor.stopped().await;
+                let flushed = self.close_and_wait("it was removed").await;
                 let failure = |error| Answer::Failed(format!("sandbox {} is removed, but {error}", self.id));
                 Ok(flushed.map_or_else(failure, |()| Answer::Done))
             }

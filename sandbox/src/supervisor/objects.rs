@@ -61,4 +61,12 @@ impl Supervisor {
         self.end(reason);
         flushed
     }
+
+    /// As [`Self::close`], and then waits until the VM is gone.
+    pub async fn close_and_wait(&self, reason: &str) -> Result<(), Error> {
+        let flushed = self.close(reason).await;
+        self.machine.monitor.stopped().await;
+        self.ended().await;
+        flushed
+    }
 }

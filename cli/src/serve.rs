@@ -1,0 +1,88 @@
+//! `serve`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::json;
+use thawbox_sandbox::{Host, OnExpiry};
+use thawbox_server::{Settings, Tls, log};
+
+use crate::args::{SandboxOptions, word};
+
+#[derive(Args)]
+pub struct ServeOptions {
+    /// ADDRESS:PORT, or a port on loopback; with port 0, the system chooses [default: 127.0.0.1:7070]
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    listen: Option<SocketAddr>,
+    /// A file with a line `TENANT KEY` for each key, beside the one in THAWBOX_API_KEY
+    #[arg(long, value_name = "FILE")]
+    keys: Option<PathBuf>,
+    /// Keep this many guests of an image restored and waiting
+    #[arg(long, value_name = "[IMAGE=]N", value_parser = pool)]
+    pool: Vec<(String, usize)>,
+    /// The most sandboxes that run at once [default: 64]
+    #[arg(long, value_name = "N")]
+    max_sandboxes: Option<usize>,
+    /// What SIGTERM does to the sandboxes that run [default: pause]
+    #[arg(long, value_name = "pause|remove", value_parser = word::<OnExpiry>)]
+    on_shutdown: Option<OnExpiry>,
+    /// What follows PORT-ID. in the host names of sandboxes [default: localhost:PORT]
+    #[arg(long, value_name = "NAME")]
+    domain: Option<String>,
+    /// Speak HTTPS, with this certificate and its chain in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_certificate: Option<PathBuf>,
+    /// The certificate's private key
+    #[arg(long, value_name = "FILE", requires = "tls_certificate")]
+    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+}
+
+/// All that it writes is JSON, even why it has failed.
+pub async fn serve(host: Host, options: ServeOptions) -> anyhow::Result<u8> {
+    let host = host.with_progress(|line| log::info("progress", json!({ "message": line })));
+    Ok(run(host, options).await.map_or_else(
+        |error| {
+            log::error("failed", json!({ "error": error.to_string() }));
+            crate::FAILURE
+        },
+        |()| 0,
+    ))
+}
+
+async fn run(host: Host, options: ServeOptions) -> anyhow::Result<()> {
+    let ServeOptions {
+        listen,
+        keys,
+        pool,
+        max_sandboxes,
+        on_shutdown,
+        domain,
+        tls_certificate,
+        tls_key,
+        sandbox,
+    } = options;
+    let mut settings = sandbox.config.as_deref().map(Settings::load).transpose()?.unwrap_or_default();
+    settings.listen = listen.or(settings.listen);
+    settings.keys = keys.or(settings.keys);
+    settings.pools.extend(pool);
+    settings.max_sandboxes = max_sandboxes.or(settings.max_sandboxes);
+    settings.on_shutdown = on_shutdown.or(settings.on_shutdown);
+    settings.domain = domain.or(settings.domain);
+    settings.tls =
+        tls_certificate.zip(tls_key).map(|(certificate, key)| Tls { certificate, key }).or(settings.tls);
+    Ok(thawbox_server::serve(host, sandbox.into_config()?, settings).await?)
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = text.strip_prefix("localhost:").unwrap_or(text);
+    let on_loopback = |_| port.parse().map(|port| ([127, 0, 0, 1], port).into());
+    text.parse().or_else(on_loopback).map_err(|_| "give an IP address and a port, such as 127.0.0.1:7070")
+}
+
+fn pool(text: &str) -> Result<(String, usize), &'static str> {
+    let (image, size) = text.rsplit_once('=').unwrap_or(("default", text));
+    Ok((image.into(), size.parse().map_err(|_| "give a number, or an image's name, = and a number")?))
+}

@@ -1,0 +1,135 @@
+//! Lists of sandboxes, in pages.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderValue;
+use axum::response::{IntoResponse, Response};
+use percent_encoding::percent_decode_str;
+use serde_json::Value;
+
+use super::{Answer, Tenant, views};
+use crate::Shared;
+use crate::error::Refusal;
+use crate::fleet::Record;
+use crate::fleet::record::moment;
+use crate::http::body::Query;
+use crate::tenants::untagged;
+
+const MAX_PAGE: u64 = 100;
+
+/// Items are in the order of a text that each has, and a page starts after the last one of the page before.
+pub struct Page {
+    pub limit: usize,
+    pub after: Option<String>,
+}
+
+impl Page {
+    pub fn of(query: &mut Query) -> Result<Self, Refusal> {
+        let limit =
+            Some(query.number("limit")?.unwrap_or(MAX_PAGE)).filter(|limit| (1..=MAX_PAGE).contains(limit));
+        let limit = limit.ok_or_else(|| Refusal::invalid(format!("limit must be from 1 to {MAX_PAGE}")))?;
+        Ok(Self { limit: limit as usize, after: query.take("nextToken") })
+    }
+
+    /// `items` are all that follow the page before, or at least one more than fit.
+    pub fn respond(&self, items: Vec<(String, Value)>) -> Response {
+        let next = items
+            .get(self.limit)
+            .and(items.get(self.limit - 1))
+            .and_then(|(last, _)| HeaderValue::from_str(last).ok());
+        let mut response =
+            Json(Vec::from_iter(items.into_iter().take(self.limit).map(|(_, item)| item))).into_response();
+        next.into_iter().for_each(|token| drop(response.headers_mut().insert("x-next-token", token)));
+        response
+    }
+}
+
+pub async fn sandboxes(fleet: Shared, tenant: Tenant, mut query: Query) -> Answer {
+    let (page, states) = (Page::of(&mut query)?, query.take("state").unwrap_or("running,paused".into()));
+    list(fleet, tenant, query, page, &states).await
+}
+
+/// The older route has no pages.
+pub async fn running(fleet: Shared, tenant: Tenant, query: Query) -> Answer {
+    list(fleet, tenant, query, Page { limit: usize::MAX, after: None }, "running").await
+}
+
+async fn list(
+    State(fleet): Shared,
+    Tenant(tenant): Tenant,
+    mut query: Query,
+    page: Page,
+    states: &str,
+) -> Answer {
+    let states: Vec<_> = states.split(',').collect();
+    if let Some(other) = states.iter().find(|state| !["running", "paused"].contains(state)) {
+        return Err(Refusal::invalid(format!("a state is running or paused, not {other:?}")));
+    }
+    let is_ascending = match query.take("order").as_deref() {
+        Some("asc") => true,
+        Some("desc") | None => false,
+        Some(other) => return Err(Refusal::invalid(format!("order is asc or desc, not {other:?}"))),
+    };
+    let is_wanted = filter(&mut query)?;
+    query.finish()?;
+
+    let members = fleet.select(&tenant, is_wanted).into_iter();
+    let mut members = Vec::from_iter(
+        members.map(|member| (format!("{:016}-{}", member.record().started, member.id), member.clone())),
+    );
+    let order = |left: &String, right: &String| if is_ascending { left.cmp(right) } else { right.cmp(left) };
+    members.sort_by(|(left, _), (right, _)| order(left, right));
+    members.retain(|(place, _)| page.after.as_ref().is_none_or(|after| order(place, after).is_gt()));
+    let mut items = Vec::new();
+    for (place, member) in members {
+        let view = views::summary(&fleet, &member).await;
+        items.extend(
+            view.filter(|view| states.iter().any(|state| view["state"] == *state)).map(|view| (place, view)),
+        );
+        if items.len() > page.limit {
+            break;
+        }
+    }
+    Ok(page.respond(items))
+}
+
+fn filter(query: &mut Query) -> Result<impl Fn(&Record) -> bool + use<>, Refusal> {
+    // Clients escape each key and value once more than a query needs.
+    let unescape = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let metadata = query.take("metadata").unwrap_or_default();
+    let metadata = Vec::from_iter(
+        form_urlencoded::parse(metadata.as_bytes()).map(|(key, value)| (unescape(&key), unescape(&value))),
+    );
+    let (template, since) =
+        (query.take("template"), query.take("startedAfter").map(|text| parse_time(&text)).transpose()?);
+    Ok(move |record: &Record| {
+        metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+            && template.as_deref().is_none_or(|name| untagged(name) == untagged(&record.template))
+            && since.is_none_or(|since| record.started >= since)
+    })
+}
+
+fn parse_time(text: &str) -> Result<u64, Refusal> {
+    let parse = || {
+        let (local, zone) =
+            text.split_at_checked(text.rfind(['+', '-']).filter(|at| *at > 10).unwrap_or(text.len()))?;
+        let (hours, minutes) = if zone.is_empty() { ("0", "0") } else { zone.split_once(':')? };
+        let minutes = i64::from(minutes.parse::<u8>().ok()?) * if zone.starts_with('-') { -1 } else { 1 };
+        let offset = (i64::from(hours.parse::<i8>().ok()?) * 60 + minutes) * 60_000;
+        Some(moment(humantime::parse_rfc3339_weak(local).ok()?).saturating_add_signed(-offset))
+    };
+    parse().ok_or_else(|| Refusal::invalid("startedAfter is not a time as RFC 3339 writes it"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_means_the_same_in_any_zone() {
+        for text in ["2001-09-09T01:46:40Z", "2001-09-09T03:46:40.000+02:00", "2001-09-08T22:16:40-03:30"] {
+            assert_eq!(parse_time(text).unwrap(), 1_000_000_000_000, "{text}");
+        }
+        assert!(parse_time("yesterday").is_err() && parse_time("2001-09-09T01:46:40+").is_err());
+    }
+}

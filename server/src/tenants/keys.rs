@@ -1,0 +1,103 @@
+//! API keys, and the tenants that they belong to.
+
+use std::collections::{BTreeSet, HashMap};
+use std::env;
+use std::path::Path;
+
+use thawbox_sandbox::Config;
+
+use super::DEFAULT;
+use crate::Error;
+
+const VARIABLE: &str = "THAWBOX_API_KEY";
+const MIN_KEY: usize = 16;
+const MAX_TENANT: usize = 23;
+
+/// Only hashes are kept, so the time that a look-up takes says nothing about a key.
+#[derive(Debug, Default)]
+pub struct Keys(HashMap<blake3::Hash, String>);
+
+impl Keys {
+    /// The one in the environment, and those in `file`.
+    pub fn load(file: Option<&Path>) -> Result<Self, Error> {
+        let mut keys = Self::default();
+        if let Some(key) = env::var_os(VARIABLE).filter(|key| !key.is_empty()) {
+            let added = keys.add(DEFAULT, key.to_string_lossy().trim());
+            added.map_err(|problem| Error::Invalid(format!("{VARIABLE}: {problem}")))?;
+        }
+        if let Some(path) = file {
+            let added = keys.add_lines(&Config::read_text(path)?);
+            added.map_err(|problem| Error::Invalid(format!("{path:?}, {problem}")))?;
+        }
+        if keys.0.is_empty() {
+            return Err(Error::Invalid(format!(
+                "a server needs a key: set {VARIABLE}, for instance to e2b_$(openssl rand -hex 20), or pass \
+                 --keys with a file that has a line `TENANT KEY`"
+            )));
+        }
+        Ok(keys)
+    }
+
+    /// No problem quotes the line, whose words may be in the wrong order.
+    fn add_lines(&mut self, text: &str) -> Result<(), String> {
+        for (number, line) in (1..).zip(text.lines()) {
+            let words: Vec<_> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+            let added = match words[..] {
+                [] => Ok(()),
+                [tenant, key] => check_tenant(tenant).and_then(|()| self.add(tenant, key)),
+                _ => Err("a line is a tenant's name, a space and a key".into()),
+            };
+            added.map_err(|problem| format!("line {number}: {problem}"))?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, tenant: &str, key: &str) -> Result<(), String> {
+        if key.len() < MIN_KEY || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(format!("a key needs at least {MIN_KEY} characters, of ASCII with no spaces"));
+        }
+        match self.0.insert(blake3::hash(key.as_bytes()), tenant.into()) {
+            Some(other) if other != tenant => Err(format!("the tenant {other:?} has that key too")),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn tenant(&self, key: &[u8]) -> Option<&str> {
+        self.0.get(&blake3::hash(key)).map(String::as_str)
+    }
+
+    pub fn tenants(&self) -> BTreeSet<&str> {
+        self.0.values().map(String::as_str).collect()
+    }
+}
+
+/// It becomes part of S3 keys and of snapshots' names, where a dot follows it.
+pub fn check_tenant(name: &str) -> Result<(), String> {
+    let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte);
+    if name.bytes().all(is_plain) && name.starts_with(char::is_alphanumeric) && name.len() <= MAX_TENANT {
+        return Ok(());
+    }
+    Err(format!("a tenant's name is up to {MAX_TENANT} of a-z, 0-9, - and _, with a letter or digit first"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_gives_each_key_one_tenant_and_a_mistake_quotes_no_key() {
+        let mut keys = Keys::default();
+        keys.add_lines("# keys\r\n\r\nred\te2b_0123456789abcdef # old\r\n red e2b_fedcba9876543210").unwrap();
+        assert_eq!(keys.tenant(b"e2b_0123456789abcdef"), Some("red"));
+        assert_eq!((keys.tenant(b"e2b_fedcba9876543210"), keys.tenant(b"red")), (Some("red"), None));
+        for (line, cause) in [
+            ("blue e2b_0123456789abcdef", "has that key too"),
+            ("e2b_0123456789abcdef", "a tenant's name, a space"),
+            ("a.b e2b_0123456789abcde0", "a-z"),
+            ("blue e2b_0123", "at least 16"),
+        ] {
+            let problem = keys.add_lines(&format!("\n{line}")).unwrap_err();
+            assert!(problem.starts_with("line 2: ") && problem.contains(cause) && !problem.contains("0123"));
+        }
+    }
+}

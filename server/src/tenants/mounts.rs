@@ -1,0 +1,81 @@
+//! Which volumes and S3 prefixes a tenant's sandbox gets.
+
+use std::path::Path;
+
+use thawbox_sandbox::{Config, S3Mount};
+
+use super::{DEFAULT, Wish};
+use crate::error::Refusal;
+
+/// The folder of a bucket that holds one for each tenant but the default.
+const TENANTS: &str = "tenants/";
+
+/// Gives `config` its user's mounts. `own` are those of the tenant's section, which stay as they are written.
+pub fn assign(config: &mut Config, tenant: &str, own: &[S3Mount], wish: &Wish) -> Result<(), Refusal> {
+    let store = &mut config.s3;
+    // With no store, a user is only a label.
+    if store.bucket.is_none() && store.mounts.is_empty() {
+        return Ok(());
+    }
+    for (key, fixed, wanted) in [("user", &mut store.user, &wish.user), ("org", &mut store.org, &wish.org)] {
+        if fixed.is_some() && wanted.is_some() && fixed != wanted {
+            return Err(Refusal::forbidden(format!("the server's settings fix the {key}")));
+        }
+        *fixed = fixed.take().or(wanted.clone());
+    }
+    let ids = [("{user}", store.user.is_some()), ("{org}", store.org.is_some())];
+    let mut mounts = store.all_mounts();
+    mounts.retain(|mount| ids.iter().all(|(mark, is_known)| *is_known || !mount.prefix.contains(mark)));
+    for mount in mounts.iter_mut().filter(|mount| tenant != DEFAULT && !own.contains(mount)) {
+        if !mount.read_only || ids.iter().any(|(mark, _)| mount.prefix.contains(mark)) {
+            mount.prefix = format!("{TENANTS}{tenant}/{}", mount.prefix);
+        }
+    }
+    (store.mounts, store.default_mounts) = (mounts, Some(false));
+    Ok(())
+}
+
+/// Fails if a mount that was written for all tenants leads to another one's. `config` has been admitted.
+pub fn check_apart(config: &Config, tenant: &str, own: &[S3Mount]) -> Result<(), Refusal> {
+    let home = format!("{TENANTS}{tenant}/");
+    let strays = |mount: &&S3Mount| {
+        let is_among_tenants = mount.prefix.is_empty() || mount.prefix.starts_with(TENANTS);
+        is_among_tenants
+            && !mount.prefix.starts_with(&home)
+            && own.iter().all(|own| own.target != mount.target)
+    };
+    config.s3.mounts.iter().find(strays).map_or(Ok(()), |mount| {
+        Err(Refusal::forbidden(format!(
+            "the mount on {:?} would reach the files of other tenants",
+            mount.target
+        )))
+    })
+}
+
+/// Keeps only the `wanted` mounts, and returns one that there is not.
+pub fn narrow<'a>(config: &mut Config, wanted: &'a [String]) -> Option<&'a String> {
+    let split = |text: &'a String| text.strip_suffix(":ro").map_or((&**text, false), |target| (target, true));
+    let mode = |target: &Path| {
+        wanted.iter().map(split).filter(|(text, _)| Path::new(text) == target).map(|(_, ro)| ro).max()
+    };
+    config.volumes.retain_mut(|volume| {
+        let mode = mode(&volume.target);
+        if mode == Some(true) {
+            (volume.read_only, volume.cow, volume.quota) = (true, false, None);
+        }
+        mode.is_some()
+    });
+    config.s3.mounts.retain_mut(|mount| mode(&mount.target).inspect(|ro| mount.read_only |= ro).is_some());
+    let targets = || {
+        let volumes = config.volumes.iter().map(|volume| &volume.target);
+        volumes.chain(config.s3.mounts.iter().map(|mount| &mount.target))
+    };
+    wanted.iter().find(|text| targets().all(|target| target != Path::new(split(text).0)))
+}
+
+/// The quota is for a mount that the sandbox may not have.
+pub fn drop_idle_quota(config: &mut Config) {
+    if config.s3.mounts.iter().all(|mount| mount.target != Path::new("/private")) {
+        config.s3.quota = None;
+    }
+}
