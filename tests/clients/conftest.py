@@ -1,5 +1,6 @@
 import pytest
 
+import loopback
 from harness import Server, forget_foreign_variables
 
 SHOWN_LOG_LINES = 60
@@ -11,6 +12,25 @@ forget_foreign_variables()
 def server():
     """For all the tests that need no settings of their own. They kill what they create."""
     with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def site_port():
+    """The port of a site that answers each request with its path, in quotes and without the slash."""
+    with loopback.serve(lambda path, *_: path[1:]) as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def sdk_server(site_port):
+    """Its guests may reach the site as `one.test` and `two.test`, but not as `three.test`."""
+    network = {
+        "hosts": {f"{name}.test": "127.0.0.1" for name in ["one", "two", "three"]},
+        "egress": {"allow": [f"{name}.test:{site_port}" for name in ["one", "two"]]},
+    }
+    with Server({"network": network}) as server:
+        server.wait_until_ready()
         yield server
 
 
