@@ -44,7 +44,7 @@ struct Config {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Start {
+pub(super) struct Start {
     process: Config,
     pty: Option<Terminal>,
     tag: Option<String>,
@@ -104,11 +104,10 @@ impl Guest {
     }
 }
 
-pub(super) async fn start(guest: Guest, call: Call) -> Response {
-    let (inner, limit) = (guest.clone(), call.limit);
+pub(super) async fn start(guest: Guest, Call(wanted, mut outlet): Call<Start>) -> Response {
     // The guest enforces the limit, also after the client has left.
-    call.answer(&guest, None, keepalive(), async move |mut call, sink| {
-        let (guest, Start { process: config, pty, tag, stdin }) = (inner, call.first().await?);
+    let (Start { process: config, pty, tag, stdin }, limit) = (wanted, outlet.limit.take());
+    outlet.answer(guest, keepalive(), async move |guest, sink| {
         if tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG) {
             return Err(Refusal::invalid(format!("a tag can have at most {MAX_TAG} bytes")).into());
         }
@@ -152,10 +151,8 @@ fn from_home(folder: &str) -> &str {
 }
 
 /// It takes up where the last client left off, so nothing is lost or repeated between the two.
-pub(super) async fn connect(guest: Guest, call: Call) -> Response {
-    let (inner, limit) = (guest.clone(), call.limit);
-    call.answer(&guest, limit, keepalive(), async move |mut call, sink| {
-        let (guest, About { process }) = (inner, call.first().await?);
+pub(super) async fn connect(guest: Guest, Call(About { process }, outlet): Call<About>) -> Response {
+    outlet.answer(guest, keepalive(), async move |guest, sink| {
         let pid = guest.pid(&process)?;
         let delivered = lock(&guest.member.commands).get(&pid).map(|known| known.delivered);
         if delivered.is_none() {
@@ -223,8 +220,8 @@ fn ending(Exit { code, reason, .. }: Exit) -> Value {
     end
 }
 
-fn keepalive() -> Option<Value> {
-    Some(json!({ "event": { "keepalive": {} } }))
+fn keepalive() -> Value {
+    json!({ "event": { "keepalive": {} } })
 }
 
 pub(super) async fn list(guest: Guest, _: Unary<Value>) -> Answer {

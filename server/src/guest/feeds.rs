@@ -14,7 +14,7 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 
 use super::Guest;
 use super::commands::{About, Selector};
-use super::rpc::{Answer, Call, Unary};
+use super::rpc::{Answer, Messages, Unary, conclusion};
 use crate::error::Refusal;
 use crate::lock;
 
@@ -68,22 +68,24 @@ pub(super) async fn close(guest: Guest, Unary(About { process }): Unary<About>) 
     Ok(Json(json!({})))
 }
 
-pub(super) async fn stream(guest: Guest, call: Call) -> Response {
-    let (inner, limit) = (guest.clone(), call.limit);
-    call.answer(&guest, limit, None, async move |mut call, sink| {
-        let Piece::Start(About { mut process }) = call.first().await? else {
-            return Err(Refusal::invalid("the first message must name the process").into());
-        };
-        while let Some(piece) = call.next().await? {
-            match piece {
-                Piece::Start(about) => process = about.process,
-                Piece::Data { input } => feed(&inner, &process, Some(input.decode()?)).await?,
-                Piece::Keepalive {} => {}
+pub(super) async fn stream(guest: Guest, mut messages: Messages) -> Response {
+    let pass_on = async {
+        let mut process = None;
+        while let Some(piece) = messages.next().await? {
+            match (piece, &process) {
+                (Piece::Start(about), _) => process = Some(about.process),
+                (Piece::Data { input }, Some(process)) => {
+                    feed(&guest, process, Some(input.decode()?)).await?
+                }
+                (Piece::Data { .. }, None) => {
+                    Err(Refusal::invalid("the first message must name the process"))?
+                }
+                (Piece::Keepalive {}, _) => {}
             }
         }
-        sink.send(&json!({})).await;
-        Ok(())
-    })
+        Ok(json!({}))
+    };
+    conclusion(pass_on.await)
 }
 
 async fn feed(guest: &Guest, selector: &Selector, bytes: Option<Vec<u8>>) -> Result<(), Refusal> {

@@ -79,35 +79,57 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Unary<T> {
     }
 }
 
-/// A call with a stream in either direction.
-pub struct Call {
-    /// How long the client gives it.
-    pub limit: Option<Duration>,
-    keepalive: Duration,
+/// The messages that a client streams.
+pub struct Messages {
     input: BodyDataStream,
     unread: Vec<u8>,
 }
 
-impl<S: Sync> FromRequest<S> for Call {
+/// A call that has one message, and a stream for its answer. Some clients stop sending as soon as the answer
+/// begins, so all of the request has been read.
+pub struct Call<T>(pub T, pub Outlet);
+
+/// The way to answer with a stream.
+pub struct Outlet {
+    /// How long the client gives the call.
+    pub limit: Option<Duration>,
+    keepalive: Duration,
+}
+
+impl<S: Sync> FromRequest<S> for Messages {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
         check_codec(request.headers(), STREAMING)?;
-        let number = |name: &str| {
-            let text = request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-            let number = text.map(|text| text.parse().ok().filter(|_| text.len() <= 10));
-            number
-                .map(|number| {
-                    number
-                        .ok_or_else(|| Refusal::invalid(format!("{name} is not a number of up to 10 digits")))
-                })
-                .transpose()
-        };
-        let limit = number("connect-timeout-ms")?.filter(|ms| *ms > 0).map(Duration::from_millis);
-        let keepalive = number("keepalive-ping-interval")?
-            .map_or(KEEPALIVE, |seconds| Duration::from_secs(seconds.max(1)));
-        Ok(Self { limit, keepalive, input: request.into_body().into_data_stream(), unread: Vec::new() })
+        Ok(Self { input: request.into_body().into_data_stream(), unread: Vec::new() })
     }
+}
+
+impl<T: DeserializeOwned + Send, S: Sync> FromRequest<S> for Call<T> {
+    type Rejection = Response;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
+        let outlet = Outlet::of(request.headers());
+        let mut messages =
+            Messages::from_request(request, state).await.map_err(IntoResponse::into_response)?;
+        let read = async {
+            match (messages.next().await?, messages.next::<Value>().await?) {
+                (Some(message), None) => Ok(Self(message, outlet?)),
+                _ => Err(Refusal::invalid("the request must have one message").into()),
+            }
+        };
+        let call = timeout(body::PATIENCE, read).await.unwrap_or_else(|_| Err(body::too_slow().into()));
+        call.map_err(|failure| conclusion(Err(failure)))
+    }
+}
+
+/// A stream of one message, or of none and a failure.
+pub fn conclusion(outcome: Result<Value, Failure>) -> Response {
+    let frames = match outcome {
+        Ok(message) => [envelope(0, &message), envelope(END_OF_STREAM, &json!({}))].concat().into(),
+        Err(failure) => envelope(END_OF_STREAM, &json!({ "error": failure.encode().1 })),
+    };
+    ([(header::CONTENT_TYPE, STREAMING)], frames).into_response()
 }
 
 /// Where the messages of an answer go.
@@ -121,13 +143,7 @@ impl Sink {
     }
 }
 
-impl Call {
-    /// The message with which a client begins.
-    pub async fn first<T: DeserializeOwned>(&mut self) -> Result<T, Failure> {
-        let first = timeout(body::PATIENCE, self.next()).await.map_err(|_| body::too_slow())??;
-        Ok(first.ok_or_else(|| Refusal::invalid("the request has no message"))?)
-    }
-
+impl Messages {
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Failure> {
         loop {
             if let Some(([flags, length @ ..], rest)) = self.unread.split_first_chunk::<PREFIX>() {
@@ -150,19 +166,32 @@ impl Call {
             }
         }
     }
+}
+
+impl Outlet {
+    fn of(headers: &HeaderMap) -> Result<Self, Refusal> {
+        let number = |name: &str| {
+            let text = headers.get(name).map(|value| value.to_str().unwrap_or_default());
+            let number = text.map(|text| text.parse().ok().filter(|_| text.len() <= 10));
+            let invalid = || Refusal::invalid(format!("{name} is not a number of up to 10 digits"));
+            number.map(|number| number.ok_or_else(invalid)).transpose()
+        };
+        let limit = number("connect-timeout-ms")?.filter(|ms| *ms > 0).map(Duration::from_millis);
+        let keepalive = number("keepalive-ping-interval")?.map(|seconds| Duration::from_secs(seconds.max(1)));
+        Ok(Self { limit, keepalive: keepalive.unwrap_or(KEEPALIVE) })
+    }
 
     /// Answers with what `work` sends, and with `keepalive` while it sends nothing. The answer ends with
-    /// `work`, or at `deadline`. If the sandbox stops it is broken off, from which clients know to ask why.
+    /// `work`, or at the limit. If the sandbox stops it is broken off, from which clients know to ask why.
     pub fn answer<F: Future<Output = Result<(), Failure>> + Send + 'static>(
         self,
-        guest: &Guest,
-        deadline: Option<Duration>,
-        keepalive: Option<Value>,
-        work: impl FnOnce(Self, Sink) -> F,
+        guest: Guest,
+        keepalive: Value,
+        work: impl FnOnce(Guest, Sink) -> F,
     ) -> Response {
         let ((sender, receiver), interval, live) = (mpsc::channel(2), self.keepalive, guest.live.clone());
-        let work = work(self, Sink(sender.clone()));
-        let deadline = deadline.and_then(|time| Instant::now().checked_add(time));
+        let work = work(guest, Sink(sender.clone()));
+        let deadline = self.limit.and_then(|time| Instant::now().checked_add(time));
         tokio::spawn(async move {
             let timed = async {
                 match deadline {
@@ -184,7 +213,7 @@ impl Call {
         });
         // No keepalive may come before the first message.
         let frames = stream::unfold((receiver, Duration::MAX), move |(mut receiver, patience)| {
-            let keepalive = keepalive.as_ref().map(|message| envelope(0, message)).unwrap_or_default();
+            let keepalive = envelope(0, &keepalive);
             async move {
                 Some((
                     timeout(patience, receiver.recv()).await.unwrap_or(Some(Ok(keepalive)))?,

@@ -108,6 +108,8 @@ pub(super) async fn upload(
             }
         }
     });
+    // It also overlooks a first boundary that comes in the same poll as the end.
+    let chunks = chunks.chain(stream::once(tokio::task::yield_now()).filter_map(async |()| None));
     let mut form = multer::Multipart::new(chunks, multer::parse_boundary(kind).map_err(malformed)?);
     let mut written = Vec::new();
     while let Some(part) = form.next_field().await.map_err(malformed)? {

@@ -43,10 +43,12 @@ async fn watch(guest: &Guest, wanted: Wanted) -> Result<Watcher, Refusal> {
     Ok(guest.files().watch(path, Watch { recursive, with_info, allow_remote }).await?)
 }
 
-pub(super) async fn stream(guest: Guest, call: Call) -> (Extension<Endless>, Response) {
-    let (inner, limit) = (guest.clone(), call.limit);
-    let answer = call.answer(&guest, limit, Some(json!({ "keepalive": {} })), async move |mut call, sink| {
-        let mut watcher = watch(&inner, call.first().await?).await?;
+pub(super) async fn stream(
+    guest: Guest,
+    Call(wanted, outlet): Call<Wanted>,
+) -> (Extension<Endless>, Response) {
+    let answer = outlet.answer(guest, json!({ "keepalive": {} }), async move |guest, sink| {
+        let mut watcher = watch(&guest, wanted).await?;
         sink.send(&json!({ "start": {} })).await;
         loop {
             for change in watcher.changes(true).await? {
