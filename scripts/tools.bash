@@ -1,0 +1,84 @@
+# Sourced by scripts/test after prepare.bash: installs the tools that only the checks need.
+# What Debian lacks goes into folders under target/. Delete one to get the newest releases again.
+
+readonly requirements=$root/tests/clients/requirements
+readonly node_version=22.19
+
+# Gets rustfmt and clippy from wherever the compiler came from.
+install_linters() {
+    if cargo fmt --version &>/dev/null && cargo clippy --version &>/dev/null; then
+        return
+    elif [[ $(rustc --print sysroot) != /usr ]]; then
+        rustup component add rustfmt clippy || die "cannot install rustfmt and clippy with rustup"
+    elif [[ $(dpkg-query --search /usr/bin/rustc) == rustc-web:* ]]; then
+        install_packages rustfmt-web rust-web-clippy
+    else
+        install_packages rustfmt rust-clippy
+    fi
+}
+
+# Only unpacks the package: installing it would start a registry that listens on every address.
+provide_registry() {
+    local folder=$target/registry
+    has docker-registry && return
+    update_lists
+    mkdir -p -- "$folder"
+    (cd -- "$folder" && apt-get -q download docker-registry && dpkg-deb --extract ./*.deb . && rm ./*.deb) ||
+        die "cannot download the package docker-registry"
+}
+
+# Arguments: a folder under target/, and the package to install there.
+install_from_conda() {
+    local manager
+    manager=$(command -v micromamba mamba conda | head -n 1) || true
+    [[ -n $manager ]] || die "the tests need $2 in PATH, or micromamba, mamba or conda to install it"
+    "$manager" create --quiet --yes --prefix "$target/$1" --override-channels --channel conda-forge "$2" >&2 ||
+        die "cannot install $2 from conda-forge"
+}
+
+# Debian has no MinIO.
+provide_minio() { has minio || install_from_conda minio minio-server; }
+
+# Debian's Node is too old for E2B's SDK.
+provide_node() {
+    has node && has npm && printf 'v%s\n%s\n' "$node_version" "$(node --version)" | sort --version-sort --check=quiet &&
+        return
+    install_from_conda node "nodejs>=$node_version"
+    hash -r
+}
+
+provide_node_modules() {
+    local folder=$target/javascript
+    cmp --silent "$requirements/package.json" "$folder/installed" && return
+    say "installing the JavaScript packages"
+    rm -rf -- "$folder"
+    install -D --mode 644 "$requirements/package.json" "$folder/package.json"
+    npm install --prefix "$folder" --ignore-scripts --no-audit --no-fund --loglevel error >&2 ||
+        die "cannot install the packages in $requirements/package.json"
+    cp -- "$folder/package.json" "$folder/installed"
+}
+
+# Makes the virtual environment target/python/NAME from the requirements in NAME.txt.
+provide_python() {
+    local folder=$target/python/$1 list=$requirements/$1.txt
+    cmp --silent "$list" "$folder/installed" && return
+    say "installing the Python packages in $1.txt"
+    { python3 -m venv --clear "$folder" && "$folder/bin/pip" install --quiet --no-compile --requirement "$list"; } >&2 ||
+        die "cannot install the packages in $list"
+    cp -- "$list" "$folder/installed"
+}
+
+# Points this shell at the folders that the functions here fill.
+use_tools() {
+    PATH=$target/node/bin:$PATH:$target/registry/usr/bin:$target/minio/bin:$target/javascript/node_modules/.bin
+    export NODE_PATH=$target/javascript/node_modules
+}
+
+# Needs no sudo, and so no terminal.
+provide_tools() {
+    provide_minio
+    provide_node
+    provide_node_modules
+    local name
+    for name in newest older langchain; do provide_python "$name"; done
+}
