@@ -36,6 +36,7 @@ pub(crate) async fn run_there(host: &Host, plan: &Plan) -> Result<Vec<Row>, Erro
     let mut inner = plan.clone();
     inner.firecracker = plan.firecracker.as_ref().map(|_| programs.join("firecracker"));
     inner.config.kernel = Some(immutable_path(&blueprint.kernel.path));
+    inner.config.kernel_args = Some(blueprint.arguments.clone());
     inner.config.boot_timeout = Some(thawbox_sandbox::Time(blueprint.patience));
     inner.config.accel = Some(Accel::Kvm);
     let image = blueprint.image.path.starts_with(platform.cache.folder()).then_some(blueprint.image.digest);

@@ -23,6 +23,7 @@ pub use broker::run_broker;
 pub use error::Error;
 pub use process::detach;
 pub use programs::missing_packages;
+pub use qemu::FIXED_ADDRESSES;
 use qemu::Machine;
 use rendezvous::Rendezvous;
 use thawbox_relay::layout::IMMUTABLE_FOLDER;

@@ -35,12 +35,17 @@ const OPTIONS: &[&str] = &[
     "-device virtio-balloon-pci,free-page-reporting=on",
 ];
 
+/// A kernel argument. QEMU translates a program anew for each address that it is loaded at, which with random
+/// addresses is three quarters of the time that a short command takes.
+pub const FIXED_ADDRESSES: &str = "norandmaps";
+
 const KERNEL_ARGUMENTS: &[&str] = &[
     "THAWBOX_HOST=1 console=ttyS0 quiet panic=-1 oops=panic",
     // A busy real machine looks like faulty hardware.
     "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // Emulation makes no promise of security, so these defences would only cost time.
     "mitigations=off init_on_alloc=0 randomize_kstack_offset=off audit=0 lsm=landlock",
+    FIXED_ADDRESSES,
     "cryptomgr.notests=1 initcall_blacklist=jent_mod_init noresume transparent_hugepage=madvise",
 ];
 

@@ -57,6 +57,12 @@ pub struct Saved {
 
 #[doc(hidden)]
 impl Host {
+    /// One whose removals never wait for somebody else's save. A later removal then collects their files.
+    pub fn shared(mut self) -> Self {
+        self.is_thorough = false;
+        self
+    }
+
     /// As [`Self::start`], with a guest that [`Spare::fits`] and that runs already.
     pub async fn start_spare(&self, spare: Spare, config: &Config) -> Result<Sandbox, Error> {
         let origin = Origin::Spare(Box::new(spare), Box::new(config.clone()));

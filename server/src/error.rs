@@ -79,6 +79,10 @@ impl Refusal {
         Self::invalid(format!("thawbox does not support {what}"))
     }
 
+    pub fn failed() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the server has failed; its log has the cause")
+    }
+
     pub fn draining() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down")
     }
@@ -106,10 +110,7 @@ impl From<thawbox_sandbox::Error> for Refusal {
             // It can name the host's paths and endpoints.
             _ => {
                 log::error("failure", json!({ "error": error.to_string() }));
-                return Self::new(
-                    StatusCode::INTERNAL_SERVER_ERROR,
-                    "the server has failed; its log has the cause",
-                );
+                return Self::failed();
             }
         };
         Self::new(status, error.to_string())

@@ -19,7 +19,6 @@ mod settings;
 mod tenants;
 
 use std::fs::{File, TryLockError};
-use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use error::Error;
@@ -45,12 +44,12 @@ pub async fn serve(host: Host, mut ceiling: Config, settings: Settings) -> Resul
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
     let listener = Listener::bind(&settings).await?;
-    let fleet = Fleet::open(host, tenants, &settings)?;
+    let fleet = Fleet::open(host.shared(), tenants, &settings)?;
     log::info("listening", json!({ "url": listener.url(), "accel": accel, "pid": std::process::id() }));
     let (requests, tls) = (listener.requests(), listener.tls());
     let answering = tokio::spawn(listener.run(fleet.clone(), settings.clone()));
 
-    let mut running = pin!(async {
+    let mut running = Box::pin(async {
         fleet.warm_up().await?;
         log::info("ready", json!({}));
         let _ = sd_notify::notify(&[NotifyState::Ready]);
@@ -66,6 +65,8 @@ pub async fn serve(host: Host, mut ceiling: Config, settings: Settings) -> Resul
             },
         }
     };
+    // It may hold a lock that the shutdown needs.
+    drop(running);
 
     log::info("draining", json!({}));
     let _ = sd_notify::notify(&[NotifyState::Stopping]);

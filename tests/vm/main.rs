@@ -7,6 +7,7 @@
 //! | `THAWBOX_TEST_STARTS` | how many warm starts must succeed in a row | 10 |
 //! | `THAWBOX_TEST_GENERATIONS` | the length of a chain of snapshots | 4 |
 //! | `THAWBOX_TEST_KEYS` | the number of keys in a large folder on S3 | 2100 |
+//! | `THAWBOX_TEST_CACHES` | cache folders to spread the tests over, each with an emulated host | the user's |
 
 mod alerts;
 mod audit;

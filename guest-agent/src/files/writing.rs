@@ -2,8 +2,9 @@
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Seek, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
@@ -15,10 +16,14 @@ use super::{folders, labels};
 use crate::connection::Connection;
 use crate::failure::{Context, invalid};
 use crate::sys::files::close;
+use crate::threads::lock;
 
 /// Up to here a file waits in memory, which comes out of the agent's small reserve.
 pub const SMALL: usize = 2 * CHUNK;
 const MODE: u32 = 0o644;
+
+/// The devices and inodes of the new files whose content is still arriving.
+static UNFINISHED: Mutex<Vec<(u64, u64)>> = Mutex::new(Vec::new());
 
 pub fn receive(connection: &mut Connection, path: &Path, labels: &[(String, String)]) -> io::Result<()> {
     labels::check(labels)?;
@@ -27,14 +32,14 @@ pub fn receive(connection: &mut Connection, path: &Path, labels: &[(String, Stri
     match open(path)? {
         (file, Some(created)) => fill_new(file, &created, upload, labels),
         (file, None) if upload.is_whole => {
-            overwrite(file, &upload.held[..], upload.held.len() as u64, labels)
+            replace(path, file, &upload.held[..], upload.held.len() as u64, labels)
         }
         (file, None) => {
             let mut spool = spool(path).cannot("create a temporary file")?;
             upload.pour(&mut spool)?;
             let length = spool.stream_position()?;
             spool.rewind()?;
-            overwrite(file, spool, length, labels)
+            replace(path, file, spool, length, labels)
         }
     }
 }
@@ -101,7 +106,11 @@ fn open(path: &Path) -> io::Result<(File, Option<PathBuf>)> {
 fn fill_new(mut file: File, path: &Path, upload: Upload, labels: &[(String, String)]) -> io::Result<()> {
     // A folder's default ACL may have narrowed the mode, and some file systems have no modes.
     let _ = file.set_permissions(Permissions::from_mode(MODE));
-    if let Err(error) = labels::replace(&file, labels).and_then(|()| upload.pour(&mut file)) {
+    let identity = identity(&file)?;
+    lock(&UNFINISHED).push(identity);
+    let filled = labels::replace(&file, labels).and_then(|()| upload.pour(&mut file));
+    lock(&UNFINISHED).retain(|other| *other != identity);
+    if let Err(error) = filled {
         // This comes before the close, at which an S3 mount would upload the part.
         remove_if_same(path, &file);
         return Err(error);
@@ -124,6 +133,26 @@ fn spool(path: &Path) -> io::Result<File> {
         OpenOptions::new().read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder)
     };
     within(Path::new("/tmp")).or_else(|error| path.parent().map_or(Err(error), within))
+}
+
+fn identity(file: &File) -> io::Result<(u64, u64)> {
+    file.metadata().map(|file| (file.dev(), file.ino()))
+}
+
+/// A file that a stalled upload has created is left to that, which may still write to it or remove it.
+fn replace(
+    path: &Path,
+    mut file: File,
+    content: impl Read,
+    length: u64,
+    labels: &[(String, String)],
+) -> io::Result<()> {
+    let identity = identity(&file)?;
+    if lock(&UNFINISHED).contains(&identity) {
+        fs::remove_file(fs::canonicalize(path)?)?;
+        file = open(path)?.0;
+    }
+    overwrite(file, content, length, labels)
 }
 
 /// Writes in place, which keeps the inode with its mode, its links and its watchers.

@@ -8,6 +8,10 @@ printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.
 chmod 0440 /etc/sudoers.d/user
 visudo --check --quiet
 
+# E2B's clients run each command in a login shell, which would otherwise start two more programs first.
+# shellcheck disable=SC2016
+sed -i -e 's/"$(id -u)"/"${EUID:-$(id -u)}"/' -e 's|$(run-parts .* /etc/profile.d)|/etc/profile.d/*.sh|' /etc/profile
+
 # /etc/profile resets PATH, and ~/.profile adds this folder only if it already exists.
 cat >/etc/profile.d/local-bin.sh <<'END'
 PATH="$HOME/.local/bin:$PATH"

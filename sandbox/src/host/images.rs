@@ -99,8 +99,7 @@ impl Host {
     }
 
     async fn release_image(&self, digest: Digest) -> Result<(), Error> {
-        let library = self.library();
-        unblock(move || library.collect()).await?;
+        self.collect().await?;
         if !self.library().blobs().path(&digest).exists() {
             Template::forget_image(&self.cache, &digest);
         }

@@ -18,7 +18,7 @@ pub use images::ImageInfo;
 pub use sandboxes::{SandboxInfo, State};
 pub use setup::{Check, Health};
 pub use snapshots::SnapshotInfo;
-use thawbox_machine::Reporter;
+use thawbox_machine::{Reporter, unblock};
 use thawbox_protocol::agent::Tie;
 use thawbox_store::{Cache, IoContext};
 
@@ -38,6 +38,8 @@ pub struct Host {
     pub(crate) program: PathBuf,
     monitor: PathBuf,
     pub(crate) progress: Reporter,
+    /// Whether a removal waits for all saves to end, so that its files are gone when it returns.
+    pub(crate) is_thorough: bool,
 }
 
 impl Host {
@@ -67,7 +69,7 @@ impl Host {
 
     fn with_programs(program: PathBuf, monitor: PathBuf) -> Result<Self, Error> {
         let (home, cache) = (thawbox_store::home_folder()?, Cache::new(thawbox_store::cache_folder()?));
-        Ok(Self { home, cache, program, monitor, progress: Arc::new(|_| {}) })
+        Ok(Self { home, cache, program, monitor, progress: Arc::new(|_| {}), is_thorough: true })
     }
 
     /// Keeps sandboxes and snapshots in this folder instead.
@@ -115,6 +117,16 @@ impl Host {
 
     pub(crate) fn registry(&self) -> Registry {
         Registry::new(&self.home)
+    }
+
+    /// Removes the files that nothing needs.
+    pub(crate) async fn collect(&self) -> Result<(), Error> {
+        let library = self.library();
+        if self.is_thorough {
+            return unblock(move || library.collect()).await;
+        }
+        unblock(move || library.collect_unless_busy()).await;
+        Ok(())
     }
 
     pub(crate) fn library(&self) -> Library {

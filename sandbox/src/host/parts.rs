@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use thawbox_emulator::Emulator;
+use thawbox_emulator::{Emulator, FIXED_ADDRESSES};
 use thawbox_machine::{Blueprint, Monitor, Platform, hardware_refusal, unblock};
 use thawbox_protocol::monitor::Job;
 use thawbox_rootfs::Settings;
@@ -73,9 +73,13 @@ impl Host {
         let (image, kernel) = (Arc::new(image), Arc::new(self.kernel(config).await?));
         // Somebody who watches a boot wants to see it.
         let loud = config.cold == Some(true) && config.console.is_some();
-        let arguments = [loud.then_some("loglevel=7"), config.kernel_args.as_deref()];
-        let patience =
-            if config.accel == Some(Accel::Emulated) { EMULATED_BOOT_TIMEOUT } else { BOOT_TIMEOUT };
+        let is_emulated = config.accel == Some(Accel::Emulated);
+        let arguments = [
+            loud.then_some("loglevel=7"),
+            is_emulated.then_some(FIXED_ADDRESSES),
+            config.kernel_args.as_deref(),
+        ];
+        let patience = if is_emulated { EMULATED_BOOT_TIMEOUT } else { BOOT_TIMEOUT };
         let blueprint = Blueprint {
             shape: config.shape(),
             kernel,

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use thawbox_machine::unblock;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -119,8 +118,7 @@ impl Host {
         entry.epitaph = "it was removed".into();
         entry.clear_paused()?;
         drop(entry);
-        let library = self.library();
-        unblock(move || library.collect()).await
+        self.collect().await
     }
 
     /// All sandboxes, oldest first.

@@ -158,6 +158,6 @@ impl Host {
         if let Ok(record) = record {
             self.unstage(&record.manifest).await;
         }
-        unblock(move || library.collect()).await
+        self.collect().await
     }
 }

@@ -30,7 +30,11 @@ impl Supervisor {
                 continue;
             }
             match self.config.on_expiry.unwrap_or(OnExpiry::Remove) {
-                OnExpiry::Remove => drop(self.close("its lease ran out").await),
+                OnExpiry::Remove => {
+                    // A pause that began in time goes through.
+                    let _turn = self.saving.lock().await;
+                    let _ = self.close("its lease ran out").await;
+                }
                 // A sandbox that was to be kept is not given up because the disk is full for now.
                 OnExpiry::Pause => drop(self.pause().await),
             }

@@ -99,6 +99,10 @@ impl Supervisor {
         let listener = entry.listen()?;
         let (length, extension) = config.lease_terms();
         let gateway = objects::gateway(&config.s3, &entry.folder.id, host.progress.clone())?;
+        // Nothing can fail after this, which would lose a sandbox that was paused.
+        if entry.folder.is_paused() {
+            entry.clear_paused()?;
+        }
         let watch = Mutex::new(Watch::new(config.alerts.thresholds(), Instant::now()));
         let supervisor = Arc::new(Self {
             id: entry.folder.id.clone(),

@@ -130,7 +130,6 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
             // The record is all there is of the sandbox, until the guest has shown that it runs.
             started.machine.ask(Op::Ping).await?;
             host.unstage(&record.manifest).await;
-            launch.entry.clear_paused()?;
             (launch, started)
         }
     };

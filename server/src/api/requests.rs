@@ -1,6 +1,7 @@
 //! What E2B's clients ask for. A field that cannot be honoured is refused by its name.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 
 use axum::http::HeaderValue;
 use serde::{Deserialize, Serialize};
@@ -53,7 +54,7 @@ pub struct NewSandbox {
     auto_pause: Option<bool>,
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
-    paused_retention_seconds: Option<u64>,
+    paused_retention_seconds: Option<NonZeroU64>,
     /// As at E2B, every sandbox is.
     secure: Option<bool>,
     #[serde(rename = "allow_internet_access")]
@@ -113,6 +114,9 @@ impl NewSandbox {
             return Err(Refusal::invalid("network.maskRequestHost is not a host"));
         }
         let (reach, metadata) = (rules.into_reach()?, self.metadata.unwrap_or_default());
+        if let Some(key) = metadata.keys().find(|key| key.starts_with("thawbox.") && *key != MOUNTS) {
+            return Err(Refusal::unsupported(&format!("the metadata {key:?}")));
+        }
         let label = |key| metadata.get(key).cloned();
         let list = |text: String| {
             text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect()
@@ -138,7 +142,7 @@ impl NewSandbox {
             host_mask: mask_request_host.filter(|mask| !mask.is_empty()),
             resumes_itself: self.auto_resume.is_some_and(|resume| resume.enabled),
             timeout: self.timeout,
-            retention: self.paused_retention_seconds,
+            retention: self.paused_retention_seconds.map(NonZeroU64::get),
             ..Record::default()
         })
     }

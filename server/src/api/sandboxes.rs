@@ -1,5 +1,7 @@
 //! The life of one sandbox, in E2B's terms.
 
+use std::num::NonZeroU64;
+
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
@@ -109,7 +111,7 @@ pub async fn set_timeout(
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Retention {
-    paused_retention_seconds: Option<u64>,
+    paused_retention_seconds: Option<NonZeroU64>,
 }
 
 pub async fn set_retention(
@@ -117,7 +119,9 @@ pub async fn set_retention(
     Own(member): Own,
     Fields(wanted): Fields<Retention>,
 ) -> Result<StatusCode, Refusal> {
-    member.update(&fleet.host, |record| record.retention = wanted.paused_retention_seconds)?;
+    member.update(&fleet.host, |record| {
+        record.retention = wanted.paused_retention_seconds.map(NonZeroU64::get)
+    })?;
     Ok(StatusCode::NO_CONTENT)
 }
 

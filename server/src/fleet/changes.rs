@@ -91,7 +91,7 @@ impl Fleet {
             if !is_forced {
                 return Err(Refusal::conflict("the sandbox is paused already"));
             }
-            let rest = record::Rest { since: record::now(), is_forced: false, left: None };
+            let rest = record::Rest::from_now();
             return Ok(member.update(&self.host, |record| record.rest = Some(rest))?);
         }
         // Its lease may pause it meanwhile.
@@ -102,12 +102,12 @@ impl Fleet {
     }
 
     pub(super) async fn pause_in_turn(&self, member: &Member, live: &Live) -> Result<(), Error> {
-        member.is_pausing.store(true, Ordering::Relaxed);
+        member.is_leaving.store(true, Ordering::Relaxed);
         let paused = live.sandbox.pause().await;
         if paused.is_ok() {
             live.sandbox.ended().await;
         }
-        member.is_pausing.store(false, Ordering::Relaxed);
+        member.is_leaving.store(false, Ordering::Relaxed);
         self.exists(member);
         paused.or_else(|error| {
             if self.host.state_of(&member.id) == Some(State::Paused) { Ok(()) } else { Err(error) }
@@ -125,7 +125,9 @@ impl Fleet {
     pub(super) async fn remove_in_turn(&self, member: &Member, reason: &str) -> Result<(), Error> {
         let mut removed = Ok(());
         if let Some(live) = member.live() {
+            member.is_leaving.store(true, Ordering::Relaxed);
             removed = live.sandbox.close(reason).await;
+            member.is_leaving.store(false, Ordering::Relaxed);
         }
         // It is paused, though perhaps only since a moment ago.
         if self.exists(member) && member.live().is_none() {

@@ -23,7 +23,7 @@ pub struct Member {
     pub(super) live: Mutex<Option<Arc<Live>>>,
     /// Held while it is paused, resumed, saved, changed or removed.
     pub(super) turn: tokio::sync::Mutex<()>,
-    pub(super) is_pausing: AtomicBool,
+    pub(super) is_leaving: AtomicBool,
 }
 
 /// A sandbox from a start or a resume to its next stop.
@@ -32,6 +32,7 @@ pub struct Live {
     /// For the requests into it that are under way.
     pub calls: Arc<Semaphore>,
     pub visitors: Arc<Semaphore>,
+    pub listing: Arc<tokio::sync::Mutex<()>>,
     pub feeds: Feeds,
     pub watchers: Watchers,
     pub(super) seat: Mutex<Option<Seat>>,
@@ -39,8 +40,8 @@ pub struct Live {
 
 impl Member {
     pub(super) fn new(id: String, record: Record) -> Arc<Self> {
-        let (commands, live, turn, is_pausing) = Default::default();
-        Arc::new(Self { id, commands, record: Mutex::new(record), live, turn, is_pausing })
+        let (commands, live, turn, is_leaving) = Default::default();
+        Arc::new(Self { id, commands, record: Mutex::new(record), live, turn, is_leaving })
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
@@ -56,8 +57,8 @@ impl Member {
         host.annotate(&self.id, &json)
     }
 
-    pub(super) fn is_pausing(&self) -> bool {
-        self.is_pausing.load(Ordering::Relaxed)
+    pub(super) fn is_leaving(&self) -> bool {
+        self.is_leaving.load(Ordering::Relaxed)
     }
 
     /// Its VM, unless that is known to have stopped.
@@ -69,8 +70,8 @@ impl Member {
 impl Live {
     pub(super) fn new(sandbox: Sandbox, seat: Option<Seat>) -> Arc<Self> {
         let [calls, visitors] = [MAX_CALLS, MAX_VISITORS].map(|count| Arc::new(Semaphore::new(count)));
-        let (feeds, watchers) = Default::default();
-        Arc::new(Self { sandbox, calls, visitors, feeds, watchers, seat: Mutex::new(seat) })
+        let (listing, feeds, watchers) = Default::default();
+        Arc::new(Self { sandbox, calls, visitors, listing, feeds, watchers, seat: Mutex::new(seat) })
     }
 
     pub fn has_stopped(&self) -> bool {

@@ -67,7 +67,7 @@ impl Fleet {
                 log::error("unreadable", json!({ "sandbox": id, "error": "it is left to the command line" }));
                 continue;
             };
-            let rest = record.rest.get_or_insert(Rest { since: record::now(), is_forced: false, left: None });
+            let rest = record.rest.get_or_insert(Rest::from_now());
             if rest.is_forced {
                 rest.since = record::now();
             }
@@ -187,7 +187,7 @@ impl Fleet {
         self.metrics.note_stop(outcome);
         (if sandbox.has_crashed() { log::error } else { log::info })(outcome, details);
         let rest = |record: &mut Record| {
-            record.rest.get_or_insert(Rest { since: record::now(), is_forced: false, left: None });
+            record.rest.get_or_insert(Rest::from_now());
         };
         if let Some(Err(error)) = state.map(|_| member.update(&self.host, rest)) {
             log::error("failure", json!({ "sandbox": member.id, "error": error.to_string() }));

@@ -66,15 +66,30 @@ pub struct Rest {
     pub since: Moment,
     /// Whether it was the server's end that paused it, which its client knows nothing of.
     pub is_forced: bool,
-    /// If so, the milliseconds after which it would have been removed. They count only while a server runs.
+    /// If so, the milliseconds for which it would have run on. They count only while a server runs.
     pub left: Option<u64>,
+    /// Whether it stays after them.
+    pub is_kept: bool,
+}
+
+impl Rest {
+    /// One that somebody has asked for, or that a lease has brought about.
+    pub fn from_now() -> Self {
+        Self { since: now(), is_forced: false, left: Some(0), is_kept: true }
+    }
+
+    /// From when it counts as paused.
+    pub fn due(&self) -> Option<Moment> {
+        Some(self.since.saturating_add(self.left?))
+    }
 }
 
 impl Record {
     /// When it is removed, if it stays paused.
     pub fn expiry(&self) -> Option<Moment> {
-        let Rest { since, left, .. } = self.rest?;
-        Some(since.saturating_add(left.or(self.retention.map(|seconds| seconds.saturating_mul(1000)))?))
+        let rest = self.rest?;
+        let seconds = if rest.is_kept { self.retention? } else { 0 };
+        Some(rest.due()?.saturating_add(seconds.saturating_mul(1000)))
     }
 
     pub fn wakes_on_use(&self) -> bool {
@@ -98,4 +113,22 @@ pub fn after(time: Duration) -> Moment {
 pub fn written(moment: Moment) -> String {
     let since = Duration::from_millis(moment.min(253_402_300_799_999));
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retention_counts_from_when_a_sandbox_would_have_been_paused_anyway() {
+        let expiry = |left, is_kept, retention| {
+            let rest = Some(Rest { since: 1000, is_forced: true, left, is_kept });
+            Record { rest, retention, ..Record::default() }.expiry()
+        };
+        assert_eq!(
+            [expiry(Some(5), false, Some(7)), expiry(Some(5), true, Some(7))],
+            [Some(1005), Some(8005)]
+        );
+        assert_eq!([expiry(Some(5), true, None), expiry(None, false, Some(7))], [None, None]);
+    }
 }

@@ -58,13 +58,16 @@ impl Fleet {
     }
 
     async fn suspend(&self, member: &Member, live: &Live) -> Result<(), thawbox_sandbox::Error> {
-        // A failure means that it has just ended by itself.
-        let Ok(left) = live.sandbox.change_lease(Term::Keep).await else { return Ok(()) };
-        let is_kept = live.sandbox.config().await?.on_expiry == Some(OnExpiry::Pause);
-        let left = left.filter(|_| !is_kept).map(|time| time.as_millis() as u64);
+        let left = match live.sandbox.change_lease(Term::Keep).await {
+            Err(_) if live.has_stopped() => return Ok(()),
+            left => left?.map(|time| time.as_millis() as u64),
+        };
+        // What cannot be uploaded now is only in the snapshot, which then must not expire.
+        let flushed = live.sandbox.flush().await;
+        let is_kept = flushed.is_err() || live.sandbox.config().await?.on_expiry == Some(OnExpiry::Pause);
         member.update(&self.host, |record| {
-            record.rest = Some(Rest { since: record::now(), is_forced: true, left })
+            record.rest = Some(Rest { since: record::now(), is_forced: true, left, is_kept })
         })?;
-        self.pause_in_turn(member, live).await
+        self.pause_in_turn(member, live).await.and(flushed)
     }
 }

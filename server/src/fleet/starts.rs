@@ -112,9 +112,9 @@ impl Fleet {
         count: usize,
         timeout: Option<u64>,
     ) -> Result<Vec<Result<Arc<Member>, Refusal>>, Refusal> {
+        let (_turn, live) = self.hold(member).await?;
         let original = member.record().clone();
         timeout.map_or(Ok(()), |seconds| self.check_timeout(&original.tenant, seconds))?;
-        let (_turn, live) = self.hold(member).await?;
         let wish = Wish { is_read_only: true, ..original.wish };
         let record = Record { wish, claim: None, timeout, rest: None, ..original };
         let config = self.tenants.config(&record.tenant, &record.wish)?;
@@ -179,8 +179,8 @@ impl Fleet {
         member: &Arc<Member>,
         resume: Resume,
     ) -> Result<Option<Arc<Live>>, Refusal> {
-        // A pause that is under way has frozen its commands.
-        if let Some(live) = member.live().filter(|_| !member.is_pausing())
+        // One that is being paused or removed would take the request and never answer it.
+        if let Some(live) = member.live().filter(|_| !member.is_leaving())
             && live.sandbox.change_lease(Term::Use).await.is_ok()
         {
             return Ok(Some(live));
@@ -241,11 +241,9 @@ impl Fleet {
     fn resumed_timeout(&self, record: &Record, wanted: Option<u64>) -> Option<Duration> {
         let usual = Duration::from_secs(record.timeout?.max(RESUMED_TIMEOUT));
         let wanted = wanted.map(Duration::from_secs);
-        let is_forced = record.rest.is_some_and(|rest| rest.is_forced);
-        let left = record
-            .expiry()
-            .filter(|_| is_forced)
-            .map(|end| Duration::from_millis(end.saturating_sub(record::now())));
+        let left =
+            record.rest.and_then(|rest| rest.due()?.checked_sub(record::now())).filter(|left| *left > 0);
+        let left = left.map(Duration::from_millis);
         Some(wanted.max(left).unwrap_or(usual).min(self.tenants.ceiling(&record.tenant).timeout()))
     }
 }

@@ -7,6 +7,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use thawbox_sandbox::{Command, Event, Exit, Process, Reason, Scope, Stream, TerminalSize};
@@ -130,15 +131,24 @@ pub(super) async fn start(guest: Guest, Call(wanted, mut outlet): Call<Start>) -
         let process = guest.live.sandbox.exec(&if takes_input { command.stdin() } else { command }).await?;
 
         let config = Some(config).filter(|config| json!(config).to_string().len() <= MAX_KEPT_BYTES);
-        {
-            let mut commands = lock(&guest.member.commands);
-            if commands.len() >= MAX_KNOWN {
-                commands.pop_first();
-            }
-            commands.insert(process.pid(), Known { config, tag, takes_input, delivered: [0; 2] });
-        }
+        remember(&guest, process.pid(), Known { config, tag, takes_input, delivered: [0; 2] }).await;
         follow(&guest, process, [0; 2], &sink).await
     })
+}
+
+/// When there are too many, those that have ended unheard go first.
+async fn remember(guest: &Guest, pid: u32, known: Known) {
+    let is_full = lock(&guest.member.commands).len() >= MAX_KNOWN;
+    let listed = if is_full { guest.live.sandbox.processes().await.ok() } else { None };
+    let mut commands = lock(&guest.member.commands);
+    if let Some(listed) = listed {
+        let newest = listed.iter().map(|command| command.pid).max();
+        commands.retain(|pid, _| Some(*pid) > newest || listed.iter().any(|command| command.pid == *pid));
+    }
+    if commands.len() >= MAX_KNOWN {
+        commands.pop_first();
+    }
+    commands.insert(pid, known);
 }
 
 /// A relative folder starts from the user's home, or from the image's working folder.
@@ -224,7 +234,7 @@ fn keepalive() -> Value {
     json!({ "event": { "keepalive": {} } })
 }
 
-pub(super) async fn list(guest: Guest, _: Unary<Value>) -> Answer {
+pub(super) async fn list(guest: Guest, _: Unary<IgnoredAny>) -> Answer {
     let running = guest.live.sandbox.processes().await?.into_iter().filter(|command| command.exit.is_none());
     let commands = lock(&guest.member.commands);
     let describe = |command: thawbox_sandbox::ProcessInfo| {

@@ -1,13 +1,21 @@
 //! Looking at files and folders, and moving them about.
 
+use std::convert::Infallible;
+
 use axum::Json;
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use thawbox_sandbox::files::{Info, Kind};
 
 use super::Guest;
-use super::rpc::{Answer, Unary};
+use super::rpc::{Answer, Failure, Unary};
+use crate::error::Refusal;
 use crate::fleet::record::{moment, written};
+use crate::http::body;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -33,9 +41,19 @@ pub(super) async fn stat(guest: Guest, Unary(At { path }): Unary<At>) -> Answer 
     Ok(Json(json!({ "entry": view(&guest.files().stat(path).await?) })))
 }
 
-pub(super) async fn list(guest: Guest, Unary(List { path, depth }): Unary<List>) -> Answer {
-    let entries = guest.files().list(path, depth.max(1)).await?;
-    Ok(Json(json!({ "entries": entries.iter().map(view).collect::<Vec<_>>() })))
+/// The guest chooses how large a listing is, so each sandbox has one at a time in memory.
+pub(super) async fn list(
+    guest: Guest,
+    Unary(List { path, depth }): Unary<List>,
+) -> Result<Response, Failure> {
+    let turn = guest.live.listing.clone().lock_owned().await;
+    let entries = guest.files().list(path, depth.max(1)).await?.into_iter().enumerate();
+    let pieces = entries.map(|(index, info)| format!("{}{}", if index > 0 { "," } else { "" }, view(&info)));
+    let pieces = [r#"{"entries":["#.into()].into_iter().chain(pieces).chain(["]}".into()]);
+    let json = Body::from_stream(
+        stream::iter(pieces).ready_chunks(256).map(|pieces| Ok::<_, Infallible>(pieces.concat())),
+    );
+    Ok(body::holding(([(header::CONTENT_TYPE, "application/json")], json).into_response(), turn))
 }
 
 pub(super) async fn create_folder(guest: Guest, Unary(At { path }): Unary<At>) -> Answer {
@@ -48,7 +66,7 @@ pub(super) async fn rename(guest: Guest, Unary(Move { source, destination }): Un
 
 pub(super) async fn remove(guest: Guest, Unary(At { path }): Unary<At>) -> Answer {
     if path.is_empty() {
-        return Err(crate::error::Refusal::invalid("no path was given").into());
+        return Err(Refusal::invalid("no path was given").into());
     }
     guest.files().remove(path).await?;
     Ok(Json(json!({})))

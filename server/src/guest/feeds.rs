@@ -18,6 +18,7 @@ use super::rpc::{Answer, Messages, Unary, conclusion};
 use crate::error::Refusal;
 use crate::lock;
 
+const MAX_INPUT: usize = 8 << 20;
 /// How long a request waits for a command that is not reading.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -58,7 +59,10 @@ impl Input {
     }
 }
 
-pub(super) async fn send(guest: Guest, Unary(SendInput { process, input }): Unary<SendInput>) -> Answer {
+pub(super) async fn send(
+    guest: Guest,
+    Unary(SendInput { process, input }): Unary<SendInput, MAX_INPUT>,
+) -> Answer {
     feed(&guest, &process, Some(input.decode()?)).await?;
     Ok(Json(json!({})))
 }

@@ -114,7 +114,10 @@ async fn admitted<F: Future<Output = Response>>(
 }
 
 async fn running(fleet: &Arc<Fleet>, member: &Arc<Member>) -> Result<Arc<Live>, Refusal> {
-    match fleet.wake(member, Resume::IfItWakesOnUse).await {
+    // A client that leaves ends its request, but must not end a resume halfway.
+    let (fleet, member) = (fleet.clone(), member.clone());
+    let waking = tokio::spawn(async move { fleet.wake(&member, Resume::IfItWakesOnUse).await });
+    match waking.await.map_err(|_| Refusal::failed())? {
         Err(refusal) if refusal.status != StatusCode::NOT_FOUND => Err(refusal),
         woken => woken.ok().flatten().ok_or_else(gone),
     }

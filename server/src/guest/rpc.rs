@@ -9,7 +9,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -20,7 +20,8 @@ use crate::http::body;
 
 const UNARY: &str = "application/json";
 const STREAMING: &str = "application/connect+json";
-const MAX_MESSAGE: usize = 8 << 20;
+/// Room for the longest command line that Linux takes.
+const MAX_MESSAGE: usize = 2 << 20;
 /// A flag byte, and the length of the message in four.
 const PREFIX: usize = 5;
 const END_OF_STREAM: u8 = 2;
@@ -68,14 +69,14 @@ pub fn out_of_time() -> Failure {
 }
 
 /// The message of a call that has one answer.
-pub struct Unary<T>(pub T);
+pub struct Unary<T, const LIMIT: usize = { body::MAX_JSON }>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Unary<T> {
+impl<T: DeserializeOwned, S: Sync, const LIMIT: usize> FromRequest<S> for Unary<T, LIMIT> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
         check_codec(request.headers(), UNARY)?;
-        Ok(Self(body::parse(&body::collect(request.into_body(), MAX_MESSAGE).await?)?))
+        Ok(Self(body::parse(&body::collect(request.into_body(), LIMIT).await?)?))
     }
 }
 
@@ -113,7 +114,7 @@ impl<T: DeserializeOwned + Send, S: Sync> FromRequest<S> for Call<T> {
         let mut messages =
             Messages::from_request(request, state).await.map_err(IntoResponse::into_response)?;
         let read = async {
-            match (messages.next().await?, messages.next::<Value>().await?) {
+            match (messages.next().await?, messages.next::<IgnoredAny>().await?) {
                 (Some(message), None) => Ok(Self(message, outlet?)),
                 _ => Err(Refusal::invalid("the request must have one message").into()),
             }

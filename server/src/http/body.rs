@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::Refusal;
 
-const MAX_JSON: usize = 256 << 10;
+pub const MAX_JSON: usize = 256 << 10;
 /// For a body that is read whole.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use tokio_util::task::TaskTracker;
@@ -64,12 +64,10 @@ impl Dispatcher {
                 ("api", None, answer)
             }
             Ok(target) => {
-                let (id, fleet, router) = (target.map(|(id, _)| id), self.fleet.clone(), self.guest.clone());
-                let named = id.clone();
-                let enter = async move {
-                    guest::enter(&fleet, named, request, |request| call(router, request)).await
-                };
-                ("sandbox", id, self.to_the_end(enter).await)
+                let (id, route) = (target.map(|(id, _)| id), |request| call(self.guest.clone(), request));
+                let answer =
+                    self.requests.track_future(guest::enter(&self.fleet, id.clone(), request, route)).await;
+                ("sandbox", id, answer)
             }
         };
         let response = answer.into_response();
@@ -95,12 +93,11 @@ impl Dispatcher {
     }
 
     /// A client that leaves does not cancel `work` halfway.
-    async fn to_the_end<T: IntoResponse + Send + 'static>(
+    async fn to_the_end(
         &self,
-        work: impl Future<Output = T> + Send + 'static,
+        work: impl Future<Output = Response> + Send + 'static,
     ) -> Result<Response, Refusal> {
-        let failed = |_| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the server has failed");
-        self.requests.spawn(work).await.map(IntoResponse::into_response).map_err(failed)
+        self.requests.spawn(work).await.map_err(|_| Refusal::failed())
     }
 }
 

@@ -35,15 +35,14 @@ pub fn assign(config: &mut Config, tenant: &str, own: &[S3Mount], wish: &Wish) -
     Ok(())
 }
 
-/// Fails if a mount that was written for all tenants leads to another one's. `config` has been admitted.
+/// Fails if a mount leads to other tenants' files, unless the tenant's own section says so. `config` has been admitted.
 pub fn check_apart(config: &Config, tenant: &str, own: &[S3Mount]) -> Result<(), Refusal> {
     let home = format!("{TENANTS}{tenant}/");
-    let strays = |mount: &&S3Mount| {
-        let is_among_tenants = mount.prefix.is_empty() || mount.prefix.starts_with(TENANTS);
-        is_among_tenants
-            && !mount.prefix.starts_with(&home)
-            && own.iter().all(|own| own.target != mount.target)
-    };
+    let is_among_tenants = |mount: &S3Mount| mount.prefix.is_empty() || mount.prefix.starts_with(TENANTS);
+    let is_meant =
+        |mount: &S3Mount| own.iter().any(|own| own.target == mount.target && is_among_tenants(own));
+    let strays =
+        |mount: &&S3Mount| is_among_tenants(mount) && !mount.prefix.starts_with(&home) && !is_meant(mount);
     config.s3.mounts.iter().find(strays).map_or(Ok(()), |mount| {
         Err(Refusal::forbidden(format!(
             "the mount on {:?} would reach the files of other tenants",

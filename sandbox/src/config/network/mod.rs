@@ -98,7 +98,8 @@ impl Network {
     pub fn beyond<'a>(&self, secrets: &[Secret], rules: &'a [String]) -> Result<Option<&'a String>, Error> {
         let (policy, mut first) = (self.policy(secrets)?, None);
         for text in rules {
-            first = first.or((!policy.covers(&Rule::denying(text)?)).then_some(text));
+            let rule = Rule::denying(text).map_err(|cause| Error::Invalid(cause.to_string()))?;
+            first = first.or((!policy.covers(&rule)).then_some(text));
         }
         Ok(first)
     }
