@@ -47,7 +47,7 @@ def cycle(server, client, number):
             b'"stdout":"aGkK"'
             in client.post("/process.Process/Start", headers=headers, content=content).content
         )
-    except (AssertionError, httpx.RemoteProtocolError):
+    except AssertionError:
         assert is_victim
     if is_victim:
         killer.join()

@@ -1,6 +1,6 @@
 //! The Connect protocol with its JSON codec, which is what E2B's clients use.
 
-use std::io;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::Json;
@@ -25,6 +25,9 @@ const MAX_MESSAGE: usize = 2 << 20;
 /// A flag byte, and the length of the message in four.
 const PREFIX: usize = 5;
 const END_OF_STREAM: u8 = 2;
+/// Clients, and programs that use them, look for these words.
+const STOPPED: &str =
+    "The sandbox was not found: the sandbox was killed or reached its end of life, or is paused";
 const KEEPALIVE: Duration = Duration::from_secs(50);
 /// How long a client's stream may be silent. It has a keepalive of its own.
 const SILENCE: Duration = Duration::from_secs(120);
@@ -134,13 +137,13 @@ pub fn conclusion(outcome: Result<Value, Failure>) -> Response {
 }
 
 /// Where the messages of an answer go.
-pub struct Sink(mpsc::Sender<io::Result<Bytes>>);
+pub struct Sink(mpsc::Sender<Bytes>);
 
 impl Sink {
     /// Waits while the client is not reading.
     pub async fn send(&self, message: &Value) {
         // The work is dropped as soon as it is known that the client has left.
-        let _ = self.0.send(Ok(envelope(0, message))).await;
+        let _ = self.0.send(envelope(0, message)).await;
     }
 }
 
@@ -183,7 +186,7 @@ impl Outlet {
     }
 
     /// Answers with what `work` sends, and with `keepalive` while it sends nothing. The answer ends with
-    /// `work`, or at the limit. If the sandbox stops it is broken off, from which clients know to ask why.
+    /// `work`, or at the limit.
     pub fn answer<F: Future<Output = Result<(), Failure>> + Send + 'static>(
         self,
         guest: Guest,
@@ -205,24 +208,27 @@ impl Outlet {
                 () = sender.closed() => return,
             };
             let last = match outcome {
-                Ok(()) => Ok(json!({})),
-                Err(_) if live.has_stopped() => Err(io::ErrorKind::ConnectionAborted.into()),
-                Err(failure) => Ok(json!({ "error": failure.encode().1 })),
+                Ok(()) => json!({}),
+                Err(_) if live.has_stopped() => {
+                    json!({ "error": { "code": "unavailable", "message": STOPPED } })
+                }
+                Err(failure) => json!({ "error": failure.encode().1 }),
             };
             drop(live);
-            let _ = sender.send(last.map(|last| envelope(END_OF_STREAM, &last))).await;
+            let _ = sender.send(envelope(END_OF_STREAM, &last)).await;
         });
         // No keepalive may come before the first message.
         let frames = stream::unfold((receiver, Duration::MAX), move |(mut receiver, patience)| {
             let keepalive = envelope(0, &keepalive);
             async move {
                 Some((
-                    timeout(patience, receiver.recv()).await.unwrap_or(Some(Ok(keepalive)))?,
+                    timeout(patience, receiver.recv()).await.unwrap_or(Some(keepalive))?,
                     (receiver, interval),
                 ))
             }
         });
-        ([(header::CONTENT_TYPE, STREAMING)], Body::from_stream(frames)).into_response()
+        ([(header::CONTENT_TYPE, STREAMING)], Body::from_stream(frames.map(Ok::<_, Infallible>)))
+            .into_response()
     }
 }
 
