@@ -160,7 +160,7 @@ def test_a_repeated_create_with_one_idempotency_key_yields_one_sandbox(server):
 
 
 def test_a_port_needs_a_token_that_the_guest_never_sees(server):
-    sandbox = create(server, key=RED)
+    sandbox = create(server, key=RED, network={"mask_request_host": "inner.test:${PORT}"})
     echo = (
         "import socket; c = socket.create_server(('', 80)); print(flush=True); c = c.accept()[0]; "
         "c.sendall(b'HTTP/1.0 200 OK\\r\\n\\r\\n' + c.recv(9999))"
@@ -170,7 +170,7 @@ def test_a_port_needs_a_token_that_the_guest_never_sees(server):
     assert refusal(server.request("GET", "/", headers))[0] == 403
     headers["E2B-Traffic-Access-Token"] = sandbox.traffic_access_token
     seen = server.request("GET", "/a?b", headers).text
-    assert seen.startswith("GET /a?b ") and "x-kept: yes" in seen
+    assert seen.startswith("GET /a?b ") and "x-kept: yes" in seen and "\nhost: inner.test:80\r" in seen
     assert RED not in seen and sandbox.traffic_access_token not in seen
     closed = server.request("GET", "/", {**headers, "Host": sandbox.get_host(81)})
     assert refusal(closed) == (502, "The sandbox is running but port is not open")
