@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use thawbox_protocol::agent::{Bytes, Exec, Op, Reply};
 use thawbox_protocol::monitor::{Command, Job, Preload};
-use thawbox_snapshot::{Manifest, WorkingSet};
+use thawbox_snapshot::{BLOCK_PAGES, Manifest, WorkingSet};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::time::timeout;
 
@@ -18,6 +18,8 @@ const KIND: &str = "template";
 /// in a clone, to record a working set for the programs whose names begin as given.
 pub const REHEARSALS: [(&str, &[&str]); 2] =
     [("", &["sh", "-c", "/bin/echo ready"]), ("python", &["python3", "-c", "print('ready')"])];
+/// How many more commands show where a guest takes its next memory from.
+const ENCORES: usize = 3;
 /// A booted guest has work left to timers, which every clone would repeat. Above all, it reports its free memory
 /// in up to 17 passes, two seconds apart. So its clock is moved on this often, by this much, with this pause.
 const AGEING: (u32, Duration, Duration) = (24, Duration::from_millis(2500), Duration::from_millis(5));
@@ -124,9 +126,25 @@ async fn build(platform: &Platform, blueprint: &Blueprint, console: &Console) ->
             snapshot.restore(platform, None, Preload::Review(program.into()), &identity, console).await?;
         rehearse(&clone, argv, blueprint.patience).await?;
         clone.working_set(program).await?.written.runs().for_each(|run| set.written.add(run));
+        if program.is_empty() {
+            for _ in 0..ENCORES {
+                rehearse(&clone, argv, blueprint.patience).await?;
+            }
+            claim_blocks(set, &clone.working_set(program).await?);
+        }
     }
     revise(platform, &mut snapshot, working_sets).await?;
     Ok(snapshot)
+}
+
+/// Adds a page of each further block that `later` has written to, so that the block is staged. In a blank one,
+/// the first page that a clone touches would cost it a huge page.
+fn claim_blocks(set: &mut WorkingSet, later: &WorkingSet) {
+    let touched = set.read.runs().chain(set.written.runs()).flatten();
+    let mut blocks: BTreeSet<_> = touched.map(|page| page / BLOCK_PAGES).collect();
+    for page in later.written.runs().flatten().filter(|page| blocks.insert(page / BLOCK_PAGES)) {
+        set.read.add(page..page + 1);
+    }
 }
 
 async fn age(machine: &Machine) -> Result<(), Error> {

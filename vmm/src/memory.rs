@@ -123,14 +123,10 @@ impl Image {
         };
         let mut content = [0; PAGE];
         let serve = move |fault: &Fault| {
-            let first = fault.page - fault.page % group;
-            // The wanted page comes last, so that its thread does not wake only to fault on a neighbour.
-            (first..first + group).filter(|page| *page != fault.page).chain([fault.page]).try_for_each(
-                |page| {
-                    file.read_exact_at(&mut content, page * PAGE_BYTES).doing("read", &path)?;
-                    fault.fill(page, &content).map(drop)
-                },
-            )
+            fault.group(group).try_for_each(|page| {
+                file.read_exact_at(&mut content, page * PAGE_BYTES).doing("read", &path)?;
+                fault.fill(page, &content).map(drop)
+            })
         };
         pager.start(Arc::clone(&mapping), std::iter::once(0..mapping.pages()), serve, fail)?;
         Ok(mapping)

@@ -140,9 +140,7 @@ impl Memory {
             let heat = heat.entry(fault.page / GROUP_PAGES).or_default();
             *heat = heat.saturating_add(1);
             let size = if in_groups && *heat >= FAULTS_BEFORE_GROUP { GROUP_PAGES } else { 1 };
-            let first = fault.page - fault.page % size;
-            // The wanted page comes last, so that its thread does not wake only to fault on a neighbour.
-            for number in (first..first + size).filter(|number| *number != fault.page).chain([fault.page]) {
+            for number in fault.group(size) {
                 stack.read(number, &mut content)?;
                 // The lock keeps a save from seeing the page before its fingerprint.
                 let mut ledger = lock(&ledger);

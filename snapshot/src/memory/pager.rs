@@ -81,6 +81,13 @@ impl Pager {
 }
 
 impl Fault<'_> {
+    /// The aligned group of `size` pages that holds the wanted one. That comes last, so that its thread does not
+    /// wake only to fault on a neighbour.
+    pub fn group(&self, size: u64) -> impl Iterator<Item = u64> {
+        let first = self.page - self.page % size;
+        (first..first + size).filter(|page| *page != self.page).chain([self.page])
+    }
+
     /// Puts `content` in page `number` and wakes whoever waits for it. `false` means that the page needed
     /// nothing: it had arrived already, or the guest has freed it.
     pub fn fill(&self, number: u64, content: &Page) -> Result<bool, Error> {
