@@ -11,7 +11,7 @@ use rcgen::{
     KeyPair, KeyUsagePurpose,
 };
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::crypto::{CryptoProvider, aws_lc_rs};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use tokio_rustls::rustls::{
@@ -106,11 +106,12 @@ impl Trust {
     }
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is what the other clients use")]
 fn with_defaults<S: ConfigSide>(
     builder: fn(Arc<CryptoProvider>) -> ConfigBuilder<S, WantsVersions>,
 ) -> ConfigBuilder<S, WantsVerifier> {
-    builder(ring::default_provider().into()).with_safe_default_protocol_versions().expect("ring has them all")
+    builder(aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()
+        .expect("AWS-LC has them all")
 }
 
 fn named(name: &str, mut subject: CertificateParams) -> CertificateParams {
@@ -137,5 +138,28 @@ impl<R: AsyncRead + Unpin> AsyncRead for Forgiving<R> {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
             read => Poll::Ready(read),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_authority_made_from_the_fixture_of_a_key_is_trusted_as_the_earlier_one() {
+        let earlier = Authority::new(Some(include_str!("../fixtures/authority.key"))).unwrap();
+        let later = Authority::new(Some(&earlier.key)).unwrap();
+        let mut extra = RootCertStore::empty();
+        extra.add(CertificateDer::from_pem_slice(earlier.certificate.as_bytes()).unwrap()).unwrap();
+        let trust = Trust { extra, connector: OnceLock::new() };
+
+        let (host, (near, far)) = (Host::parse("example.com").unwrap(), tokio::io::duplex(64 << 10));
+        let (mut server, mut client) =
+            tokio::try_join!(later.accept(&host, near), trust.connect(&host, far)).unwrap();
+        client.write_u8(7).await.unwrap();
+        client.flush().await.unwrap();
+        assert_eq!(server.read_u8().await.unwrap(), 7);
     }
 }
