@@ -19,7 +19,7 @@ use crate::meter::{Meter, Metered};
 use crate::opening::{self, Speech};
 use crate::policy::Permit;
 use crate::tls::{Authority, Trust};
-use crate::{Error, Guest, Limits, Policy, Proxy, Secret, Sink, http, lock};
+use crate::{Error, Limits, Policy, Proxy, Secret, Sink, http, lock};
 
 const BUFFER: usize = 64 << 10;
 
@@ -116,8 +116,7 @@ impl Gate {
     }
 
     /// Answers the request with which a vsock connection begins, and carries what follows.
-    pub async fn serve(&self, channel: Channel) {
-        let mut guest = Guest::new(channel);
+    pub async fn serve(&self, mut guest: Channel) {
         match receive(&mut (&mut guest).take(MAX_REQUEST)).await {
             Ok(Request::Lookup(name)) => {
                 let reply = self.look_up(&name);
@@ -136,7 +135,7 @@ impl Gate {
         verdict.inspect_err(|failure| record.fail(failure)).map_or(Reply::Refused, |()| Reply::Granted)
     }
 
-    async fn connect(&self, mut guest: Guest, host: &str, port: u16) {
+    async fn connect(&self, mut guest: Channel, host: &str, port: u16) {
         let record = self.recorder.begin(Kind::Connection, host, Some(port));
         let seat = self.seats.try_acquire();
         let opened = self.open(host, port, seat.is_ok(), &record).await;
@@ -186,7 +185,7 @@ impl Gate {
 }
 
 impl Passage<'_> {
-    async fn carry(&self, mut guest: Guest, mut server: Metered) -> Result<(), Failure> {
+    async fn carry(&self, mut guest: Channel, mut server: Metered) -> Result<(), Failure> {
         send(&mut guest, &Reply::Granted).await?;
         let (speech, unsent) = opening::listen(&mut guest, &mut server).await?;
         let end = guest.clone();

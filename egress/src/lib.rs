@@ -7,7 +7,6 @@ mod event;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gate;
-mod guest;
 mod host;
 mod http;
 mod meter;
@@ -24,7 +23,6 @@ pub use dial::Proxy;
 pub use error::Error;
 pub use event::{Event, Kind, Sink};
 pub use gate::{Gate, Settings};
-pub use guest::Guest;
 pub use meter::Limits;
 pub use narrowing::Narrowing;
 pub use policy::Policy;

@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use thawbox_protocol::link::Channel;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use crate::error::Failure;
 use crate::event::Record;
-use crate::{Guest, lock};
+use crate::lock;
 
 /// A sandbox that has been idle may send this much of its bandwidth at once.
 const BURST: Duration = Duration::from_millis(100);
@@ -51,7 +52,7 @@ pub(crate) struct Metered {
 
 /// Passes on that the guest has finished, which hyper does not.
 struct HangUp {
-    guest: Guest,
+    guest: Channel,
     /// It runs once the guest has finished, from the last write.
     quiet: Option<Pin<Box<Sleep>>>,
     is_write_pending: bool,
@@ -95,14 +96,14 @@ impl Metered {
     }
 
     /// The server is then told of the guest's end while it is being waited for, and can give up on a request.
-    pub fn ending_with(self, guest: Guest) -> Self {
+    pub fn ending_with(self, guest: Channel) -> Self {
         Self { hang_up: Some(HangUp { guest, quiet: None, is_write_pending: false }), ..self }
     }
 
     fn pass_on_end(&mut self, context: &mut Context) {
         let is_due = |HangUp { guest, quiet, is_write_pending }: &mut HangUp| {
             !*is_write_pending
-                && guest.has_finished(context)
+                && guest.poll_finished(context).is_ready()
                 && quiet.get_or_insert_with(|| Box::pin(sleep(QUIET))).as_mut().poll(context).is_ready()
         };
         if self.hang_up.take_if(is_due).is_some() {

@@ -4,10 +4,10 @@
 
 use std::time::Duration;
 
+use thawbox_protocol::link::Channel;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::rustls::server::Acceptor;
 
-use crate::Guest;
 use crate::error::Failure;
 use crate::meter::Metered;
 
@@ -39,7 +39,7 @@ pub enum Doubt {
 }
 
 /// Returns what is spoken, and the bytes that have been read and not passed on.
-pub async fn listen(guest: &mut Guest, server: &mut Metered) -> Result<(Speech, Vec<u8>), Failure> {
+pub async fn listen(guest: &mut Channel, server: &mut Metered) -> Result<(Speech, Vec<u8>), Failure> {
     let (mut opening, mut passed, mut heard) = (Vec::new(), 0, vec![0; STEP]);
     let (mut doubt, mut server_is_open) = (Doubt::Greeting, true);
     loop {

@@ -20,6 +20,9 @@ use crate::shares::Shares;
 use crate::wake::Waker;
 use crate::{copy, files, network, reaper, splice};
 
+/// An offset that no output reaches.
+const NO_LIMIT: u64 = u64::MAX;
+
 /// The kind of machine whose init the agent is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -71,12 +74,8 @@ impl Agent {
             match self.receive(&mut connection).and_then(|request| self.perform(request, &mut connection)) {
                 Ok(Outcome::Reply(reply)) => drop(connection.send(&reply)),
                 Ok(Outcome::Answered) => {}
-                Ok(Outcome::Attach { command, offsets, owner }) => {
-                    let client = Client::new(connection, &command, offsets, owner);
-                    self.follow(&command, Some(client));
-                }
-                Ok(Outcome::Observe { command, offsets, limit }) => {
-                    let client = Client::new(connection, &command, offsets, false).up_to(limit);
+                Ok(Outcome::Attach { command, offsets, limit, owner }) => {
+                    let client = Client::new(connection, &command, offsets, limit, owner);
                     self.follow(&command, Some(client));
                 }
                 Ok(Outcome::Detach(command)) => {
@@ -110,15 +109,26 @@ impl Agent {
                 self.registry.add(command.clone());
                 return Ok(match exec.tie {
                     Tie::Detached => Outcome::Detach(command),
-                    tie => Outcome::Attach { command, offsets: [0, 0], owner: tie == Tie::Owned },
+                    tie => Outcome::Attach {
+                        command,
+                        offsets: [0, 0],
+                        limit: NO_LIMIT,
+                        owner: tie == Tie::Owned,
+                    },
                 });
             }
             Op::Attach { pid, stdout, stderr } => {
                 let command = self.registry.find(pid)?;
-                return Ok(Outcome::Attach { command, offsets: [stdout, stderr], owner: false });
+                return Ok(Outcome::Attach {
+                    command,
+                    offsets: [stdout, stderr],
+                    limit: NO_LIMIT,
+                    owner: false,
+                });
             }
             Op::Observe { pid, offsets, limit } => {
-                return Ok(Outcome::Observe { command: self.registry.find(pid)?, offsets, limit });
+                let command = self.registry.find(pid)?;
+                return Ok(Outcome::Attach { command, offsets, limit, owner: false });
             }
             Op::List => return Ok(Outcome::Reply(Reply::Processes(self.registry.list()))),
             Op::Download(location) => {
@@ -194,8 +204,7 @@ impl Agent {
 enum Outcome {
     Reply(Reply),
     Answered,
-    Attach { command: Arc<Command>, offsets: [u64; 2], owner: bool },
-    Observe { command: Arc<Command>, offsets: [u64; 2], limit: u64 },
+    Attach { command: Arc<Command>, offsets: [u64; 2], limit: u64, owner: bool },
     Detach(Arc<Command>),
 }
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// How firmly a monitor is confined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Jail {
     /// Not at all.
     Off,

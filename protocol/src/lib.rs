@@ -4,6 +4,8 @@
 
 pub mod agent;
 pub mod files;
+#[cfg(test)]
+mod fixtures;
 pub mod jail;
 pub mod link;
 pub mod message;
@@ -11,3 +13,4 @@ pub mod monitor;
 pub mod network;
 pub mod objects;
 pub mod shares;
+pub mod text;

@@ -167,6 +167,7 @@ pub struct Share {
 /// How a restored guest's memory arrives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum MemoryBackend {
     /// Through userfaultfd: pages away from the working set are read and verified when they are touched.
     Uffd,

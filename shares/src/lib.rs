@@ -34,6 +34,7 @@ use rustix::process::{Resource, getrlimit};
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::monitor::Share;
 use volume::Volume;
+pub use volume::open_root;
 use zerocopy::{Immutable, IntoBytes};
 
 /// The most data in one read or write.

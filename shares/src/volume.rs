@@ -42,9 +42,7 @@ impl Found {
 impl Volume {
     pub fn open(share: &Share) -> Result<Self, Errno> {
         let Share { name, folder, file, writable, quota, hidden, read_only } = share;
-        // A guest with another share could have put a link in its place, since the supervisor looked.
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let root = fs::openat2(CWD, folder.as_ref(), flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        let root = open_root(folder.as_ref())?;
         let bytes = |path: &HostPath| Path::as_os_str(path.as_ref()).as_bytes().to_vec();
         Ok(Self {
             name: name.clone(),
@@ -91,6 +89,13 @@ impl Volume {
         let is_pinned = self.hidden.iter().chain(&self.read_only).any(|protected| is_within(protected, path));
         if is_pinned { Err(Errno::ACCESS) } else { Ok(()) }
     }
+}
+
+/// Opens a share's folder, as a path only.
+pub fn open_root(folder: &Path) -> Result<OwnedFd, Errno> {
+    // A guest with another share could have put a link in its place, since the supervisor looked.
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    fs::openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
 /// The host's file system may ignore case.

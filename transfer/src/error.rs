@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use thawbox_protocol::text::needs_escape;
+
 use crate::format::{MAX_DEPTH, VERSION};
 
 /// The most characters of a path or of the sender's own message that are shown.
@@ -81,7 +83,7 @@ fn printable(text: &str) -> String {
     for (index, character) in text.chars().enumerate() {
         if omitted.contains(&index) {
             safe.extend((index == omitted.start).then_some('…'));
-        } else if character.is_control() {
+        } else if needs_escape(character) {
             safe.extend(character.escape_default());
         } else {
             safe.push(character);

@@ -38,16 +38,17 @@ pub struct Client {
 }
 
 impl Client {
-    /// If an `owner` leaves while the command runs, the command is killed.
-    pub fn new(connection: Connection, command: &Command, offsets: [u64; 2], owner: bool) -> Self {
-        let greeting = Some(command.started());
-        let (limit, outbox) = (u64::MAX, Vec::new());
+    /// Of the output from `limit` on, it is only told how much there was. If an `owner` leaves while the
+    /// command runs, the command is killed.
+    pub fn new(
+        connection: Connection,
+        command: &Command,
+        offsets: [u64; 2],
+        limit: u64,
+        owner: bool,
+    ) -> Self {
+        let (greeting, outbox) = (Some(command.started()), Vec::new());
         Self { connection, offsets, limit, greeting, outbox, owner, concluded: false, garbled: false }
-    }
-
-    /// Of the output from `limit` on, it is only told how much there was.
-    pub fn up_to(self, limit: u64) -> Self {
-        Self { limit, ..self }
     }
 
     pub fn is_owner(&self) -> bool {

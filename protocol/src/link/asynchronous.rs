@@ -4,10 +4,14 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use super::{Channel, Link, Side, WINDOW};
+
+/// How long a peer gets to take the last bytes of a channel.
+const LINGER: Duration = Duration::from_secs(600);
 
 impl Link {
     /// A link that moves no bytes until a task runs [`Self::drive`].
@@ -50,6 +54,19 @@ impl Link {
     /// Waits for [`Self::poll_accept`].
     pub async fn accept(&self) -> Option<(u32, Channel)> {
         poll_fn(|context| self.poll_accept(context)).await
+    }
+}
+
+impl Channel {
+    /// Waits until the peer has closed its end. A monitor discards what its guest has no room for yet, if a
+    /// channel is merely dropped.
+    pub async fn close(mut self) {
+        self.finish();
+        let closed = async {
+            let _ = tokio::io::copy(&mut self, &mut tokio::io::sink()).await;
+            poll_fn(|context| self.poll_closed(context)).await;
+        };
+        let _ = tokio::time::timeout(LINGER, closed).await;
     }
 }
 

@@ -38,7 +38,8 @@ impl Link {
     }
 
     /// Waits for [`Self::poll_accept`].
-    pub fn accept_blocking(&self) -> Option<(u32, Channel)> {
+    #[cfg(test)]
+    pub(super) fn accept_blocking(&self) -> Option<(u32, Channel)> {
         wait(|context| self.poll_accept(context))
     }
 }

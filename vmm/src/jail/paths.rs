@@ -7,8 +7,9 @@ use landlock::{
     ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
     RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, make_bitflags,
 };
-use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags};
 use thawbox_protocol::monitor::Share;
+use thawbox_shares::open_root;
 
 use super::cannot;
 use crate::error::Error;
@@ -29,12 +30,10 @@ pub(super) fn open(shares: &[Share]) -> Result<Vec<Folder<'_>>, Error> {
 
 impl<'a> Folder<'a> {
     fn open(share: &'a Share) -> Result<Self, Error> {
-        let (path, flags) = (share.folder.as_ref(), PATH_ONLY | OFlags::DIRECTORY);
-        let root = fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
-        Ok(Self {
-            share,
-            root: root.map_err(|cause| thawbox_shares::Error::Share(path.into(), cause.into()))?,
-        })
+        let path = share.folder.as_ref();
+        let root =
+            open_root(path).map_err(|cause| thawbox_shares::Error::Share(path.into(), cause.into()))?;
+        Ok(Self { share, root })
     }
 
     /// The file if only that is shared, and otherwise the folder.

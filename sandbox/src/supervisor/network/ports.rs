@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use serde_json::json;
-use thawbox_egress::Guest;
 use thawbox_protocol::agent::{Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 use tokio::net::{TcpListener, TcpStream};
@@ -73,7 +72,7 @@ impl Supervisor {
         {
             return;
         }
-        let Ok(mut guest) = self.machine.request(Op::Connect(port)).await.map(Guest::new) else { return };
+        let Ok(mut guest) = self.machine.request(Op::Connect(port)).await else { return };
         if let Ok(Reply::Done) = receive(&mut guest).await
             && stream.set_nodelay(true).is_ok()
             && tokio::io::copy_bidirectional_with_sizes(&mut stream, &mut guest, 64 << 10, 64 << 10)
