@@ -19,7 +19,7 @@ pub async fn foreground(host: &Host, config: &Config) -> anyhow::Result<u8> {
         return conclude(&sandbox).await;
     }
     notify(NotifyState::Stopping);
-    let stopping = stop(host, sandbox, config.on_expiry == Some(OnExpiry::Pause));
+    let stopping = stop(&sandbox, config.on_expiry == Some(OnExpiry::Pause));
     signals.interrupt(stopping).await.unwrap_or_else(Ok)
 }
 
@@ -51,34 +51,17 @@ fn notify(state: NotifyState) {
 }
 
 /// Ends the sandbox because this process has been told to end.
-async fn stop(host: &Host, sandbox: Sandbox, keep: bool) -> anyhow::Result<u8> {
-    let stopped = if keep { sandbox.pause().await } else { remove(host, &sandbox).await };
-    if !has_ended(&sandbox).await {
+async fn stop(sandbox: &Sandbox, keep: bool) -> anyhow::Result<u8> {
+    let stopped = if keep { sandbox.pause().await } else { sandbox.remove().await };
+    if !sandbox.has_ended() {
         // It cannot outlive this process, but its open files can still reach S3.
         sandbox.remove().await?;
         let failure = "the sandbox is removed, because it could not be paused";
         return if keep { stopped.map(|()| 0).context(failure) } else { Ok(0) };
     }
-    let status = conclude(&sandbox).await?;
+    let status = conclude(sandbox).await?;
     // A pause fails if a client has ended the sandbox first, and a removal only if files were lost.
     Ok(if keep { status } else { stopped.map(|()| status)? })
-}
-
-/// Removes the sandbox through a second handle, so that ours is left to wait for its clients.
-async fn remove(host: &Host, sandbox: &Sandbox) -> Result<(), Error> {
-    match host.open(sandbox.id()).await {
-        Ok(handle) => handle.remove().await,
-        // It has ended just now, or has lost its folder.
-        Err(_) => Ok(()),
-    }
-}
-
-async fn has_ended(sandbox: &Sandbox) -> bool {
-    tokio::select! {
-        biased;
-        _ = sandbox.ended() => true,
-        () = async {} => false,
-    }
 }
 
 /// Waits until the VM is gone and every client has its answer, and says why the sandbox has ended.

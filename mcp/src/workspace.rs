@@ -119,10 +119,8 @@ impl Workspace {
     /// Uploads the sandbox's open files, and waits until its name and its ports are free.
     async fn remove(&self, state: &mut State) -> Result<(), SandboxError> {
         let Some(sandbox) = state.take().await else { return Ok(()) };
-        // Calls that are under way share our handle, so the removal needs one of its own.
-        let Ok(handle) = self.host.open(sandbox.id()).await else { return Ok(()) };
-        let removed = handle.remove().await;
-        if end_of(&sandbox).await.is_some() {
+        let removed = sandbox.remove().await;
+        if sandbox.has_ended() {
             sandbox.finished().await;
         }
         removed
@@ -150,11 +148,7 @@ impl State {
 
 /// Why the sandbox has ended, if it has.
 async fn end_of(sandbox: &Sandbox) -> Option<String> {
-    tokio::select! {
-        biased;
-        reason = sandbox.ended() => Some(reason),
-        () = async {} => None,
-    }
+    if sandbox.has_ended() { Some(sandbox.ended().await) } else { None }
 }
 
 /// `config` for a start from `snapshot`, without the settings that a snapshot decides.

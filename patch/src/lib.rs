@@ -29,6 +29,7 @@ pub struct Base<'a> {
 
 /// What went into a patch, and what did not.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Summary {
     /// How many files and links the patch adds, changes or deletes.
     pub files: u64,

@@ -20,14 +20,22 @@ pub use config::{
     Port, S3, S3Mount, Secret, Size, Time, Volume,
 };
 pub use error::Error;
-pub use host::{AuditReader, AuditVerdict, Check, Health, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
+pub use host::{AuditReader, AuditVerdict, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};
+#[doc(hidden)]
+pub use host::{Check, Health};
 pub use shelf::Moved;
+#[doc(hidden)]
 pub use supervisor::Start;
-pub use thawbox_audit::{Summary as AuditInfo, defuse};
+pub use thawbox_audit::Summary as AuditInfo;
+#[doc(hidden)]
+pub use thawbox_audit::defuse;
+#[doc(hidden)]
 pub use thawbox_kernel::Recipe as KernelRecipe;
 pub use thawbox_machine::printable;
 pub use thawbox_patch::Summary as Patched;
 pub use thawbox_protocol::agent::{Scope, Stream, TerminalSize};
 pub use thawbox_protocol::jail::Jail;
-pub use thawbox_protocol::monitor::{Counters, MemoryBackend};
+#[doc(hidden)]
+pub use thawbox_protocol::monitor::Counters;
+pub use thawbox_protocol::monitor::MemoryBackend;
 pub use thawbox_transfer::Summary as Copied;

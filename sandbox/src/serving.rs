@@ -1,44 +1,19 @@
 //! What `thawbox serve` needs beyond the public interface. It may change with any release.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use thawbox_machine::unblock;
 use thawbox_protocol::agent::Op;
 use tokio::net::UnixStream;
 
 use crate::control::{Answer, Call};
+pub use crate::control::{Sample, Term};
+pub use crate::state::random_hex;
 use crate::state::{Images, Record};
 pub use crate::supervisor::Spare;
 use crate::supervisor::{self, Origin};
 use crate::{Config, Error, Host, Process, Sandbox, State};
-
-/// A change to a sandbox's lease.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Term {
-    /// None.
-    Keep,
-    /// As for any use.
-    Use,
-    /// It ends no sooner than this long from now.
-    AtLeast(Duration),
-    /// It ends this long from now, whatever goes on until then.
-    Fixed(Duration),
-}
-
-/// What a sandbox took of its host at one time.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Sample {
-    /// When.
-    pub time: SystemTime,
-    /// As [`crate::Stats::cpu_percent`].
-    pub cpu_percent: f64,
-    /// As [`crate::Stats::memory`].
-    pub memory: u64,
-    /// As [`crate::Stats::disk`].
-    pub disk: u64,
-}
 
 /// Whose a snapshot is, and its size.
 #[derive(Clone, Debug)]

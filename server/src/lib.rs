@@ -128,14 +128,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Text that nobody can guess.
-fn random_hex(bytes: usize) -> Result<String, thawbox_sandbox::Error> {
-    let mut buffer = vec![0; bytes];
-    rustix::rand::getrandom(&mut buffer[..], rustix::rand::GetRandomFlags::empty())
-        .map_err(|cause| thawbox_sandbox::Error::System("get random numbers", cause.into()))?;
-    Ok(buffer.iter().map(|byte| format!("{byte:02x}")).collect())
-}
-
 /// Takes the same time wherever the two differ.
 fn is_same_secret(left: &[u8], right: &[u8]) -> bool {
     blake3::hash(left) == blake3::hash(right)

@@ -8,6 +8,7 @@ const MAX_LISTED: usize = 20;
 
 /// What a transfer carried.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Summary {
     /// How many files and links were copied.
     pub files: u64,

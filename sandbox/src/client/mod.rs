@@ -52,6 +52,7 @@ impl Sandbox {
     }
 
     /// How it was started, if this process supervises it.
+    #[doc(hidden)]
     pub fn start(&self) -> Option<&Start> {
         self.supervisor().map(|supervisor| &supervisor.start)
     }
@@ -59,6 +60,11 @@ impl Sandbox {
     /// Waits until it has been removed or paused, or has crashed, and says which for a person.
     pub async fn ended(&self) -> String {
         self.route.ended().await
+    }
+
+    /// Whether [`Self::ended`] would return at once.
+    pub fn has_ended(&self) -> bool {
+        self.route.has_ended()
     }
 
     /// Whether it has ended without anybody or its lease ending it. Only the process that supervises it knows.
@@ -108,6 +114,7 @@ impl Sandbox {
     }
 
     /// What the guest has cost so far.
+    #[doc(hidden)]
     pub async fn counters(&self) -> Result<Counters, Error> {
         match self.route.call(Call::Counters).await?.0 {
             Answer::Counters(counters) => Ok(counters),
@@ -144,16 +151,18 @@ impl Sandbox {
     }
 
     /// Removes the sandbox once the command `pid` has ended and no client is attached. It returns at once.
+    #[doc(hidden)]
     pub async fn remove_after(&self, pid: u32) -> Result<(), Error> {
         self.route.call(Call::RemoveAfter(pid)).await.map(drop)
     }
 
     /// Uploads the files that are still open on S3 mounts, removes the sandbox, and waits until its VM is gone.
-    pub async fn remove(self) -> Result<(), Error> {
+    pub async fn remove(&self) -> Result<(), Error> {
         self.route.call(Call::Remove).await.map(drop)
     }
 
     /// As [`Self::remove`], but if this process supervises it, its VM is not waited for.
+    #[doc(hidden)]
     pub async fn dismiss(self) -> Result<(), Error> {
         match self.supervisor() {
             Some(supervisor) => supervisor.close(DONE).await,

@@ -21,6 +21,7 @@ impl Sandbox {
     }
 
     /// Replaces its rules with ones that allow nothing, not even its secrets' destinations.
+    #[doc(hidden)]
     pub async fn cut_off(&self) -> Result<(), Error> {
         let deny = self.config().await?.secrets.iter().flat_map(|secret| secret.rules()).collect();
         self.set_egress(&Egress { deny, ..Egress::default() }).await

@@ -135,6 +135,14 @@ impl Route {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        match self {
+            Self::Local(supervisor) => supervisor.has_ended(),
+            Self::Remote(remote) => remote.ending.borrow().is_some(),
+            Self::Emulator(..) => true,
+        }
+    }
+
     /// Replaces a broken connection's error with the reason why the sandbox has ended, if it has.
     pub async fn explain<T>(&self, result: io::Result<T>) -> Result<T, Error> {
         let cause = match result {

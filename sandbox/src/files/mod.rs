@@ -26,8 +26,11 @@ pub use content::{Reader, Writer};
 use exchange::{Exchange, nonsense};
 pub use info::Info;
 use thawbox_protocol::agent::{Bytes, Location};
+pub use thawbox_protocol::files::Kind;
 use thawbox_protocol::files::{Action, MAX_ENTRIES, Message, Request};
-pub use thawbox_protocol::files::{ChangeKind, Kind, Watch};
+#[doc(hidden)]
+pub use thawbox_protocol::files::{ChangeKind, Watch};
+#[doc(hidden)]
 pub use watcher::{Change, Watcher};
 
 use crate::client::Route;
@@ -59,6 +62,7 @@ impl Files {
 
     /// Ignores permission bits, while what is created still belongs to the user. It has no effect in a
     /// sandbox without sudo.
+    #[doc(hidden)]
     pub fn privileged(self) -> Self {
         Self { privileged: true, ..self }
     }
@@ -140,6 +144,7 @@ impl Files {
     }
 
     /// Begins to watch a folder. Whatever happens after this has returned is reported.
+    #[doc(hidden)]
     pub async fn watch(&self, path: impl AsRef<Path>, watch: Watch) -> Result<Watcher, Error> {
         Watcher::open(self.begin(path.as_ref(), Action::Watch(watch)).await?).await
     }

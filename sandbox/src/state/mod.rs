@@ -9,6 +9,8 @@
 //! | `blobs/DIGEST` | the layers and images that records name |
 
 mod entry;
+#[cfg(test)]
+mod fixtures;
 mod images;
 mod library;
 mod record;
@@ -22,7 +24,7 @@ pub use entry::{Entry, Folder, Label};
 pub use images::{ImageNotes, ImageRecord, Images};
 pub use library::Library;
 pub use record::{Notes, Record};
-pub use registry::{Registry, is_id, new_id};
+pub use registry::{Registry, is_id, new_id, random_hex};
 use thawbox_store::IoContext;
 
 use crate::Error;

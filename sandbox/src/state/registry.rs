@@ -24,9 +24,14 @@ struct Turn {
 }
 
 pub fn new_id() -> Result<String, Error> {
-    let mut bytes = [0; ID_DIGITS / 2];
-    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
-    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+    random_hex(ID_DIGITS / 2)
+}
+
+/// Text that nobody can guess, with two digits for each of so many `bytes`.
+pub fn random_hex(bytes: usize) -> Result<String, Error> {
+    let mut random = vec![0; bytes];
+    getrandom(&mut random[..], GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
+    Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 pub fn is_id(text: &str) -> bool {

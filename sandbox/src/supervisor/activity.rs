@@ -31,9 +31,8 @@ impl Supervisor {
 
     /// `false` means that there is no such volume.
     fn note_activity(&self, Activity { share, act, path, to, errno }: Activity) -> bool {
-        let Some(volume) = self.config.volumes.iter().find(|volume| volume.share_name() == share) else {
-            return false;
-        };
+        let mut volumes = self.share_names.iter().zip(&self.config.volumes);
+        let Some((_, volume)) = volumes.find(|(name, _)| **name == share) else { return false };
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let beneath = |folder: &Path, path: &[u8]| format!("{}/{}", folder.display(), text(path));
         let (folder, file) = volume.folder_and_file();

@@ -8,7 +8,7 @@ use thawbox_protocol::agent::{Failure, FailureKind, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 
 use super::Supervisor;
-use crate::serving::Term;
+use crate::control::Term;
 use crate::{Error, OnExpiry};
 
 /// How soon a lease that should have ended is looked at again: because a command runs, or a pause has failed.
@@ -90,8 +90,8 @@ impl Supervisor {
 
     /// `false` means that the command's end cannot be known, which leaves the sandbox to its lease.
     async fn wait_for(&self, pid: u32) -> bool {
-        let attach = Op::Attach { pid, stdout: u64::MAX, stderr: u64::MAX };
-        let Ok(mut guest) = self.machine.request(attach).await else { return false };
+        let without_output = Op::Observe { pid, offsets: [0; 2], limit: 0 };
+        let Ok(mut guest) = self.machine.request(without_output).await else { return false };
         loop {
             match receive(&mut guest).await {
                 Ok(Reply::Exited(_) | Reply::Failed(Failure { kind: FailureKind::NoSuchProcess, .. })) => {

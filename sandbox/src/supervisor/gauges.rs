@@ -1,15 +1,15 @@
 //! Measures a sandbox, for whoever asks and for its alerts.
 
 use std::convert::Infallible;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use thawbox_protocol::monitor::Usage;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::Supervisor;
-use crate::serving::Sample;
+use super::{Supervisor, lock};
+use crate::control::Sample;
 use crate::{Error, QuotaUse, Size, Stats};
 
 /// How long the CPU is watched for one who asks.
@@ -33,7 +33,7 @@ impl Supervisor {
     }
 
     pub(super) async fn samples(self: &Arc<Self>) -> Result<Vec<Sample>, Error> {
-        let kept = || Vec::from(self.samples.lock().unwrap_or_else(PoisonError::into_inner).clone());
+        let kept = || Vec::from(lock(&self.samples).clone());
         if kept().is_empty() {
             self.keep_sample(&self.stats().await?);
         }
@@ -41,7 +41,7 @@ impl Supervisor {
     }
 
     fn keep_sample(&self, &Stats { cpu_percent, memory, disk, .. }: &Stats) {
-        let mut samples = self.samples.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut samples = lock(&self.samples);
         if samples.len() == MAX_SAMPLES {
             samples.pop_front();
         }
@@ -82,7 +82,7 @@ impl Supervisor {
     }
 
     fn review(&self, (time, stats): &(Instant, Stats)) {
-        let alerts = self.watch.lock().unwrap_or_else(PoisonError::into_inner).review(*time, stats);
+        let alerts = lock(&self.watch).review(*time, stats);
         alerts.into_iter().for_each(|(source, kind, message)| self.journal.alert(source, kind, &message));
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::serving::Term;
+use crate::control::Term;
 
 pub struct Lease(watch::Sender<Terms>);
 

@@ -42,9 +42,9 @@ use tokio::net::UnixListener;
 use tokio::sync::watch;
 use trails::Trails;
 
-use crate::serving::Sample;
+use crate::control::Sample;
 use crate::state::{Entry, Library, Notes, Registry};
-use crate::{Config, Error, Host};
+use crate::{Config, Error, Host, Volume};
 
 /// How long to wait for a descriptor to become free.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -60,6 +60,8 @@ pub struct Supervisor {
     pub id: String,
     pub start: Start,
     config: Config,
+    /// What the monitor calls each of the volumes in `config`.
+    share_names: Vec<String>,
     image: Image,
     shape: Shape,
     library: Library,
@@ -107,6 +109,7 @@ impl Supervisor {
         let supervisor = Arc::new(Self {
             id: entry.folder.id.clone(),
             start,
+            share_names: config.volumes.iter().map(Volume::share_name).collect(),
             config,
             image,
             shape,
@@ -163,9 +166,13 @@ impl Supervisor {
 
     /// As [`Self::end`], for a reason that nobody has asked for.
     fn crash(&self, reason: &str) {
-        let is_first = self.entry.lock().unwrap_or_else(PoisonError::into_inner).is_some();
+        let is_first = lock(&self.entry).is_some();
         self.has_crashed.fetch_or(is_first, Ordering::Relaxed);
         self.end(reason);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending.borrow().is_some()
     }
 
     pub fn has_crashed(&self) -> bool {
@@ -174,7 +181,7 @@ impl Supervisor {
 
     /// Stops the VM and gives up the folder, without waiting. The first reason stands.
     pub fn end(&self, reason: &str) {
-        let Some(entry) = self.entry.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
+        let Some(entry) = lock(&self.entry).take() else { return };
         self.machine.monitor.kill();
         let had_files = entry.has_base();
         self.close_log(entry.folder.is_paused(), reason);
@@ -227,11 +234,15 @@ impl Supervisor {
     }
 
     fn commands(&self) -> MutexGuard<'_, BTreeSet<u32>> {
-        self.commands.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.commands)
     }
 
     fn with_entry(&self, change: impl FnOnce(&Entry) -> Result<(), Error>) -> Result<(), Error> {
-        let entry = self.entry.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = lock(&self.entry);
         change(entry.as_ref().ok_or_else(|| Error::Stopped(self.id.clone(), "it has just ended".into()))?)
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

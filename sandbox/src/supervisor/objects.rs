@@ -54,8 +54,8 @@ impl Supervisor {
 
     /// As [`Self::end`], after a flush and a last look at the guest. The sandbox ends even if those fail.
     pub async fn close(&self, reason: &str) -> Result<(), Error> {
-        let flushed = if self.ending.borrow().is_none() { self.flush().await } else { Ok(()) };
-        if self.ending.borrow().is_none() {
+        let flushed = if self.has_ended() { Ok(()) } else { self.flush().await };
+        if !self.has_ended() {
             self.take_last_look().await;
         }
         self.end(reason);

@@ -6,14 +6,15 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use thawbox_sandbox::serving::random_hex;
 
 use super::listings::Page;
 use super::requests::{Others, refuse_disk_only};
 use super::{Answer, Name, Own, Tenant};
+use crate::Shared;
 use crate::error::Refusal;
 use crate::http::body::{Fields, Query};
 use crate::tenants::untagged;
-use crate::{Shared, random_hex};
 
 #[derive(Deserialize)]
 pub struct Save {

@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use futures_util::FutureExt;
 use thawbox_sandbox::{Error, Host, Sandbox};
 use tokio::sync::Semaphore;
 
@@ -63,7 +62,7 @@ impl Member {
 
     /// Its VM, unless that is known to have stopped.
     pub fn live(&self) -> Option<Arc<Live>> {
-        lock(&self.live).clone().filter(|live| !live.has_stopped())
+        lock(&self.live).clone().filter(|live| !live.sandbox.has_ended())
     }
 }
 
@@ -72,9 +71,5 @@ impl Live {
         let [calls, visitors] = [MAX_CALLS, MAX_VISITORS].map(|count| Arc::new(Semaphore::new(count)));
         let (listing, feeds, watchers) = Default::default();
         Arc::new(Self { sandbox, calls, visitors, listing, feeds, watchers, seat: Mutex::new(seat) })
-    }
-
-    pub fn has_stopped(&self) -> bool {
-        tokio::task::unconstrained(self.sandbox.ended()).now_or_never().is_some()
     }
 }

@@ -162,7 +162,7 @@ impl Fleet {
     fn exists(&self, member: &Member) -> bool {
         // The lock is kept, so that nobody goes on before the seat is free and the record is right.
         let mut slot = lock(&member.live);
-        if slot.as_ref().is_some_and(|live| !live.has_stopped()) {
+        if slot.as_ref().is_some_and(|live| !live.sandbox.has_ended()) {
             return true;
         }
         let (stopped, state) = (slot.take(), self.host.state_of(&member.id));

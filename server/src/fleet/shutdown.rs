@@ -48,7 +48,7 @@ impl Fleet {
         let paused =
             if self.on_shutdown == OnExpiry::Pause { self.suspend(member, &live).await } else { Ok(()) };
         // One that cannot be paused still gets its files to S3.
-        let closed = if live.has_stopped() { Ok(()) } else { live.sandbox.close(REASON).await };
+        let closed = if live.sandbox.has_ended() { Ok(()) } else { live.sandbox.close(REASON).await };
         live.sandbox.finished().await;
         self.exists(member);
         let report = |error: &thawbox_sandbox::Error| {
@@ -59,7 +59,7 @@ impl Fleet {
 
     async fn suspend(&self, member: &Member, live: &Live) -> Result<(), thawbox_sandbox::Error> {
         let left = match live.sandbox.change_lease(Term::Keep).await {
-            Err(_) if live.has_stopped() => return Ok(()),
+            Err(_) if live.sandbox.has_ended() => return Ok(()),
             left => left?.map(|time| time.as_millis() as u64),
         };
         // What cannot be uploaded now is only in the snapshot, which then must not expire.

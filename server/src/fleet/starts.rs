@@ -4,15 +4,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use thawbox_sandbox::serving::Term;
+use thawbox_sandbox::serving::{Term, random_hex};
 use thawbox_sandbox::{Config, Error, Host, Sandbox, State};
 
 use super::record::{self, FORMAT};
 use super::seats::Seat;
 use super::{Fleet, Live, Member, Record};
 use crate::error::Refusal;
+use crate::log;
 use crate::tenants::Wish;
-use crate::{log, random_hex};
 
 /// The least that a sandbox with a timeout gets when a request resumes it.
 const RESUMED_TIMEOUT: u64 = 300;
@@ -209,7 +209,7 @@ impl Fleet {
         if let Some(live) = member.live() {
             match live.sandbox.change_lease(Term::Use).await {
                 Ok(_) => return Ok(Some((live, false))),
-                Err(error) if !live.has_stopped() => return Err(error.into()),
+                Err(error) if !live.sandbox.has_ended() => return Err(error.into()),
                 Err(_) => {}
             }
         }

@@ -108,7 +108,7 @@ async fn admitted<F: Future<Output = Response>>(
         .map_err(|_| Refusal::full("the sandbox has too many requests under way"))?;
     request.extensions_mut().insert(Guest { member: member.clone(), live: live.clone(), user });
     match route(request).await {
-        failed if !failed.status().is_success() && live.has_stopped() => Err(gone()),
+        failed if !failed.status().is_success() && live.sandbox.has_ended() => Err(gone()),
         response => Ok(body::holding(response, seat)),
     }
 }

@@ -82,8 +82,9 @@ async fn relay(
         .clone()
         .try_acquire_owned()
         .map_err(|_| Refusal::full("the sandbox has too many visitors"))?;
-    let bad_gateway =
-        |message| if live.has_stopped() { gone() } else { Refusal::new(StatusCode::BAD_GATEWAY, message) };
+    let bad_gateway = |message| {
+        if live.sandbox.has_ended() { gone() } else { Refusal::new(StatusCode::BAD_GATEWAY, message) }
+    };
     let stream = live.sandbox.visit(port).await.map_err(|error| match error {
         // Clients look for these words.
         Error::Guest(_) | Error::Stopped(..) => bad_gateway("The sandbox is running but port is not open"),

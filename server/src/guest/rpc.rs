@@ -209,7 +209,7 @@ impl Outlet {
             };
             let last = match outcome {
                 Ok(()) => json!({}),
-                Err(_) if live.has_stopped() => {
+                Err(_) if live.sandbox.has_ended() => {
                     json!({ "error": { "code": "unavailable", "message": STOPPED } })
                 }
                 Err(failure) => json!({ "error": failure.encode().1 }),

@@ -8,12 +8,13 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use thawbox_sandbox::files::{Change, ChangeKind, Watch, Watcher};
+use thawbox_sandbox::serving::random_hex;
 
 use super::rpc::{Answer, Call, Unary};
 use super::{Guest, entries};
 use crate::error::Refusal;
 use crate::http::Endless;
-use crate::{lock, random_hex};
+use crate::lock;
 
 const MAX_WATCHERS: usize = 32;
 

@@ -5,7 +5,7 @@ mod webhook;
 
 use std::collections::BTreeMap;
 use std::env;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use notices::Notices;
 use notices::{MAX_NOTICES, Sieve};
@@ -17,6 +17,7 @@ use thawbox_s3::{Access, Witness};
 use tokio::sync::{broadcast, watch};
 use webhook::Webhook;
 
+use super::lock;
 use crate::{Config, Error, state};
 
 /// How the notices begin that no guest can cause often.
@@ -163,10 +164,6 @@ impl Witness for Journal {
             self.record(Source::Supervisor, "s3", json!(Access { error, ..access }));
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn unaudited(cause: thawbox_audit::Error) -> Error {

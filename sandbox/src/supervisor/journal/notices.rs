@@ -1,10 +1,12 @@
 //! Lines for a person, of which a guest cannot cause a flood.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use thawbox_machine::Reporter;
+
+use crate::supervisor::lock;
 
 /// How many different things are let through in one period.
 pub const MAX_NOTICES: usize = 32;
@@ -22,7 +24,7 @@ pub struct Notices {
 
 impl Sieve {
     pub fn admits(&self, text: &str) -> bool {
-        let mut period = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut period = lock(&self.0);
         period.take_if(|(began, _)| began.elapsed() > PERIOD);
         let (_, seen) = period.get_or_insert_with(|| (Instant::now(), BTreeSet::new()));
         seen.len() < MAX_NOTICES && seen.insert(text.into())

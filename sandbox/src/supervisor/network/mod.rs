@@ -3,7 +3,7 @@
 mod ports;
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ports::Ports;
 use serde_json::json;
@@ -15,7 +15,7 @@ use thawbox_protocol::{network, objects};
 use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 
-use super::{Journal, Supervisor};
+use super::{Journal, Supervisor, lock};
 use crate::{Config, Egress, Error, Network};
 
 /// The variables by which programs that do not read the system's bundle are told of it.
@@ -49,14 +49,14 @@ impl Wiring {
     }
 
     pub fn settings(&self) -> MutexGuard<'_, Network> {
-        self.settings.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.settings)
     }
 }
 
 impl Supervisor {
     /// Serves the connections that the guest opens and those to its ports, which all end with this.
     pub(super) async fn serve_connections(self: &Arc<Self>) -> Infallible {
-        let ports = self.wiring.ports.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let ports = lock(&self.wiring.ports).take();
         let (mut ports, mut tasks, seats) = (ports.unwrap_or_default(), JoinSet::new(), Arc::new(()));
         loop {
             tokio::select! {
