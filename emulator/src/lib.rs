@@ -28,7 +28,7 @@ use qemu::Machine;
 use rendezvous::Rendezvous;
 use thawbox_relay::layout::IMMUTABLE_FOLDER;
 pub use thawbox_relay::layout::SCRATCH_FOLDER;
-use thawbox_store::{Cache, Digest, Progress};
+use thawbox_store::{Blob, Cache, Digest, Progress};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
@@ -47,8 +47,8 @@ impl Emulator {
     }
 
     /// Fetches and caches what the emulated host boots. It blocks.
-    pub fn prepare(&self, progress: Progress) -> Result<(), Error> {
-        kernel::fetch(&self.cache, progress).map(drop)
+    pub fn prepare(&self, progress: Progress) -> Result<Blob, Error> {
+        kernel::fetch(&self.cache, progress)
     }
 
     /// Whether [`Self::prepare`] has nothing to do.

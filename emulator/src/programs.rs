@@ -21,9 +21,9 @@ pub(crate) const APT_CACHE: Program = Program { name: "apt-cache", package: "apt
 pub(crate) const APT_GET: Program = Program { name: "apt-get", package: "apt" };
 pub(crate) const DPKG_DEB: Program = Program { name: "dpkg-deb", package: "dpkg" };
 
-/// The Debian packages that the emulated host needs and this machine lacks.
+/// The Debian packages that the emulated host needs to run and this machine lacks.
 pub fn missing_packages() -> Vec<&'static str> {
-    let missing = [QEMU, MKE2FS, APT_GET, DPKG_DEB].into_iter().filter(|program| program.find().is_err());
+    let missing = [QEMU, MKE2FS].into_iter().filter(|program| program.find().is_err());
     missing.map(|program| program.package).collect()
 }
 

@@ -35,7 +35,7 @@ pub struct Recipe {
 /// is missing, or if thawbox's own options have changed. Otherwise this takes a few system calls.
 pub fn current(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
     let choice = Choice::load(cache)?;
-    match cache.get(KIND, &choice.key()) {
+    match cache.find(KIND, &choice.key())? {
         Some(kernel) => Ok(kernel),
         None if choice == Choice::default() => provide(cache, &choice, progress),
         None => provide(cache, &choice, progress).map_err(|cause| Error::Rebuild(Box::new(cause))),
@@ -57,10 +57,20 @@ pub fn setup(cache: &Cache, recipe: &Recipe, progress: Progress) -> Result<Blob,
             progress("apt cannot tell whether there is a newer kernel source, so the kernel stays as it is");
             kernel
         }
+        // A packaged thawbox has no compiler, and must still find its way back from a kernel of the user's.
+        (Err(error @ Error::MissingPackages(_)), Some(kernel)) if choice == Choice::default() => {
+            progress(&format!("apt offers other source, but thawbox's own kernel stays as it is: {error}"));
+            kernel
+        }
         (result, _) => result?,
     };
     choice.save(cache)?;
     Ok(kernel)
+}
+
+/// Thawbox's own kernel, of the source that apt offers now, whatever [`setup`] has chosen.
+pub fn newest_default(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
+    provide(cache, &Choice::default(), progress)
 }
 
 /// Finds or builds the kernel for what `choice` refers to now, and files it under the choice's key too.

@@ -19,7 +19,7 @@ pub use budget::Limit;
 pub use debian::{cached_default_image, default_image};
 pub use disk::{DISK_BYTES, format_disk};
 pub use import::{ImportError, Imported, Settings, import, pull};
-pub use programs::missing_packages;
+pub use programs::{missing_for_disk, missing_for_image};
 pub use registry::{RegistryError, is_reference};
 
 const MAX_SHOWN_CHARACTERS: usize = 500;

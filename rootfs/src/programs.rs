@@ -8,12 +8,8 @@ use crate::Error;
 /// Debian's own folders, so that nothing in the caller's `PATH` stands in for a program.
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The Debian packages that [`crate::default_image`] and [`crate::format_disk`] need and this host lacks.
-pub fn missing_packages() -> Vec<&'static str> {
-    [missing_for_image(), missing_for_disk()].concat()
-}
-
-pub(crate) fn missing_for_image() -> Vec<&'static str> {
+/// The Debian packages that [`crate::default_image`] needs and this host lacks.
+pub fn missing_for_image() -> Vec<&'static str> {
     let mut needs = vec![("mmdebstrap", "mmdebstrap"), ("mount", "mount"), ("unshare", "util-linux")];
     if !rustix::process::geteuid().is_root() {
         needs.push(("newuidmap", "uidmap"));
@@ -21,7 +17,8 @@ pub(crate) fn missing_for_image() -> Vec<&'static str> {
     missing(&needs)
 }
 
-pub(crate) fn missing_for_disk() -> Vec<&'static str> {
+/// The Debian packages that [`crate::format_disk`] needs and this host lacks.
+pub fn missing_for_disk() -> Vec<&'static str> {
     missing(&[("mke2fs", "e2fsprogs")])
 }
 

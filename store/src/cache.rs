@@ -10,6 +10,8 @@ use std::time::SystemTime;
 
 use crate::{Blob, Blobs, Digest, Error, IoContext, Progress, create_private};
 
+/// The kind that records which product each entry last took from the seed.
+const SEEDED: &str = "seeded";
 /// How many entries of one kind [`Cache::prune`] keeps.
 const MAX_ENTRIES: usize = 32;
 /// A file this young may belong to a build that has not finished.
@@ -19,6 +21,7 @@ const GRACE_SECONDS: i64 = 3600;
 #[derive(Clone, Debug)]
 pub struct Cache {
     folder: PathBuf,
+    seed: Option<PathBuf>,
 }
 
 /// The sole right to build one entry, until it is dropped or its process dies.
@@ -30,7 +33,13 @@ pub struct BuildLock {
 impl Cache {
     /// The cache in `folder`, which need not exist yet.
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder }
+        Self { folder, seed: None }
+    }
+
+    /// Copies products from the cache in `seed`, which is only read, rather than build them. Once the seed has
+    /// a new product for a key, as after an upgrade, that replaces the one here.
+    pub fn with_seed(self, seed: Option<PathBuf>) -> Self {
+        Self { seed, ..self }
     }
 
     /// The folder.
@@ -45,7 +54,31 @@ impl Cache {
 
     /// The product for `key`, unless it is missing or damaged.
     pub fn get(&self, kind: &str, key: &Digest) -> Option<Blob> {
-        self.blobs().open(&self.product(kind, key)?).ok()
+        self.find(kind, key).ok().flatten()
+    }
+
+    /// As [`Self::get`], but says why a product could not be taken from the seed.
+    pub fn find(&self, kind: &str, key: &Digest) -> Result<Option<Blob>, Error> {
+        let own = || self.blobs().open(&self.product(kind, key)?).ok();
+        let seed = self.seed.clone().map(Self::new);
+        let Some((offered, seed)) = seed.and_then(|seed| Some((seed.product(kind, key)?, seed))) else {
+            return Ok(own());
+        };
+        let record = Digest::of_parts(&[kind.as_bytes(), &key.0]);
+        if self.product(SEEDED, &record) == Some(offered)
+            && let Some(product) = own()
+        {
+            return Ok(Some(product));
+        }
+        let _lock = self.lock(SEEDED, &record, &|_| {})?;
+        let source = seed.blobs().path(&offered);
+        let product = self.blobs().open(&offered).or_else(|_| self.blobs().add_copy(&source))?;
+        if product.digest != offered {
+            return Err(Error::Damaged(source));
+        }
+        self.set(kind, key, &offered)?;
+        self.set(SEEDED, &record, &offered)?;
+        Ok(Some(product))
     }
 
     /// The name of the product for `key`, whether or not that is whole.
@@ -93,7 +126,7 @@ impl Cache {
         progress: Progress,
         build: impl FnOnce(&Path) -> Result<Blob, E>,
     ) -> Result<Blob, E> {
-        if let Some(product) = self.get(kind, key) {
+        if let Some(product) = self.find(kind, key)? {
             return Ok(product);
         }
         let lock = self.lock(kind, key, progress)?;
@@ -202,6 +235,35 @@ mod tests {
     use std::thread;
 
     use super::*;
+
+    fn store(cache: &Cache, key: &Digest, content: &[u8]) -> Blob {
+        let mut draft = cache.blobs().draft().unwrap();
+        draft.write_all(content).unwrap();
+        let product = cache.blobs().add(draft).unwrap();
+        cache.set("thing", key, &product.digest).unwrap();
+        product
+    }
+
+    #[test]
+    fn each_product_of_a_seed_is_taken_once_and_a_damaged_one_is_named() {
+        let (folder, key) = (tempfile::tempdir().unwrap(), Digest::of(b"inputs"));
+        let seed = Cache::new(folder.path().join("seed"));
+        let cache = Cache::new(folder.path().join("cache")).with_seed(Some(seed.folder().to_owned()));
+        let get = || cache.get_or_build::<Error>("thing", &key, &|_| {}, |_| panic!("it was built"));
+
+        store(&seed, &key, b"packaged");
+        assert_eq!(get().unwrap().path, cache.blobs().path(&Digest::of(b"packaged")));
+        store(&cache, &key, b"rebuilt by the user");
+        assert_eq!(get().unwrap().digest, Digest::of(b"rebuilt by the user"));
+        store(&seed, &key, b"upgraded");
+        fs::remove_file(get().unwrap().path).unwrap();
+        assert_eq!(get().unwrap().digest, Digest::of(b"upgraded"));
+
+        let damaged = store(&seed, &key, b"upgraded again").path;
+        fs::remove_file(&damaged).unwrap();
+        fs::write(&damaged, "upgr").unwrap();
+        assert!(matches!(get(), Err(Error::Damaged(path)) if path == damaged));
+    }
 
     #[test]
     fn racing_callers_build_once_and_a_lost_product_is_built_again() {

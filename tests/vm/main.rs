@@ -24,6 +24,7 @@ mod forks;
 mod harness;
 mod image;
 mod imports;
+mod installed;
 mod jail;
 mod machine;
 mod network_clients;

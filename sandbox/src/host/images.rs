@@ -150,12 +150,12 @@ impl Host {
     }
 
     async fn default_image(&self) -> Result<Blob, Error> {
-        let cached = thawbox_rootfs::cached_default_image(&self.cache);
+        let (cache, progress) = (self.seeded_cache(), self.progress.clone());
+        let cached = thawbox_rootfs::cached_default_image(&cache);
         if let Some(image) = cached.and_then(|image| self.cache.blobs().open_for_mapping(&image.digest).ok())
         {
             return Ok(image);
         }
-        let Self { cache, progress, .. } = self.clone();
         Ok(unblock(move || thawbox_rootfs::default_image(&cache, &*progress)).await?)
     }
 

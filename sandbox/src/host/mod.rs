@@ -28,6 +28,9 @@ use crate::{Command, Error, Process};
 
 const PROGRAM: &str = "thawbox";
 const MONITOR: &str = "thawbox-vmm";
+/// What a package has built ahead, in the layout of a cache, from the folder above the programs. It is a folder
+/// of its own because under `~/.local` its parent is also the user's home for sandboxes.
+const SEED: &str = "share/thawbox/seed";
 
 /// This machine, with one user's state and cache folders.
 #[derive(Clone)]
@@ -37,6 +40,7 @@ pub struct Host {
     /// Runs detached supervisors, and the emulated host's broker.
     pub(crate) program: PathBuf,
     monitor: PathBuf,
+    seed: Option<PathBuf>,
     pub(crate) progress: Reporter,
     /// Whether a removal waits for all saves to end, so that its files are gone when it returns.
     pub(crate) is_thorough: bool,
@@ -69,7 +73,9 @@ impl Host {
 
     fn with_programs(program: PathBuf, monitor: PathBuf) -> Result<Self, Error> {
         let (home, cache) = (thawbox_store::home_folder()?, Cache::new(thawbox_store::cache_folder()?));
-        Ok(Self { home, cache, program, monitor, progress: Arc::new(|_| {}), is_thorough: true })
+        let seed = monitor.canonicalize().ok().and_then(|file| Some(file.parent()?.parent()?.join(SEED)));
+        let seed = seed.filter(|folder| folder.is_dir());
+        Ok(Self { home, cache, program, monitor, seed, progress: Arc::new(|_| {}), is_thorough: true })
     }
 
     /// Keeps sandboxes and snapshots in this folder instead.
@@ -113,6 +119,11 @@ impl Host {
     #[doc(hidden)]
     pub async fn supervise(self, stop: impl Future) -> Result<(), Error> {
         crate::supervisor::detached::supervise(self, stop).await
+    }
+
+    /// The cache, for the kernels and the default image, which a package holds.
+    fn seeded_cache(&self) -> Cache {
+        self.cache.clone().with_seed(self.seed.clone())
     }
 
     pub(crate) fn registry(&self) -> Registry {

@@ -58,7 +58,7 @@ impl Host {
     pub(super) fn emulator(&self) -> Emulator {
         let broker =
             [self.program.as_os_str(), "emulate".as_ref(), "--broker".as_ref(), self.cache.folder().as_ref()];
-        Emulator::new(self.cache.clone(), broker.map(ToOwned::to_owned).into())
+        Emulator::new(self.seeded_cache(), broker.map(ToOwned::to_owned).into())
     }
 
     /// Finds the kernel and the image that `config` asks for, and builds them if need be.
@@ -94,10 +94,10 @@ impl Host {
         if let Some(path) = &config.kernel {
             return Ok(self.cache.copy_of(path)?);
         }
-        if let Some(kernel) = thawbox_kernel::cached(&self.cache) {
+        let (cache, progress) = (self.seeded_cache(), self.progress.clone());
+        if let Some(kernel) = thawbox_kernel::cached(&cache) {
             return Ok(kernel);
         }
-        let Self { cache, progress, .. } = self.clone();
         Ok(unblock(move || thawbox_kernel::current(&cache, &*progress)).await?)
     }
 

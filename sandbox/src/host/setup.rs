@@ -1,5 +1,9 @@
 //! Getting a machine ready, and telling what it lacks.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{env, fs};
+
 use serde::Serialize;
 use thawbox_machine::{Monitor, hardware_refusal, printable, unblock};
 use thawbox_protocol::jail::{Layer, Missing};
@@ -8,10 +12,14 @@ use thawbox_protocol::monitor::{Answer, Job};
 use super::Host;
 use crate::{Accel, Config, Error, KernelRecipe};
 
-const UDEV_CURE: &str = "starts use a file mapping instead, which holds all of a snapshot in shared memory. \
-    To permit it (Linux 6.1 or later), run:\n    \
-    echo 'KERNEL==\"userfaultfd\", GROUP=\"kvm\", MODE=\"0660\"' | sudo tee /etc/udev/rules.d/60-userfaultfd.rules\n    \
-    sudo udevadm control --reload && sudo udevadm trigger --name-match=userfaultfd";
+/// Each package manager, how it installs, and its name for the package of `qemu-system-x86_64`.
+const MANAGERS: [(&str, &str, &str); 4] = [
+    ("apt-get", "install", QEMU_PACKAGE),
+    ("dnf", "install", "qemu-system-x86-core"),
+    ("pacman", "-S", "qemu-system-x86"),
+    ("zypper", "install", "qemu-x86"),
+];
+const QEMU_PACKAGE: &str = "qemu-system-x86";
 
 /// One finding of [`Host::check`].
 #[derive(Clone, Debug, Serialize)]
@@ -43,7 +51,7 @@ impl Host {
     pub async fn setup(&self, recipe: Option<KernelRecipe>, config: &Config) -> Result<(), Error> {
         let config = Config { accel: Some(self.choose_accel(config.accel)?), ..self.admit(config)? };
         if let Some(recipe) = recipe {
-            let Self { cache, progress, .. } = self.clone();
+            let (cache, progress) = (self.seeded_cache(), self.progress.clone());
             unblock(move || thawbox_kernel::setup(&cache, &recipe, &*progress)).await?;
         }
         self.start(&config).await?.remove().await
@@ -58,12 +66,14 @@ impl Host {
                 self.check_monitor(Accel::Kvm).await.into_iter().map(|(name, found)| check(name, found)),
             ),
             Some(cause) => {
-                let detail =
-                    format!("{cause}, so sandboxes run on the emulated host, which is slow and less secure");
-                checks.push(check("kvm", (Health::Warning, detail)));
-                let missing = thawbox_emulator::missing_packages();
-                let is_ready = missing.is_empty() && self.emulator().is_prepared();
-                checks.push(check("emulated host", buildable(is_ready, &missing)));
+                let fallback = "so sandboxes run on the emulated host, which is slow and less secure";
+                checks.push(check("kvm", (Health::Warning, format!("{cause}, {fallback}. {}", kvm_cure()))));
+                let found = match thawbox_emulator::missing_packages()[..] {
+                    [] => buildable(self.emulator().is_prepared(), &[]),
+                    ref missing => installed(missing),
+                };
+                let is_ready = found.0 == Health::Ok;
+                checks.push(check("emulated host", found));
                 checks.push(check(
                     "monitor",
                     outcome(self.platform(Accel::Emulated).map(|_| self.monitor.display())),
@@ -74,10 +84,11 @@ impl Host {
                 }
             }
         }
-        let has_kernel = thawbox_kernel::cached(&self.cache).is_some();
+        let has_kernel = thawbox_kernel::cached(&self.seeded_cache()).is_some();
         checks.push(check("kernel", buildable(has_kernel, &thawbox_kernel::missing_packages())));
-        let has_image = thawbox_rootfs::cached_default_image(&self.cache).is_some();
-        checks.push(check("image", buildable(has_image, &thawbox_rootfs::missing_packages())));
+        let has_image = thawbox_rootfs::cached_default_image(&self.seeded_cache()).is_some();
+        checks.push(check("image", buildable(has_image, &thawbox_rootfs::missing_for_image())));
+        checks.push(check("disks", installed(&thawbox_rootfs::missing_for_disk())));
         checks.push(check("state", outcome(self.registry().list().map(|_| self.home.display()))));
         let cache = self.cache.folder();
         checks.push(check("cache", outcome(thawbox_store::create_private(cache).map(|()| cache.display()))));
@@ -100,7 +111,9 @@ impl Host {
         };
         let mut checks = Vec::new();
         if accel == Accel::Kvm {
-            let refused = |cause| (Health::Warning, format!("{cause}; {UDEV_CURE}"));
+            let fallback =
+                "starts use a file mapping instead, which holds all of a snapshot in shared memory";
+            let refused = |cause| (Health::Warning, format!("{cause}; {fallback}. {}", userfaultfd_cure()));
             checks.push(("kvm", (Health::Ok, "hardware virtualization works".into())));
             checks.push(("userfaultfd", refusal.map_or((Health::Ok, "permitted".into()), refused)));
         }
@@ -140,13 +153,98 @@ fn outcome(result: Result<impl ToString, impl ToString>) -> (Health, String) {
     result.map_or_else(|error| (Health::Error, error.to_string()), |found| (Health::Ok, found.to_string()))
 }
 
-/// Something that is built on first use, with these packages still to install for that.
+/// Something that is built on first use, with these Debian packages still to install for that.
 fn buildable(is_ready: bool, missing: &[&str]) -> (Health, String) {
+    let without_apt = "building it takes Debian's apt, which this system lacks: install thawbox from its tarball, \
+        which holds it ready-made, and keep `share` beside `bin`";
     match (is_ready, missing) {
         (true, _) => (Health::Ok, "ready".into()),
+        _ if !is_in_path("apt-get") => (Health::Error, without_apt.into()),
         (false, []) => (Health::Warning, "not built yet: run `thawbox setup`".into()),
-        (false, _) => {
-            (Health::Error, format!("programs are missing: run `sudo apt-get install {}`", missing.join(" ")))
+        (false, _) => installed(missing),
+    }
+}
+
+/// Something that only needs these Debian packages.
+fn installed(missing: &[&str]) -> (Health, String) {
+    match missing {
+        [] => (Health::Ok, "ready".into()),
+        _ => (Health::Error, format!("programs are missing: {}", install_cure(missing, is_in_path))),
+    }
+}
+
+fn install_cure(packages: &[&str], has: impl Fn(&str) -> bool) -> String {
+    let packages = packages.join(" ");
+    match MANAGERS.into_iter().find(|(manager, ..)| has(manager)) {
+        Some((manager, verb, qemu)) => {
+            format!("run `sudo {manager} {verb} {}`", packages.replace(QEMU_PACKAGE, qemu))
         }
+        None => format!("install this system's counterparts of Debian's {packages}"),
+    }
+}
+
+fn is_in_path(program: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
+}
+
+fn kvm_cure() -> String {
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let has = |flag| cpu.split_whitespace().any(|word| word == flag);
+    let module = if has("GenuineIntel") { "kvm_intel" } else { "kvm_amd" };
+    match (has("vmx") || has("svm"), has("hypervisor")) {
+        (true, _) => access_cure("kvm").unwrap_or_else(|| {
+            format!("Run `sudo modprobe {module}`, or start this container with `--device /dev/kvm`")
+        }),
+        (false, true) => format!(
+            "This is a virtual machine, so turn on nested virtualization for it: in a cloud, choose a machine type \
+             that has it, or bare metal; under KVM, load {module} with `nested=1` and give QEMU `-cpu host`"
+        ),
+        (false, false) => "Turn on VT-x or SVM in the firmware's settings".into(),
+    }
+}
+
+fn userfaultfd_cure() -> String {
+    access_cure("userfaultfd").unwrap_or_else(|| {
+        "There is no /dev/userfaultfd: boot Linux 6.1 or later, or start this container with \
+         `--device /dev/userfaultfd`"
+            .into()
+    })
+}
+
+/// How this user comes to open a device, if that exists.
+fn access_cure(name: &str) -> Option<String> {
+    let device = fs::metadata(Path::new("/dev").join(name)).ok()?;
+    Some(access_commands(name, device.gid() != 0 && device.mode() & 0o060 == 0o060))
+}
+
+fn access_commands(name: &str, is_open_to_a_group: bool) -> String {
+    let join = format!("sudo usermod --append --groups \"$(stat -c %G /dev/{name})\" \"$(id -un)\"");
+    let mut commands = vec![join];
+    if !is_open_to_a_group {
+        let rule = format!(r#"KERNEL=="{name}", GROUP="kvm", MODE="0660""#);
+        let apply =
+            format!("sudo udevadm control --reload && sudo udevadm trigger --settle --name-match={name}");
+        commands.splice(..0, [format!("echo '{rule}' | sudo tee /etc/udev/rules.d/60-{name}.rules"), apply]);
+    }
+    format!("To permit it, run this and log in again:\n    {}", commands.join("\n    "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packages_are_named_as_the_systems_manager_knows_them() {
+        let cure = |manager| install_cure(&[QEMU_PACKAGE, "e2fsprogs"], |name| name == manager);
+        assert_eq!(cure("apt-get"), "run `sudo apt-get install qemu-system-x86 e2fsprogs`");
+        assert_eq!(cure("dnf"), "run `sudo dnf install qemu-system-x86-core e2fsprogs`");
+        assert!(cure("another").ends_with("of Debian's qemu-system-x86 e2fsprogs"));
+    }
+
+    #[test]
+    fn only_a_device_that_no_group_may_open_needs_a_udev_rule() {
+        let (open, closed) = (access_commands("kvm", true), access_commands("kvm", false));
+        assert!(open.contains("usermod") && !open.contains("udev"), "{open}");
+        assert!(closed.contains(r#"KERNEL=="kvm""#) && closed.ends_with(r#""$(id -un)""#), "{closed}");
     }
 }
