@@ -1,0 +1,188 @@
+//! The `thawbox` command: flags in, library calls out.
+//!
+//! It is a library only so that the packages' completions and manual come from the same definition. Programs use
+//! `thawbox-sandbox`.
+
+mod args;
+mod attach;
+mod audit;
+mod bench;
+mod copy;
+mod emulate;
+mod foreground;
+mod listings;
+mod policy;
+mod report;
+mod run;
+mod serve;
+mod signals;
+mod stats;
+mod stdio;
+mod terminal;
+
+use std::{env, io, process};
+
+use args::{Action, ImageAction, SnapshotAction};
+use clap::{CommandFactory, Parser};
+use signals::Signals;
+use stdio::{print_line, say};
+use thawbox_sandbox::{Error, Health, Host, KernelRecipe, Moved, Scope};
+use tokio::runtime::Builder;
+
+/// The exit status when thawbox itself fails.
+const FAILURE: u8 = 125;
+
+/// The definition of the command line.
+pub fn command_line() -> clap::Command {
+    Action::command()
+}
+
+/// Does what this process's arguments ask for, and exits.
+pub fn main() -> ! {
+    // A supervisor lives long, and would keep the memory that the parser takes.
+    let is_supervisor = env::args_os().skip(1).eq(["supervise"]);
+    let action =
+        if is_supervisor { Ok(Action::Supervise) } else { Action::try_parse() }.unwrap_or_else(|error| {
+            let _ = error.print();
+            process::exit(if error.use_stderr() { FAILURE.into() } else { 0 })
+        });
+    // Only a server has work for more threads, and they would slow the start of every other command.
+    let mut runtime = match action {
+        Action::Serve(_) => Builder::new_multi_thread(),
+        _ => Builder::new_current_thread(),
+    };
+    let status = match runtime.enable_all().build() {
+        Ok(runtime) => {
+            let status = runtime.block_on(perform(action)).unwrap_or_else(|error| fail(&error));
+            // A thread may be waiting for stdin.
+            runtime.shutdown_background();
+            status
+        }
+        Err(error) => fail(&error.into()),
+    };
+    process::exit(status.into())
+}
+
+/// Reports an error, and returns the exit status for it.
+fn fail(error: &anyhow::Error) -> u8 {
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return signals::status(rustix::process::Signal::PIPE);
+    }
+    say(&format!("{error:#}"));
+    status_of(error)
+}
+
+fn status_of(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(Error::Overdue) => 124,
+        Some(Error::NotExecutable(_)) => 126,
+        Some(Error::ProgramNotFound(_)) => 127,
+        _ => FAILURE,
+    }
+}
+
+async fn perform(action: Action) -> anyhow::Result<u8> {
+    let host = Host::of_this_program()?.with_progress(say);
+    match action {
+        Action::Run { sandbox, exec, command } => {
+            return run::run(&host, &sandbox.into_config()?, &exec, &command.argv).await;
+        }
+        Action::Exec { exec, id, command } => return run::exec(&host, &id, &exec, &command.argv).await,
+        Action::Attach { interactive, id, pid } => return run::attach(&host, &id, pid, interactive).await,
+        Action::Serve(options) => return serve::serve(host, options).await,
+        Action::Bench(options) => return bench::bench(&host, options).await,
+        Action::Emulate(options) => return emulate::emulate(&host, options).await,
+        Action::Doctor(format) => return listings::checks(&host.check().await, format),
+        Action::Rm { ids } => return Ok(each(&ids, async |id| host.remove(id).await).await),
+        Action::Snapshot(SnapshotAction::Rm { names }) => {
+            return Ok(each(&names, async |name| host.remove_snapshot(name).await).await);
+        }
+        Action::Image(ImageAction::Rm { names }) => {
+            return Ok(each(&names, async |name| host.remove_image(name).await).await);
+        }
+        Action::Cp { user, source, destination } => {
+            let copy = copy::copy(&host, &source, &destination, user.as_deref());
+            return Signals::catch()?.interrupt(copy).await.map_or_else(Ok, |copied| copied.map(|()| 0));
+        }
+        Action::Setup { kernel_config, kernel_source, default_kernel, sandbox } => {
+            let recipe = KernelRecipe { source: kernel_source, fragment: kernel_config };
+            let recipe = (default_kernel || recipe != KernelRecipe::default()).then_some(recipe);
+            host.setup(recipe, &sandbox.into_config()?).await?;
+            let checks = host.check().await.into_iter();
+            checks
+                .filter(|check| check.name != "kvm" && check.health != Health::Ok)
+                .for_each(|check| say(&check.detail));
+            say("ready");
+        }
+        Action::Create { foreground: true, sandbox } => {
+            return foreground::foreground(&host, &sandbox.into_config()?).await;
+        }
+        Action::Create { foreground: false, sandbox } => {
+            print_line(host.create(&sandbox.into_config()?).await?.id())?
+        }
+        Action::Mcp(sandbox) => {
+            thawbox_mcp::serve(host, sandbox.into_config()?, Signals::catch()?.next(), say).await?
+        }
+        Action::Ps { id, format } => listings::processes(&host.open(&id).await?.processes().await?, format)?,
+        Action::Kill { signal, id, pid } => {
+            host.open(&id).await?.controls(pid).signal(signal, Scope::Tree).await?
+        }
+        Action::Ls { quiet: true, .. } => {
+            host.list().await?.iter().try_for_each(|sandbox| print_line(&sandbox.id))?
+        }
+        Action::Ls { format, .. } => listings::sandboxes(&host.list().await?, format)?,
+        Action::Policy(options) => policy::policy(&host, options).await?,
+        Action::Audit(options) => audit::audit(&host, options).await?,
+        Action::Stats { ids, format } => stats::stats(&host, ids, format).await?,
+        Action::Pause { id } => host.open(&id).await?.pause().await?,
+        Action::Resume { id } => drop(host.resume(&id).await?),
+        Action::Fork { id, count, share_writes } => {
+            let forks = host.fork(&host.open(&id).await?, count.into(), share_writes).await?;
+            forks.iter().try_for_each(|fork| print_line(fork.id()))?;
+        }
+        Action::Snapshot(SnapshotAction::Save { id, name, force, publish: true }) => {
+            host.publish(&host.open(&id).await?, &name, force).await?
+        }
+        Action::Snapshot(SnapshotAction::Save { id, name, force, publish: false }) => {
+            host.save(&host.open(&id).await?, &name, force).await?
+        }
+        Action::Snapshot(SnapshotAction::Push { name, url, options }) => {
+            say_moved("uploaded", host.push_snapshot(&name, &url, &options.into_settings()?).await?)
+        }
+        Action::Snapshot(SnapshotAction::Pull { url, name, force, options }) => {
+            say_moved("downloaded", host.pull_snapshot(&url, &name, &options.into_settings()?, force).await?)
+        }
+        Action::Snapshot(SnapshotAction::Ls(format)) => {
+            listings::snapshots(&host.snapshots().await?, format)?
+        }
+        Action::Image(ImageAction::Import { name, source, force }) => {
+            host.import_image(&name, &source, force).await?
+        }
+        Action::Image(ImageAction::Ls(format)) => listings::images(&host.images()?, format)?,
+        Action::Diff { id, target } => copy::diff(&host.open(&id).await?, target.as_deref()).await?,
+        Action::Supervise => {
+            let _ = rustix::thread::set_name(c"thawbox");
+            host.supervise(Signals::catch()?.next()).await?;
+        }
+    }
+    Ok(0)
+}
+
+fn say_moved(verb: &str, Moved { files, bytes, skipped, .. }: Moved) {
+    say(&format!(
+        "{verb} {files} of {} files, {:.1} MiB",
+        files + skipped,
+        bytes as f64 / f64::from(1 << 20)
+    ));
+}
+
+/// Acts on every key, even after a failure, and returns the exit status.
+async fn each(keys: &[String], act: impl AsyncFn(&str) -> Result<(), Error>) -> u8 {
+    let mut status = 0;
+    for key in keys {
+        if let Err(error) = act(key).await {
+            status = fail(&error.into());
+        }
+    }
+    status
+}
