@@ -39,6 +39,12 @@ install_from_conda() {
 # Debian has no MinIO.
 provide_minio() { has minio || install_from_conda minio minio-server; }
 
+# Nor does it have these two.
+provide_checkers() {
+    has actionlint || install_from_conda actionlint actionlint
+    has cargo-deny || install_from_conda cargo-deny 'cargo-deny>=0.19'
+}
+
 # Debian's Node is too old for E2B's SDK.
 provide_node() {
     has node && has npm && printf 'v%s\n%s\n' "$node_version" "$(node --version)" | sort --version-sort --check=quiet &&
@@ -71,12 +77,14 @@ provide_python() {
 # Points this shell at the folders that the functions here fill.
 use_tools() {
     PATH=$target/node/bin:$PATH:$target/registry/usr/bin:$target/minio/bin:$target/javascript/node_modules/.bin
+    PATH+=:$target/actionlint/bin:$target/cargo-deny/bin
     export NODE_PATH=$target/javascript/node_modules
 }
 
 # Needs no sudo, and so no terminal.
 provide_tools() {
     provide_minio
+    provide_checkers
     provide_node
     provide_node_modules
     local name
