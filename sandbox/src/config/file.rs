@@ -3,7 +3,7 @@
 use std::env;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
@@ -11,6 +11,7 @@ use thawbox_machine::printable;
 use thawbox_store::IoContext;
 
 use super::Config;
+use super::syntax::parse;
 use crate::{Error, Jail};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -41,13 +42,13 @@ impl Config {
     #[doc(hidden)]
     pub fn read_text(path: &Path) -> Result<String, Error> {
         let mut bytes = Vec::new();
-        File::open(path)
+        File::open(expand_home(path))
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .doing("read", path)?;
         if bytes.len() as u64 > MAX_BYTES {
             return Err(invalid(path, "it may have at most 1 MiB"));
         }
-        decode(&bytes).ok_or_else(|| invalid(path, "it is not UTF-8 or UTF-16 text"))
+        decode(&bytes).ok_or_else(|| invalid(path, "it is in an unknown encoding: save it as UTF-8"))
     }
 
     /// Resolves the paths of settings that come from `file`, and refuses what no file may say.
@@ -71,9 +72,12 @@ impl Config {
     /// What `path` means in a config file.
     #[doc(hidden)]
     pub fn resolve(path: &Path, file: &Path) -> PathBuf {
-        match (path.strip_prefix("~"), env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => file.parent().unwrap_or(Path::new("")).join(path),
+        let (path, file) = (expand_home(path), expand_home(file));
+        // A stream has no folder of its own, and an empty path must not come to mean one.
+        let is_stream = ["/dev/stdin", "/dev/fd", "/proc/self/fd"].iter().any(|name| file.starts_with(name));
+        match file.parent() {
+            Some(folder) if !is_stream && !path.as_os_str().is_empty() => folder.join(path),
+            _ => path,
         }
     }
 
@@ -91,10 +95,17 @@ fn invalid(file: &Path, cause: &str) -> Error {
     Error::Invalid(printable(&format!("{}: {cause}", file.display())))
 }
 
-fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, String> {
-    let content: Option<T> =
-        serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
-    Ok(content.unwrap_or_default())
+/// A path can arrive with no shell on its way, as from an MCP client's settings.
+pub(super) fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
+}
+
+/// A path that means the same in any working folder.
+pub(super) fn locate(path: &Path) -> Result<PathBuf, Error> {
+    Ok(path::absolute(expand_home(path)).doing("locate", path)?)
 }
 
 /// Windows tools write a byte-order mark, and some of them UTF-16.
@@ -131,20 +142,6 @@ mod tests {
         for bytes in [yaml.as_bytes(), windows.as_bytes(), &wide, json.as_bytes()] {
             assert_eq!(parse::<Config>(&decode(bytes).unwrap()).unwrap(), expected);
         }
-        assert_eq!(parse::<Config>("# nothing yet\n").unwrap(), Config::default());
-    }
-
-    #[test]
-    fn a_mistake_is_named_with_its_line() {
-        for (text, cause) in [
-            ("cpus: 2\n\nmemroy: 1g\n", "memroy"),
-            ("cpus: 2\n\nmemory: lots\n", "lots"),
-            ("cpus: 2\n\ncpus: 3\n", "cpus"),
-            ("cpus: 2\n\naccel: fast\n", "fast"),
-        ] {
-            let error = parse::<Config>(text).unwrap_err();
-            assert!(error.contains(cause) && error.contains("line 3"), "{error}");
-        }
     }
 
     #[test]
@@ -155,5 +152,21 @@ mod tests {
         let config = Config::load(&path).unwrap();
         assert_eq!(config.kernel.unwrap(), folder.path().join("build/my linux"));
         assert_eq!(config.console.unwrap(), env::home_dir().unwrap().join("console.log"));
+        for (path, file, meant) in [("a", "/dev/stdin", "a"), ("a", "/dev/fd/63", "a"), ("", "/b/c.yaml", "")]
+        {
+            assert_eq!(Config::resolve(Path::new(path), Path::new(file)), Path::new(meant), "{file}");
+        }
+    }
+
+    #[test]
+    fn a_tilde_that_no_shell_has_expanded_is_the_home_folder() {
+        let home = env::home_dir().unwrap();
+        let volumes = vec!["~:/home/me".parse().unwrap()];
+        let config =
+            Config { volumes, console: Some("~/log".into()), ..Config::default() }.checked().unwrap();
+        assert_eq!(config.volumes[0].source, home.canonicalize().unwrap());
+        assert_eq!(config.console.unwrap(), home.join("log"));
+        assert_eq!(Config::resolve(Path::new("a"), Path::new("~/b.yaml")), home.join("a"));
+        assert_eq!(expand_home(Path::new("./~")), Path::new("./~"));
     }
 }

@@ -6,12 +6,13 @@ mod file;
 mod limits;
 mod network;
 mod s3;
+mod syntax;
 mod units;
 mod volume;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::path::{self, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub use alerts::Alerts;
@@ -22,8 +23,8 @@ pub use network::{Allow, Egress, Narrow, Network, Port, Secret};
 pub use s3::{S3, S3Mount};
 pub(crate) use s3::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
+use syntax::{maps_or_flags, or_empty};
 use thawbox_snapshot::{BLOCK_PAGES, PAGE, Shape};
-use thawbox_store::IoContext;
 pub use units::{Lease, OrNone, Percent, Size, Time};
 pub use volume::Volume;
 
@@ -46,6 +47,7 @@ pub struct Config {
     /// Whose it is, among the tenants of a server. Only the same can start from its snapshots.
     pub tenant: Option<String>,
     /// Variables for all its commands. Its snapshots keep them, unless they are published.
+    #[serde(deserialize_with = "or_empty")]
     pub env: BTreeMap<String, String>,
     /// The image to start from: a stored one, or a registry reference to pull.
     pub image: Option<String>,
@@ -64,22 +66,29 @@ pub struct Config {
     /// What happens when the lease runs out.
     pub on_expiry: Option<OnExpiry>,
     /// The host's folders and files that the guest gets.
+    #[serde(deserialize_with = "maps_or_flags")]
     pub volumes: Vec<Volume>,
     /// What the guest may reach, and how it can be reached.
+    #[serde(deserialize_with = "or_empty")]
     pub network: Network,
     /// Variables of this process that the guest may send to certain hosts, without seeing them.
+    #[serde(deserialize_with = "maps_or_flags")]
     pub secrets: Vec<Secret>,
     /// The S3 store, and the prefixes of it that the guest gets.
+    #[serde(deserialize_with = "or_empty")]
     pub s3: S3,
     /// How firmly the monitor is confined. A config file cannot turn it off.
     pub jail: Option<Jail>,
     /// What the monitor may take of the host.
+    #[serde(deserialize_with = "or_empty")]
     pub limits: Limits,
     /// Whether the guest shares with other guests the pages of its image and its snapshot that it only reads.
     pub share_pages: Option<bool>,
     /// What is kept of its doings.
+    #[serde(deserialize_with = "or_empty")]
     pub audit: Audit,
     /// What its operator wants to hear of.
+    #[serde(deserialize_with = "or_empty")]
     pub alerts: Alerts,
     /// Whether a volume may expose the system's folders, the home folder, its keys or thawbox's own files.
     /// A config file cannot set it.
@@ -213,15 +222,14 @@ impl Config {
         self.limits.check(self.shape().cpus)?;
         self.audit.check()?;
         self.alerts.check()?;
-        let absolute = |path: &PathBuf| path::absolute(path).doing("locate", path);
-        let kernel = self.kernel.as_ref().map(absolute).transpose()?;
+        let kernel = self.kernel.as_deref().map(file::locate).transpose()?;
         let volumes = Volume::check_all(&self.volumes)?;
         Ok(Self {
             kernel,
             network: self.network.checked(&self.secrets)?,
             s3: self.s3.checked(&volumes)?,
             volumes,
-            console: self.console.as_ref().map(absolute).transpose()?,
+            console: self.console.as_deref().map(file::locate).transpose()?,
             ..self.clone()
         })
     }
@@ -258,6 +266,7 @@ impl Config {
 
     /// Fails if a setting asks for something that a snapshot of this `shape` and `image` has decided otherwise.
     pub(crate) fn check_against(&self, shape: Shape, image: &str) -> Result<(), Error> {
+        self.limits.check(shape.cpus)?;
         let wanted = self.shape_or(shape);
         let conflicts = [
             ("cpus", wanted.cpus != shape.cpus),
@@ -347,5 +356,13 @@ mod tests {
         config.check_against(shape, DEFAULT_IMAGE).unwrap();
         let error = Config { cpus: Some(1), ..config }.check_against(shape, DEFAULT_IMAGE).unwrap_err();
         assert!(error.to_string().starts_with("cpus cannot be changed"), "{error}");
+    }
+
+    #[test]
+    fn the_least_number_of_tasks_follows_a_snapshots_vcpus() {
+        let config = Config { limits: Limits { tasks: Some(8), ..Limits::default() }, ..Config::default() };
+        config.check_against(DEFAULT_SHAPE, DEFAULT_IMAGE).unwrap();
+        let error = config.check_against(Shape { cpus: 4, ..DEFAULT_SHAPE }, DEFAULT_IMAGE).unwrap_err();
+        assert!(error.to_string().starts_with("limits.tasks must be from 11"), "{error}");
     }
 }

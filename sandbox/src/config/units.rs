@@ -10,8 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Error;
 
+const DAY_SECONDS: u64 = 24 * 3600;
 /// Longer times would overflow a clock.
-const MAX_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const MAX_TIME: Duration = Duration::from_secs(100 * 365 * DAY_SECONDS);
 
 /// A number of bytes, such as `512m`, `2GB` or `1.5 GiB`. Every unit is a power of 1024.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -103,7 +104,14 @@ impl FromStr for Time {
 
 impl Display for Time {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(formatter)
+        // By itself, humantime would write 365d as "11months 30days 3h 50m 24s".
+        let days = self.0.as_secs() / DAY_SECONDS;
+        let rest = self.0 - Duration::from_secs(days * DAY_SECONDS);
+        match (days, rest.is_zero()) {
+            (0, _) => humantime::format_duration(rest).fmt(formatter),
+            (_, true) => write!(formatter, "{days}d"),
+            _ => write!(formatter, "{days}d {}", humantime::format_duration(rest)),
+        }
     }
 }
 
@@ -111,16 +119,13 @@ impl FromStr for Lease {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Ok(Self(if text.trim().eq_ignore_ascii_case("none") { None } else { Some(text.parse::<Time>()?.0) }))
+        Ok(Self(text.parse::<OrNone<Time>>()?.0.map(|time| time.0)))
     }
 }
 
 impl Display for Lease {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self.0 {
-            Some(time) => Time(time).fmt(formatter),
-            None => formatter.write_str("none"),
-        }
+        OrNone(self.0.map(Time)).fmt(formatter)
     }
 }
 
@@ -197,9 +202,14 @@ mod tests {
             assert_eq!(time.0.as_millis(), millis, "{text}");
             assert_eq!(time.to_string().parse::<Time>().unwrap(), time);
         }
+        for text in ["0s", "365d", "40d 1h 30m"] {
+            assert_eq!(text.parse::<Time>().unwrap().to_string(), text);
+        }
         for text in ["", "-1", "inf", "NaN", "1e30", "soon"] {
             assert!(text.parse::<Time>().is_err(), "{text}");
         }
-        assert_eq!("None".parse::<Lease>().unwrap(), Lease(None));
+        for text in ["None", "off"] {
+            assert_eq!(text.parse::<Lease>().unwrap(), Lease(None));
+        }
     }
 }

@@ -10,6 +10,8 @@ use thawbox_protocol::monitor::Share;
 use thawbox_store::{Digest, IoContext};
 
 use super::Size;
+use super::file::expand_home;
+use super::syntax::or_empty;
 use crate::Error;
 
 const MAX_VOLUMES: usize = 32;
@@ -33,10 +35,10 @@ pub struct Volume {
     /// The most that the source may hold, counting what it held before.
     pub quota: Option<Size>,
     /// Paths in the source that the guest can neither see nor create.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub hide: Vec<PathBuf>,
     /// Paths in the source that the guest can read but not change.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub read_only_paths: Vec<PathBuf>,
 }
 
@@ -90,7 +92,10 @@ impl Volume {
 
     fn checked(&self) -> Result<Self, Error> {
         let invalid = |problem: &str| Error::Invalid(format!("cannot share {:?}: {problem}", self.source));
-        let source = self.source.canonicalize().doing("share", &self.source)?;
+        if self.source.as_os_str().is_empty() {
+            return Err(invalid("its source is empty"));
+        }
+        let source = expand_home(&self.source).canonicalize().doing("share", &self.source)?;
         let target = guest_path(&self.target)
             .ok_or_else(|| invalid("its target must be an absolute path below /, with no `..`"))?;
         let protected = self.hide.len() + self.read_only_paths.len();

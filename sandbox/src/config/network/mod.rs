@@ -6,16 +6,17 @@ mod secret;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::path::{self, PathBuf};
+use std::path::PathBuf;
 
 pub use port::Port;
 pub use rules::{Allow, Egress, Narrow};
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
 use thawbox_egress::{Limits, Narrowing, Policy, Rule, Settings, Sink};
-use thawbox_store::IoContext;
 
 use super::Size;
+use super::file::locate;
+use super::syntax::or_empty;
 use crate::Error;
 
 /// A monitor has 1,024 vsock connections in all, and a process often as many descriptors.
@@ -27,14 +28,18 @@ const MAX_CONNECTIONS: usize = 768;
 #[non_exhaustive]
 pub struct Network {
     /// What it may reach.
+    #[serde(deserialize_with = "or_empty")]
     pub egress: Egress,
     /// Names with addresses of your choosing, which need not be public. They still have to be allowed.
+    #[serde(deserialize_with = "or_empty")]
     pub hosts: BTreeMap<String, IpAddr>,
     /// The host's ports that lead to the guest's.
+    #[serde(deserialize_with = "or_empty")]
     pub ports: Vec<Port>,
     /// `http://[USER:PASSWORD@]HOST:PORT` of a proxy to go through. It is trusted to resolve names.
     pub proxy: Option<String>,
     /// PEM files of certificates that inspected servers may have as their root, beside this machine's.
+    #[serde(deserialize_with = "or_empty")]
     pub roots: Vec<PathBuf>,
     /// The most bytes a second, both ways together.
     pub max_bandwidth: Option<Size>,
@@ -67,8 +72,7 @@ impl Network {
         if self.max_bandwidth == Some(Size(0)) {
             return Err(Error::Invalid("a max_bandwidth of 0 would let nothing through".into()));
         }
-        let absolute = |path: &PathBuf| path::absolute(path).doing("locate", path);
-        let roots = self.roots.iter().map(absolute).collect::<Result<_, _>>()?;
+        let roots = self.roots.iter().map(|path| locate(path)).collect::<Result<_, _>>()?;
         Ok(Self { roots, ..self.clone() })
     }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use thawbox_protocol::agent::Prefix;
 use thawbox_s3::Service;
 
+use super::syntax::maps_or_flags;
 use super::{Size, Time, Volume};
 use crate::Error;
 
@@ -48,6 +49,7 @@ pub struct S3 {
     /// `false` leaves out `/private`, `/shared` and `/public`.
     pub default_mounts: Option<bool>,
     /// More mounts. One with the target of a default mount takes its place.
+    #[serde(deserialize_with = "maps_or_flags")]
     pub mounts: Vec<S3Mount>,
 }
 
