@@ -17,7 +17,9 @@ pub enum Error {
         cause: io::Error,
     },
     /// A program is not installed.
-    #[error("the emulated host needs {program}: install the Debian package {package}, or see `thawbox doctor`")]
+    #[error(
+        "the emulated host needs {program}: install the Debian package {package}, or see `thawbox doctor`"
+    )]
     MissingProgram {
         /// Its name.
         program: &'static str,
