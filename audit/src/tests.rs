@@ -19,6 +19,24 @@ fn file(folder: &TempDir, id: &str) -> std::path::PathBuf {
 }
 
 #[test]
+fn the_fixture_of_the_first_format_is_listed_and_verifies() {
+    let (folder, logs) = logs();
+    let stored = include_str!("../fixtures/log-1.jsonl");
+    fs::write(file(&folder, ID), stored).unwrap();
+    let Verified { head, last_event, is_torn } = logs.read(ID).unwrap().verify(None).unwrap();
+    assert_eq!((FORMAT, head.seq, last_event.as_str(), is_torn), (1, 5, END, false));
+    assert_eq!(head.hash, "bccc4aab9531fa20c88a60fd2958baede812c36ee9a76f8e13668569fb0dc7b5");
+
+    let Summary { name, created, retention_seconds, .. } = logs.list().unwrap().remove(0);
+    assert_eq!((name.as_deref(), retention_seconds), (Some("work"), Some(60)));
+    assert_eq!(created, "2026-01-02T03:04:01.678Z");
+    for line in stored.lines() {
+        let written = serde_json::to_string(&serde_json::from_str::<Record>(line).unwrap()).unwrap();
+        assert!(line.starts_with(defuse(&written).strip_suffix('}').unwrap()), "{written}");
+    }
+}
+
+#[test]
 fn every_change_to_a_byte_or_to_the_order_is_found() {
     let (folder, logs) = logs();
     let mut log = logs.append(ID, u64::MAX).unwrap();

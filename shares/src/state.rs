@@ -113,3 +113,29 @@ fn worthiest(nodes: &Nodes) -> BTreeMap<u64, Node> {
     }
     kept
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_is_read_and_written_again() {
+        let parts: [&[u8]; 5] = [
+            &[1, 1, b'v', 7, 8, 9, 3],
+            &[16, 0, 0, 0, 1, 2, 1, 3],
+            &[17, 0, 2, 1, 16, 1, b'f', 0, 4, 5, 0, 6],
+            &[18, 0, 1, 0, 4, 5, 0, 1],
+            &[19, 1, 1, 17, 2, 0, 4, 5, 2],
+        ];
+        let state: State = postcard::from_bytes(&parts.concat()).unwrap();
+        assert_eq!(postcard::to_stdvec(&state).unwrap(), parts.concat());
+
+        let State { volumes, features, owner, nodes, next_node, handles, next_handle } = state;
+        assert_eq!((&*volumes[0], features, owner, next_node, next_handle), ("v", 7, (8, 9), 19, 2));
+        assert!(matches!((&nodes[&16].place, &nodes[&18].place), (Place::Root, Place::SharedFile)));
+        let (file, identity) = (&nodes[&17], Identity { device: 0, inode: 4, birth: 5 });
+        assert_eq!((file.identity, file.is_folder, file.lookups), (identity, false, 6));
+        assert_eq!(file.names(), [(16, b"f".to_vec().into())]);
+        assert_eq!(handles[&1], (17, 2, identity));
+    }
+}

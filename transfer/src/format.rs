@@ -88,6 +88,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_fixtures_of_records_keep_their_bytes() {
+        let (name, target) = (Bytes::new(b"n"), Bytes::new(b"t"));
+        let attributes = Attributes { mode: 0o644, seconds: -2, nanoseconds: 6 };
+        let records: [(_, &[u8]); 7] = [
+            (Record::File { name, attributes }, b"\x00\x01n\xa4\x03\x03\x06"),
+            (Record::Folder { name, attributes }, b"\x01\x01n\xa4\x03\x03\x06"),
+            (Record::Link { name, attributes, target }, b"\x02\x01n\xa4\x03\x03\x06\x01t"),
+            (Record::Skipped { name }, b"\x03\x01n"),
+            (Record::Data(target), b"\x04\x01t"),
+            (Record::End, b"\x05"),
+            (Record::Failed("m"), b"\x06\x01m"),
+        ];
+        assert_eq!(VERSION, 1);
+        for (record, stored) in records {
+            assert_eq!(postcard::to_stdvec(&record).unwrap(), stored);
+        }
+    }
+
+    #[test]
     fn a_source_is_named_by_its_last_component() {
         for source in ["b", "/a/b", "a/b/", "./b//", "a/../b"] {
             assert_eq!(top_name(Path::new(source)), Some(OsStr::new("b")), "{source}");

@@ -132,3 +132,23 @@ impl Machine {
         Ok(Counters { exits, page_faults, pager_faults: self.space.ram.faults() })
     }
 }
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    const STORED: &[u8] = include_bytes!("../fixtures/machine-1");
+
+    /// The state of a real template. Each part of the machine tests its own share of it.
+    pub fn fixture() -> MachineState {
+        STATE_KIND.unwrap(STORED, &"the fixture").unwrap()
+    }
+
+    #[test]
+    fn the_fixture_is_read_and_written_again() {
+        let state = fixture();
+        assert_eq!((state.vcpus.len(), state.clock), (1, 63_512_870_967));
+        assert!(state.irqchips.iter().map(|chip| chip.chip_id).eq(IRQCHIPS));
+        assert!(STATE_KIND.wrap(&state) == STORED);
+    }
+}

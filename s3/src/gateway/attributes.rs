@@ -111,7 +111,10 @@ mod tests {
     fn the_first_format_is_read_and_only_the_executable_bit_outlasts_new_content() {
         let stored =
             r#"{"version":1,"files":{"a":{"executable":true,"etag":"e","link":true,"mtime":[5,6]}}}"#;
-        let index = Index { version: None, files: serde_json::from_str::<Document>(stored).unwrap().files };
+        let document: Document = serde_json::from_str(stored).unwrap();
+        assert_eq!((NAME, document.version), (".thawbox-attributes", FORMAT));
+        assert_eq!(serde_json::to_string(&document).unwrap(), stored);
+        let index = Index { version: None, files: document.files };
         let modified = Some(Duration::new(5, 6));
         assert_eq!(index.get("a", "e"), Attributes { executable: true, link: true, modified });
         assert_eq!(index.get("a", "new"), Attributes { executable: true, ..Attributes::default() });

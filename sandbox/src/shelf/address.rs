@@ -101,6 +101,12 @@ mod tests {
     }
 
     #[test]
+    fn a_file_is_stored_under_its_digest() {
+        let key = Address::parse("s3://data/a/x").unwrap().blob_key(&Digest([0xab; 32]));
+        assert_eq!(key, format!("a/.thawbox-snapshots/blobs/{}", "ab".repeat(32)));
+    }
+
+    #[test]
     fn no_prefix_that_any_user_mounts_takes_a_snapshot() {
         let mounts = vec![S3Mount::new("v2/u-{user}/", "/a"), "s3://whole:/b".parse().unwrap()];
         let store = S3 { bucket: Some("data".into()), mounts, ..S3::default() };

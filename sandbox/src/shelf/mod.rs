@@ -151,3 +151,17 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
     };
     Ok(Record { manifest, notes })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_of_a_record_is_admitted_without_what_it_would_grant() {
+        let stored = Record::decode(include_bytes!("../../fixtures/record-1"), &"it").unwrap();
+        let Record { manifest, notes } = admit(stored.clone(), "it").unwrap();
+        assert_eq!(manifest, stored.manifest);
+        let config = Config { sudo: Some(false), env: stored.notes.config.env.clone(), ..Config::default() };
+        assert_eq!(notes, Notes { config, remove_after: None, network: (0, None), ..stored.notes });
+    }
+}

@@ -120,6 +120,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_fixture_of_the_first_format_is_read_and_written_again() {
+        let stored = include_str!("../../fixtures/served-1.json");
+        let record: Record = serde_json::from_str(stored).unwrap();
+        assert_eq!((record.format, record.size), (FORMAT, (2, 1 << 30, 1 << 32)));
+        assert_eq!(record.claim, Some(Claim { key: Key::Session("chat".into()), request: "hash".into() }));
+        assert_eq!(record.expiry(), Some(361_000));
+        assert_eq!(serde_json::to_string(&record).unwrap(), stored.split_whitespace().collect::<String>());
+    }
+
+    #[test]
     fn retention_counts_from_when_a_sandbox_would_have_been_paused_anyway() {
         let expiry = |left, is_kept, retention| {
             let rest = Some(Rest { since: 1000, is_forced: true, left, is_kept });

@@ -123,6 +123,33 @@ fn manifest() -> Manifest {
 }
 
 #[test]
+fn the_fixtures_of_a_manifest_and_its_layers_are_read_and_written_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let blobs = Blobs::new(folder.path().join("blobs"));
+    let stored = include_bytes!("../../fixtures/manifest-1");
+    let read = Manifest::decode(stored, &"it").unwrap();
+    let mut expected = Manifest { memory: read.memory.clone(), disk: read.disk.clone(), ..manifest() };
+    expected.working_sets[0].written.add(2..3);
+    expected.working_sets[0].image.add(7..8);
+    assert_eq!(read, expected);
+    assert_eq!(read.encode(), stored);
+
+    let memory = [(1, b'a'), (2, b'b'), (3, b'c'), (4, 0), (5, 0), (9, b'd'), (10, b'e')];
+    let layers = [
+        (read.memory[0], &include_bytes!("../../fixtures/memory-1.layer")[..], &memory[..]),
+        (read.disk[0], &include_bytes!("../../fixtures/disk-1.layer")[..], &[(0, 0), (1, 0), (63, b'z')][..]),
+    ];
+    let below = layer(&blobs, (0..PAGES).map(|page| (page, 1)));
+    for (digest, stored, pages) in layers {
+        let (path, mut expected) = (folder.path().join(digest.to_string()), vec![1; PAGES as usize]);
+        fs::write(&path, stored).unwrap();
+        pages.iter().for_each(|(page, fill)| expected[*page as usize] = *fill);
+        assert_eq!(read_all(&[below.clone(), path]).unwrap(), expected);
+        assert!(fs::read(layer(&blobs, pages.iter().copied())).unwrap() == stored);
+    }
+}
+
+#[test]
 fn a_bad_manifest_is_refused_with_the_cause() {
     let cause = |bytes: &[u8]| Manifest::decode(bytes, &"it").unwrap_err().to_string();
     let mut bytes = manifest().encode();

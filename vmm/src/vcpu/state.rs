@@ -161,3 +161,16 @@ fn write_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<(), Error> {
         None => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_has_its_registers_and_only_known_msrs() {
+        let VcpuState { tsc_khz, cpuid, regs, msrs, .. } = crate::machine::tests::fixture().vcpus.remove(0);
+        assert_eq!((tsc_khz, cpuid.len(), regs.rip), (2_445_388, 29, 0xffff_ffff_814c_8bf3));
+        assert!(msrs.contains(&(MTRR_DEFAULT_TYPE, 0x806)));
+        assert!(msrs.iter().all(|(index, _)| MSRS.contains(index)));
+    }
+}

@@ -156,3 +156,18 @@ impl Request {
         self.chain.clone().map(|descriptor| (descriptor.addr().0, descriptor.len()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixtures_of_a_queue_and_a_receipt_are_read() {
+        let QueueState(queue) = postcard::from_bytes(&[16, 2, 3, 0, 8, 1, 4, 5, 6]).unwrap();
+        assert_eq!([queue.max_size, queue.next_avail, queue.next_used, queue.size], [16, 2, 3, 8]);
+        assert_eq!([queue.event_idx_enabled, queue.ready], [false, true]);
+        assert_eq!([queue.desc_table, queue.avail_ring, queue.used_ring], [4, 5, 6]);
+        let Receipt { head, buffers } = postcard::from_bytes(&[7, 1, 8, 9]).unwrap();
+        assert_eq!((head, buffers), (7, vec![(8, 9)]));
+    }
+}

@@ -244,3 +244,17 @@ impl MutEventSubscriber for Transport {
         self.serve();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_has_five_running_devices() {
+        let devices = crate::machine::tests::fixture().devices.virtio;
+        let kinds = devices.iter().map(|device| (device.device_id, device.queues.len()));
+        assert!(kinds.eq([(19, 3), (2, 1), (5, 3), (27, 1), (26, 2)]));
+        let Registers { status, accepted_features, selected_queue, .. } = devices[0].registers;
+        assert_eq!((status, accepted_features, selected_queue), (15, COMMON_FEATURES, 2));
+    }
+}

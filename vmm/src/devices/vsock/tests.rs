@@ -292,3 +292,9 @@ fn a_restored_copy_resets_old_connections_and_the_original_keeps_them() {
     original.driver.initialize(original.driver.offered_features());
     assert_eq!(take(&channel), None, "a reset of the device ends its connections");
 }
+
+#[test]
+fn the_fixture_of_its_state_is_read() {
+    let super::VsockState { resets, opened } = postcard::from_bytes(&[1, 7, 8, 9]).unwrap();
+    assert_eq!((resets, opened), (vec![Ports { host: 7, guest: 8 }], 9));
+}

@@ -7,7 +7,7 @@ use thawbox_protocol::monitor::Share;
 use super::guest::*;
 use super::locks::{record, set, whole};
 use super::scratch::{Scratch, paths};
-use crate::devices::fs::Fs;
+use crate::devices::fs::{Fs, FsState};
 use crate::devices::virtio::Device;
 
 #[test]
@@ -109,4 +109,10 @@ fn a_saved_state_that_is_cut_short_is_refused() {
     let state = device().save();
     assert!((0..state.len()).all(|length| device().restore(&state[..length]).is_err()));
     device().restore(&state).unwrap();
+}
+
+#[test]
+fn the_fixture_of_its_state_is_read() {
+    let FsState { server, waiting } = postcard::from_bytes(b"\x01s\x01\x07\x00\x01r").unwrap();
+    assert_eq!((&server[..], waiting.len(), &waiting[0].1[..]), (&b"s"[..], 1, &b"r"[..]));
 }
