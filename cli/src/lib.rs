@@ -39,28 +39,41 @@ pub fn command_line() -> clap::Command {
 
 /// Does what this process's arguments ask for, and exits.
 pub fn main() -> ! {
-    // A supervisor lives long, and would keep the memory that the parser takes.
+    // A supervisor lives long, and would keep the memory that the parser and the other commands' futures take.
     let is_supervisor = env::args_os().skip(1).eq(["supervise"]);
-    let action =
-        if is_supervisor { Ok(Action::Supervise) } else { Action::try_parse() }.unwrap_or_else(|error| {
+    let status = if is_supervisor { drive(Builder::new_current_thread(), supervise()) } else { obey() };
+    process::exit(status.into())
+}
+
+#[inline(never)]
+fn obey() -> u8 {
+    match Action::try_parse() {
+        // Only a server has work for more threads, and they would slow the start of every other command.
+        Ok(action @ Action::Serve(_)) => drive(Builder::new_multi_thread(), perform(action)),
+        Ok(action) => drive(Builder::new_current_thread(), perform(action)),
+        Err(error) => {
             let _ = error.print();
-            process::exit(if error.use_stderr() { FAILURE.into() } else { 0 })
-        });
-    // Only a server has work for more threads, and they would slow the start of every other command.
-    let mut runtime = match action {
-        Action::Serve(_) => Builder::new_multi_thread(),
-        _ => Builder::new_current_thread(),
-    };
-    let status = match runtime.enable_all().build() {
+            if error.use_stderr() { FAILURE } else { 0 }
+        }
+    }
+}
+
+fn drive(mut runtime: Builder, work: impl Future<Output = anyhow::Result<u8>>) -> u8 {
+    match runtime.enable_all().build() {
         Ok(runtime) => {
-            let status = runtime.block_on(perform(action)).unwrap_or_else(|error| fail(&error));
+            let status = runtime.block_on(Box::pin(work)).unwrap_or_else(|error| fail(&error));
             // A thread may be waiting for stdin.
             runtime.shutdown_background();
             status
         }
         Err(error) => fail(&error.into()),
-    };
-    process::exit(status.into())
+    }
+}
+
+async fn supervise() -> anyhow::Result<u8> {
+    let _ = rustix::thread::set_name(c"thawbox");
+    Host::of_this_program()?.supervise(Signals::catch()?.next()).await?;
+    Ok(0)
 }
 
 /// Reports an error, and returns the exit status for it.
@@ -160,10 +173,6 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         }
         Action::Image(ImageAction::Ls(format)) => listings::images(&host.images()?, format)?,
         Action::Diff { id, target } => copy::diff(&host.open(&id).await?, target.as_deref()).await?,
-        Action::Supervise => {
-            let _ = rustix::thread::set_name(c"thawbox");
-            host.supervise(Signals::catch()?.next()).await?;
-        }
     }
     Ok(0)
 }

@@ -13,7 +13,7 @@ use crate::args::{SandboxOptions, word};
 #[derive(Args)]
 pub struct ServeOptions {
     /// ADDRESS:PORT, or a port on loopback; with port 0, the system chooses [default: 127.0.0.1:7070]
-    #[arg(long, value_name = "ADDR", value_parser = address)]
+    #[arg(long, value_name = "ADDR", value_parser = Settings::parse_address)]
     listen: Option<SocketAddr>,
     /// A file with a line `TENANT KEY` for each key, beside the one in THAWBOX_API_KEY
     #[arg(long, value_name = "FILE")]
@@ -74,12 +74,6 @@ async fn run(host: Host, options: ServeOptions) -> anyhow::Result<()> {
     settings.tls =
         tls_certificate.zip(tls_key).map(|(certificate, key)| Tls { certificate, key }).or(settings.tls);
     Ok(thawbox_server::serve(host, sandbox.into_config()?, settings).await?)
-}
-
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let port = text.strip_prefix("localhost:").unwrap_or(text);
-    let on_loopback = |_| port.parse().map(|port| ([127, 0, 0, 1], port).into());
-    text.parse().or_else(on_loopback).map_err(|_| "give an IP address and a port, such as 127.0.0.1:7070")
 }
 
 fn pool(text: &str) -> Result<(String, usize), &'static str> {

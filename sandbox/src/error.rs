@@ -17,7 +17,7 @@ pub enum Error {
     #[error("there is no {0} {1:?}")]
     NotFound(&'static str, String),
     /// A sandbox, a snapshot or an image already has this name.
-    #[error("there is already a {0} named {1:?}")]
+    #[error("there is already a {0} named {1:?}{cure}", cure = if *.0 == "sandbox" { "" } else { "; --force replaces it" })]
     NameTaken(&'static str, String),
     /// The sandbox has to be resumed first.
     #[error("sandbox {0} is paused: run `thawbox resume {0}`")]

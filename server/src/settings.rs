@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
+use serde_json::Value;
 use thawbox_sandbox::{Config, OnExpiry, Size, Time};
 
 use crate::Error;
@@ -18,6 +19,7 @@ const DEFAULT_PORT: u16 = 7070;
 #[non_exhaustive]
 pub struct Settings {
     /// Where to listen.
+    #[serde(deserialize_with = "address")]
     pub listen: Option<SocketAddr>,
     /// What follows `PORT-ID.` in the host names of sandboxes.
     pub domain: Option<String>,
@@ -26,6 +28,7 @@ pub struct Settings {
     /// A file with a line `TENANT KEY` for each key.
     pub keys: Option<PathBuf>,
     /// How many guests to keep ready, by image.
+    #[serde(deserialize_with = "or_empty")]
     pub pools: BTreeMap<String, usize>,
     /// What SIGTERM does to the sandboxes that run.
     pub on_shutdown: Option<OnExpiry>,
@@ -33,7 +36,9 @@ pub struct Settings {
     pub max_sandboxes: Option<usize>,
     pub(crate) drain: Option<Time>,
     pub(crate) public_ports: Option<PublicPorts>,
+    #[serde(deserialize_with = "or_empty")]
     pub(crate) ceiling: Ceiling,
+    #[serde(deserialize_with = "sections")]
     pub(crate) tenants: BTreeMap<String, Tenant>,
 }
 
@@ -72,8 +77,11 @@ pub struct Ceiling {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tenant {
+    #[serde(deserialize_with = "or_empty")]
     pub ceiling: Ceiling,
+    #[serde(deserialize_with = "or_empty")]
     pub pools: BTreeMap<String, usize>,
+    #[serde(deserialize_with = "or_empty")]
     pub sandbox: Config,
 }
 
@@ -92,6 +100,13 @@ impl Settings {
             tenant.sandbox = std::mem::take(&mut tenant.sandbox).as_written_in(file)?;
         }
         Ok(settings)
+    }
+
+    /// Reads `ADDRESS:PORT`, or a port on loopback.
+    pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+        let port = text.strip_prefix("localhost:").unwrap_or(text);
+        let on_loopback = |_| port.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+        text.parse().or_else(on_loopback).map_err(|_| "give an IP address and a port, such as 127.0.0.1:7070")
     }
 
     pub(crate) fn listen(&self) -> SocketAddr {
@@ -134,5 +149,36 @@ impl Ceiling {
 
     pub fn snapshots(&self) -> usize {
         self.snapshots.unwrap_or(64)
+    }
+}
+
+fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D::Error> {
+    let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let value = Option::deserialize(input)?;
+    value.map(|value| Settings::parse_address(&text(value))).transpose().map_err(de::Error::custom)
+}
+
+/// A section may have had all its entries commented out.
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
+}
+
+fn sections<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Tenant>, D::Error> {
+    let sections: BTreeMap<_, Option<_>> = or_empty(input)?;
+    Ok(sections.into_iter().map(|(name, section)| (name, section.unwrap_or_default())).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_may_give_a_bare_port_and_leave_sections_empty() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "serve:\n  listen: 8080\n  pools:\n  ceiling:\n  tenants:\n    red:\n")
+            .unwrap();
+        let settings = Settings::load(file.path()).unwrap();
+        assert_eq!(settings.listen(), "127.0.0.1:8080".parse().unwrap());
+        assert!(settings.pools.is_empty() && settings.tenants.contains_key("red"));
     }
 }

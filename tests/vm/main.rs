@@ -45,3 +45,4 @@ mod terminal;
 mod volume_rules;
 mod volume_snapshots;
 mod volumes;
+mod whole;

@@ -8,7 +8,7 @@ use thawbox_protocol::monitor::{FailureKind, VERSION};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("thawbox-vmm is started by thawbox, and is not for running by hand")]
+    #[error("it is started by thawbox, and takes its job on stdin")]
     NoSupervisor,
     #[error(
         "thawbox speaks version {0} to thawbox-vmm, which speaks {VERSION}: install both from one release"

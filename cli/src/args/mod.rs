@@ -171,8 +171,6 @@ pub enum Action {
     Bench(crate::bench::BenchOptions),
     /// Run a command on the emulated host, which has KVM and sees this machine's files
     Emulate(Emulate),
-    #[command(hide = true)]
-    Supervise,
 }
 
 #[derive(Subcommand)]

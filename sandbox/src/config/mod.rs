@@ -117,6 +117,7 @@ pub struct Config {
 /// What happens to a sandbox whose lease runs out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum OnExpiry {
     /// It is gone.
     Remove,
@@ -127,6 +128,7 @@ pub enum OnExpiry {
 /// What runs a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Accel {
     /// `Kvm` where that is usable, and otherwise `Emulated`.
     Auto,

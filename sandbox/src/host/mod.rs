@@ -94,17 +94,20 @@ impl Host {
     }
 
     /// Runs a command on the emulated host, which sees this machine's files. Dropping it kills the command.
+    #[doc(hidden)]
     pub async fn emulate(&self, command: &Command) -> Result<Process, Error> {
         let route = Route::Emulator(self.emulator(), self.progress.clone());
         Process::open(&route, command.op(Tie::Owned), command.time_limit()).await
     }
 
     /// Whether the emulated host is running.
+    #[doc(hidden)]
     pub fn is_emulating(&self) -> bool {
         self.emulator().is_running()
     }
 
     /// Stops the emulated host, with all the sandboxes on it.
+    #[doc(hidden)]
     pub async fn stop_emulating(&self) -> Result<(), Error> {
         Ok(self.emulator().stop().await?)
     }

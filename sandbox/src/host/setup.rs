@@ -48,6 +48,7 @@ pub enum Health {
 impl Host {
     /// Builds what the first sandbox would have to wait for, and starts one to prove it.
     /// With a `recipe`, the kernel that it describes is the one that sandboxes use from then on.
+    #[doc(hidden)]
     pub async fn setup(&self, recipe: Option<KernelRecipe>, config: &Config) -> Result<(), Error> {
         let config = Config { accel: Some(self.choose_accel(config.accel)?), ..self.admit(config)? };
         if let Some(recipe) = recipe {
@@ -58,6 +59,7 @@ impl Host {
     }
 
     /// Looks at everything that sandboxes need. It builds nothing.
+    #[doc(hidden)]
     pub async fn check(&self) -> Vec<Check> {
         let check = |name, (health, detail): (Health, String)| Check { name, health, detail };
         let mut checks = Vec::new();

@@ -53,6 +53,9 @@ impl Keys {
     }
 
     fn add(&mut self, tenant: &str, key: &str) -> Result<(), String> {
+        if key.starts_with(['"', '\'']) {
+            return Err("a key is written without quotes".into());
+        }
         if key.len() < MIN_KEY || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(format!("a key needs at least {MIN_KEY} characters, of ASCII with no spaces"));
         }
@@ -94,6 +97,7 @@ mod tests {
             ("blue e2b_0123456789abcdef", "has that key too"),
             ("e2b_0123456789abcdef", "a tenant's name, a space"),
             ("a.b e2b_0123456789abcde0", "a-z"),
+            ("blue 'e2b_0123456789abcde0'", "without quotes"),
             ("blue e2b_0123", "at least 16"),
         ] {
             let problem = keys.add_lines(&format!("\n{line}")).unwrap_err();
