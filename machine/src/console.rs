@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use thawbox_protocol::link::Channel;
+use thawbox_protocol::lock;
 use tokio::io::AsyncReadExt;
 
 use crate::{printable, unblock};
@@ -47,7 +48,7 @@ impl Console {
     }
 
     fn remember(&self, bytes: &[u8]) {
-        let mut tail = self.lock();
+        let mut tail = lock(&self.tail);
         tail.extend(bytes);
         let excess = tail.len().saturating_sub(TAIL_BYTES);
         tail.drain(..excess);
@@ -55,7 +56,7 @@ impl Console {
 
     /// The last lines, safe to print, as the end of a sentence about what went wrong.
     pub(crate) fn epilogue(&self) -> String {
-        let text = String::from_utf8_lossy(self.lock().make_contiguous()).into_owned();
+        let text = String::from_utf8_lossy(lock(&self.tail).make_contiguous()).into_owned();
         let mut lines: Vec<_> =
             text.lines().rev().take(TAIL_LINES).map(str::trim_end).map(printable).collect();
         lines.reverse();
@@ -63,10 +64,6 @@ impl Console {
             true => ", and wrote nothing to its console".to_owned(),
             false => format!(". The end of its console:\n  | {}", lines.join("\n  | ")),
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, VecDeque<u8>> {
-        self.tail.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -78,7 +75,7 @@ mod tests {
     fn only_the_end_of_a_flood_is_kept_and_it_is_defused() {
         let console = Console::default();
         (0..100_000).for_each(|number| console.remember(format!("{number}\x1b\r\n").as_bytes()));
-        assert_eq!(console.lock().len(), TAIL_BYTES);
+        assert_eq!(lock(&console.tail).len(), TAIL_BYTES);
         let epilogue = console.epilogue();
         assert_eq!(epilogue.lines().count(), 1 + TAIL_LINES);
         assert!(epilogue.ends_with(r"  | 99999\u{1b}"), "{epilogue}");

@@ -4,10 +4,6 @@ use std::io;
 use std::time::Duration;
 
 use thawbox_protocol::monitor::FailureKind;
-use thawbox_protocol::text::needs_escape;
-
-/// The most characters of a monitor's or a guest's text that are shown.
-const MAX_SHOWN: usize = 4096;
 
 /// Why a machine could not be started or saved, or has stopped.
 #[derive(Debug, thiserror::Error)]
@@ -71,30 +67,5 @@ impl Error {
 
     pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System(action, cause.into())
-    }
-}
-
-/// Makes one line of a guest's or a monitor's text, which cannot act on a terminal.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::new();
-    for character in text.chars().take(MAX_SHOWN) {
-        if needs_escape(character) {
-            safe.extend(character.escape_default());
-        } else {
-            safe.push(character);
-        }
-    }
-    safe
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn escapes_and_line_breaks_are_shown_and_not_obeyed() {
-        assert_eq!(printable("é\x1b[2J\nthawbox: \u{9b}"), r"é\u{1b}[2J\nthawbox: \u{9b}");
-        assert_eq!(printable("a\u{202e}b\u{2028}"), r"a\u{202e}b\u{2028}");
-        assert_eq!(printable(&"x".repeat(1 << 20)).len(), MAX_SHOWN);
     }
 }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub use blueprint::Blueprint;
 pub use console::Console;
-pub use error::{Error, printable};
+pub use error::Error;
 pub use machine::{Identity, Machine};
 pub use monitor::Monitor;
 pub use platform::{Platform, hardware_refusal};
@@ -26,6 +26,7 @@ pub use reports::Reports;
 pub use save::{After, MAX_LAYERS};
 pub use snapshot::{MemoryLayer, Snapshot};
 pub use template::{REHEARSALS, Template, prune_cache};
+pub use thawbox_protocol::text::printable;
 
 /// Receives one line for a person about each step of a slow job.
 pub type Reporter = Arc<dyn Fn(&str) + Send + Sync>;

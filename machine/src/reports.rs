@@ -1,11 +1,11 @@
 //! What a monitor reports of its guest's doings on shares.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::task::{Context, Poll, Waker, ready};
 
 use thawbox_protocol::link::{Channel, WINDOW};
-use thawbox_protocol::message;
 use thawbox_protocol::monitor::{Activity, MAX_REPORTED_PATH};
+use thawbox_protocol::{lock, message};
 
 use crate::Error;
 
@@ -50,7 +50,7 @@ impl Reports {
         waker: Option<&Waker>,
         note: &mut impl FnMut(Activity) -> bool,
     ) -> Poll<Result<bool, Error>> {
-        let (unread, last_waker) = &mut *self.inbox.lock().unwrap_or_else(PoisonError::into_inner);
+        let (unread, last_waker) = &mut *lock(&self.inbox);
         waker.into_iter().for_each(|waker| last_waker.clone_from(waker));
         // Nonsense is left in place, so that the follower comes upon it too.
         if message::is_whole(unread) || unread.len() > MAX_MESSAGE {

@@ -14,3 +14,10 @@ pub mod network;
 pub mod objects;
 pub mod shares;
 pub mod text;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks `mutex` even if a thread has panicked with it, so that one panic does not become many.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -32,7 +32,7 @@ impl Digest {
     }
 
     /// Names one state of one file, without reading it. Nobody can set back the change time that it includes.
-    pub fn of_inode(file: &Metadata) -> Self {
+    pub(crate) fn of_inode(file: &Metadata) -> Self {
         let times = [file.ctime(), file.ctime_nsec(), file.mtime(), file.mtime_nsec()].map(i64::to_le_bytes);
         let place = [file.dev(), file.ino(), file.len()].map(u64::to_le_bytes);
         Self::of_parts(&[times.as_flattened(), place.as_flattened()])

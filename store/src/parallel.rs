@@ -1,6 +1,6 @@
 //! Jobs that mostly wait, for a disk or a network, and so wait together.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 const THREADS: usize = 8;
@@ -10,11 +10,13 @@ pub fn in_parallel<T: Sync, R: Send, E: Send>(
     items: &[T],
     job: impl Fn(&T) -> Result<R, E> + Sync,
 ) -> Result<Vec<R>, E> {
-    let queue = Mutex::new(Some(items.iter().enumerate()));
-    let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
-    let next = || queue().as_mut()?.next();
+    let taken = AtomicUsize::new(0);
+    let next = || {
+        let place = taken.fetch_add(1, Relaxed);
+        Some((place, items.get(place)?))
+    };
     let work = || {
-        let run = |(place, item)| (place, job(item).inspect_err(|_| *queue() = None));
+        let run = |(place, item)| (place, job(item).inspect_err(|_| taken.store(items.len(), Relaxed)));
         std::iter::from_fn(next).map(run).collect::<Vec<_>>()
     };
     let mut results: Vec<_> = thread::scope(|scope| {

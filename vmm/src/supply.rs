@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::io::{self, Read};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use thawbox_protocol::link::{Channel, Link};
-use thawbox_protocol::message;
 use thawbox_protocol::monitor::{CHUNKS_AT_ONCE, MemoryLayer, SUPPLY_PORT, Supply, Want};
+use thawbox_protocol::{lock, message};
 use thawbox_snapshot::{CHUNK, Layer, Pages, Stack, Supplier};
 use thawbox_store::Digest;
 
@@ -46,7 +46,7 @@ type Chunks = (u64, Vec<u8>);
 
 impl Supervisor {
     fn ask(&self, want: Want) -> Result<Vec<u8>, thawbox_snapshot::Error> {
-        let channel = self.channel.lock().unwrap_or_else(PoisonError::into_inner);
+        let channel = lock(&self.channel);
         let exchange = |mut channel: &Channel| {
             message::send(&mut channel, &(self.layer, want))?;
             let length = message::receive::<Supply>(&mut channel)?.map_err(io::Error::other)?;

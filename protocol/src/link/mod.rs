@@ -14,11 +14,13 @@ mod state;
 mod tests;
 
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 pub use channel::Channel;
 use state::State;
+
+use crate::lock;
 
 /// The most bytes that can be in flight on one channel in one direction.
 pub const WINDOW: usize = 256 << 10;
@@ -98,8 +100,4 @@ impl Link {
             self.update_quietly(State::close);
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -13,7 +13,7 @@ mod virtio;
 mod vsock;
 
 use std::fmt::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use block::Overlay;
 pub use fs::Fs;
@@ -23,6 +23,7 @@ use serial::{Serial, SerialState};
 pub use signals::Doorbell;
 use signals::interrupt_line;
 use thawbox_protocol::link::Link;
+use thawbox_protocol::lock;
 use thawbox_protocol::monitor::Usage;
 use virtio::{Device, Transport, TransportState};
 
@@ -162,9 +163,4 @@ impl Devices {
 
 fn address_of(slot: usize) -> u64 {
     VIRTIO + slot as u64 * PAGE_BYTES
-}
-
-/// A panic ends the process, so no lock is ever found poisoned.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

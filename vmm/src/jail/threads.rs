@@ -3,9 +3,10 @@
 use std::io;
 use std::sync::{Condvar, Mutex, OnceLock};
 
+use thawbox_protocol::lock;
+
 use super::calls::{self, Role, Sharing};
 use super::cannot;
-use crate::devices::lock;
 use crate::error::HostContext;
 use crate::failure::fail;
 

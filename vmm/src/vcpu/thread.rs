@@ -6,9 +6,10 @@ use std::sync::{Arc, Barrier, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
+use thawbox_protocol::lock;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
-use crate::devices::{Devices, lock};
+use crate::devices::Devices;
 use crate::error::{Error, HostContext};
 use crate::failure::fail;
 use crate::jail::{self, Role, Seal};

@@ -7,11 +7,12 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use thawbox_protocol::lock;
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::{Device, NOTIFY, Transport, read_register, write_register};
-use crate::devices::{Doorbell, lock};
+use crate::devices::Doorbell;
 use crate::error::Error;
 
 /// The status bits ACKNOWLEDGE and DRIVER.

@@ -5,6 +5,7 @@ use std::task::{Context, Waker};
 
 use event_manager::{EventOps, Events, MutEventSubscriber};
 use serde::{Deserialize, Serialize};
+use thawbox_protocol::lock;
 use thawbox_protocol::monitor::Usage;
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK,
@@ -16,7 +17,6 @@ use virtio_queue::QueueT;
 
 use super::queue::{MAX_SIZE, QueueState};
 use super::{Broken, Device, Queue, Reach};
-use crate::devices::lock;
 use crate::devices::signals::{Doorbell, Interrupt};
 use crate::error::Error;
 

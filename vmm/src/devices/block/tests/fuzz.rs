@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use thawbox_fuzz_kit::{Input, reached, scratch_root};
+use thawbox_protocol::lock;
 use thawbox_snapshot::PAGE;
 use virtio_bindings::virtio_blk::*;
 
 use super::{Block, Disk, Overlay, SECTORS_PER_PAGE, filling, header, layer, segment};
-use crate::devices::lock;
 use crate::devices::virtio::driver::{Driver, UNTOUCHED};
 
 /// More than a word of a bitmap, and than two batches.

@@ -1,0 +1,115 @@
+//! What the supervisor and the monitor say to each other, over a [link](crate::link) on the monitor's stdio.
+//!
+//! The supervisor opens [`CONTROL_PORT`] first, and sends [`VERSION`] and then a [`Job`]. It opens
+//! [`ACTIVITY_PORT`] second. Every other channel is a vsock connection to or from the guest, with the same port,
+//! except for those that the monitor opens to [`CONSOLE_PORT`], [`FAILURE_PORT`] and [`SUPPLY_PORT`].
+//! Dropping a vsock channel discards what the guest has no room for.
+
+mod command;
+mod job;
+
+use std::ops::Range;
+
+pub use command::{Answer, Command, Counters, Space, Usage};
+pub use job::{Boot, HostPath, Job, MemoryBackend, MemoryLayer, Preload, Restore, Share, Storage};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// The version of this protocol. Both ends come from one release, so they must match.
+pub const VERSION: u16 = 3;
+/// Ports from this one up are not vsock ports.
+pub const FIRST_RESERVED_PORT: u32 = u32::MAX - 15;
+/// Carries the job, then [`Command`]s, and the [`Answer`]s to both.
+pub const CONTROL_PORT: u32 = FIRST_RESERVED_PORT;
+/// Carries what the guest writes to its serial port. What does not fit is dropped.
+pub const CONSOLE_PORT: u32 = FIRST_RESERVED_PORT + 1;
+/// Carries one [`Failure`], after which the monitor exits.
+pub const FAILURE_PORT: u32 = FIRST_RESERVED_PORT + 2;
+/// Carries pairs of a supplied layer's digest and a [`Want`], each of which is answered with a [`Supply`].
+pub const SUPPLY_PORT: u32 = FIRST_RESERVED_PORT + 3;
+/// Carries [`Activity`] from the monitor. A byte of 0 to it means that none can be recorded, so that it must be
+/// refused until a byte of 1.
+pub const ACTIVITY_PORT: u32 = FIRST_RESERVED_PORT + 4;
+/// The most bytes of a path in an [`Activity`]. A longer one loses its beginning.
+pub const MAX_REPORTED_PATH: usize = 4096;
+/// How many chunks answer [`Want::Chunks`]. The pager often needs the neighbours, and a round trip costs more.
+pub const CHUNKS_AT_ONCE: u64 = 4;
+
+/// What a monitor needs of a supplied layer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Want {
+    /// The envelope of its index.
+    Index,
+    /// [`CHUNKS_AT_ONCE`] chunks of packed pages from this one on, or as many as there are.
+    Chunks(u64),
+    /// Nothing yet, but these chunks are next.
+    Soon(Vec<Range<u64>>),
+}
+
+/// How many unframed bytes follow this message, or why they cannot be had.
+pub type Supply = Result<u64, String>;
+
+/// Something that a guest has asked of a share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    /// The share's name.
+    pub share: String,
+    /// What was asked.
+    pub act: Act,
+    /// Of what, from the share's folder.
+    pub path: ByteBuf,
+    /// The new name of a rename or a hard link, or the text of a symbolic link.
+    pub to: Option<ByteBuf>,
+    /// Why it failed, if it did.
+    pub errno: Option<i32>,
+}
+
+/// What can be asked of a share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Act {
+    /// To open a file for reading.
+    Read,
+    /// To open it for writing, or for both.
+    Write,
+    /// To make a file.
+    Create,
+    /// To set a file's length.
+    Truncate,
+    /// To set its mode.
+    Chmod,
+    /// To move a file or a folder.
+    Rename,
+    /// To remove one.
+    Delete,
+    /// To make a folder.
+    Mkdir,
+    /// To give a file another name.
+    Link,
+    /// To make a symbolic link.
+    Symlink,
+}
+
+/// Why a monitor is about to exit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    /// The class of failure.
+    pub kind: FailureKind,
+    /// The action, its object and the cause, for a person.
+    pub message: String,
+}
+
+/// The classes of failure that the supervisor tells apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// None of the below.
+    Other,
+    /// The snapshot needs [`Job::Stage`] first.
+    NotStaged,
+    /// The snapshot is damaged, or was made for another host or version.
+    BadSnapshot,
+    /// The guest panicked, rebooted or crashed.
+    GuestStopped,
+    /// The monitor is gone without a word. It is the supervisor that says so.
+    Vanished,
+}
