@@ -1,6 +1,7 @@
 //! This machine, as a place to run sandboxes.
 
 mod audit;
+mod doctor;
 mod images;
 mod parts;
 mod sandboxes;
@@ -14,9 +15,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use audit::{AuditReader, AuditVerdict};
+pub use doctor::{Check, Health};
 pub use images::ImageInfo;
 pub use sandboxes::{SandboxInfo, State};
-pub use setup::{Check, Health};
 pub use snapshots::SnapshotInfo;
 use thawbox_machine::{Reporter, unblock};
 use thawbox_protocol::agent::Tie;
