@@ -16,7 +16,7 @@ pub enum Error {
     /// Debian's source package is not on offer.
     #[error(
         "apt knows no package {PACKAGE}: run `sudo apt-get update` (on Debian 12 it is in bookworm-security), \
-         or give `thawbox setup` a tarball of Linux 6.12"
+         or give `thawbox setup --kernel-source` a tarball of Linux 6.12"
     )]
     NoPackage,
     /// The user's tarball holds something else.
@@ -56,9 +56,9 @@ pub enum Error {
     #[error("cannot build Linux in {}: set TMPDIR to a path without spaces or punctuation", .0.display())]
     AwkwardFolder(PathBuf),
     /// The record of the last [`crate::setup`] is unreadable.
-    #[error("{} is damaged: run `thawbox setup` to choose a kernel again", .0.display())]
+    #[error("{} is damaged: choose a kernel again, as with `thawbox setup --default-kernel`", .0.display())]
     DamagedChoice(PathBuf),
     /// The kernel that the user chose has to be built again, and cannot be.
-    #[error("cannot rebuild the custom kernel (run `thawbox setup` to choose another): {0}")]
+    #[error("cannot rebuild the custom kernel (`thawbox setup --default-kernel` gives it up): {0}")]
     Rebuild(Box<Error>),
 }

@@ -116,10 +116,11 @@ fn a_lost_kernel_is_rebuilt_as_chosen_or_not_at_all() {
 
     fs::remove_file(&kernel.path).unwrap();
     let error = host.current().unwrap_err().to_string();
-    assert!(error.contains("linux.tar") && error.contains("thawbox setup"), "{error}");
+    assert!(error.contains("linux.tar") && error.contains("thawbox setup --default-kernel"), "{error}");
 
     fs::write(host.path("cache/kernel/choice"), "rubbish").unwrap();
-    assert!(matches!(host.current(), Err(Error::DamagedChoice(_))));
+    let error = host.current().unwrap_err().to_string();
+    assert!(error.contains("is damaged") && error.contains("thawbox setup --default-kernel"), "{error}");
 }
 
 #[test]
