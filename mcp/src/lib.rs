@@ -13,7 +13,7 @@ pub use error::Error;
 use rmcp::ServiceExt;
 use rmcp::service::ServerInitializeError;
 use server::Server;
-use thawbox_sandbox::{Config, Host, Lease, OnExpiry};
+use thawbox_sandbox::{Config, Host, OnExpiry, OrNone};
 use workspace::Workspace;
 
 /// Serves one client on stdin and stdout, until stdin ends or `stop` is ready. Then the sandbox and its
@@ -22,7 +22,7 @@ pub async fn serve(host: Host, mut config: Config, stop: impl Future, report: fn
     if config.on_expiry == Some(OnExpiry::Pause) {
         return Err(Error::WouldPause);
     }
-    config.lease.get_or_insert(Lease(None));
+    config.lease.get_or_insert(OrNone(None));
     let workspace = Arc::new(Workspace::new(host.clone(), config));
     let early = Arc::clone(&workspace);
     tokio::spawn(async move {

@@ -78,11 +78,11 @@ impl Workspace {
             // The present sandbox holds the name and the ports, and is not given up until the checkpoint is
             // known to start.
             let settings = present.config().await.map_err(Error::NotRolledBack)?;
-            let trial = self.launch(&harmless(restoring(settings, &checkpoint.snapshot))).await?;
+            let trial = self.launch(&harmless(settings.restoring(&checkpoint.snapshot))).await?;
             trial.map_err(Error::NotRolledBack)?.remove().await.map_err(Error::NotRolledBack)?;
             removal = self.remove(&mut state).await;
         }
-        let restored = self.launch(&restoring(state.config.clone(), &checkpoint.snapshot)).await?;
+        let restored = self.launch(&state.config.clone().restoring(&checkpoint.snapshot)).await?;
         state.sandbox = Some(Arc::new(restored.map_err(Error::NotRestored)?));
         Ok((checkpoint.name, removal.err()))
     }
@@ -151,21 +151,11 @@ async fn end_of(sandbox: &Sandbox) -> Option<String> {
     if sandbox.has_ended() { Some(sandbox.ended().await) } else { None }
 }
 
-/// `config` for a start from `snapshot`, without the settings that a snapshot decides.
-fn restoring(mut config: Config, snapshot: &str) -> Config {
-    (config.image, config.cold, config.kernel, config.kernel_args) = (None, None, None, None);
-    config.from = Some(snapshot.into());
-    config
-}
-
 /// `config` for a sandbox that can run beside the present one, and whose processes change nothing outside it.
 fn harmless(mut config: Config) -> Config {
     (config.name, config.console, config.alerts) = (None, None, Alerts::default());
     (config.network.egress, config.network.ports, config.secrets) =
         (Egress::default(), Vec::new(), Vec::new());
-    for volume in config.volumes.iter_mut().filter(|volume| !volume.cow) {
-        (volume.read_only, volume.quota) = (true, None);
-    }
-    config.s3.mounts.iter_mut().for_each(|mount| mount.read_only = true);
+    config.forbid_writes();
     config
 }

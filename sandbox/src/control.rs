@@ -40,6 +40,8 @@ pub enum Call {
     Lease(Term),
     /// Answered with [`Answer::Samples`]. It is no use of the lease.
     Samples,
+    /// Replaces only the part of the network rules that takes away.
+    SetNarrow { deny: Vec<String>, except: Vec<String> },
 }
 
 impl Call {
@@ -143,6 +145,7 @@ mod tests {
         pin(Call::Lease(Term::AtLeast(TIME)), &[11, 2, 5, 6]);
         pin(Call::Lease(Term::Fixed(TIME)), &[11, 3, 5, 6]);
         pin(Call::Samples, &[12]);
+        pin(Call::SetNarrow { deny: vec!["*".into()], except: Vec::new() }, b"\x0d\x01*\x00");
     }
 
     #[test]

@@ -16,8 +16,8 @@ pub use client::{
     Command, Controls, Event, Exit, Output, Process, ProcessInfo, QuotaUse, Reason, Sandbox, Stats, Stdin,
 };
 pub use config::{
-    Accel, Alerts, Allow, Audit, Config, Egress, Lease, Limits, Narrow, Network, OnExpiry, OrNone, Percent,
-    Port, S3, S3Mount, Secret, Size, Time, Volume,
+    Accel, Alerts, Allow, Audit, Config, Egress, Limits, Narrow, Network, OnExpiry, OrNone, Percent, Port,
+    S3, S3Mount, Secret, Size, Time, Volume,
 };
 pub use error::Error;
 pub use host::{AuditReader, AuditVerdict, Host, ImageInfo, SandboxInfo, SnapshotInfo, State};

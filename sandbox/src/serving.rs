@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use thawbox_machine::unblock;
 use thawbox_protocol::agent::Op;
+pub use thawbox_protocol::lock;
 use tokio::net::UnixStream;
 
+pub use crate::config::or_empty;
 use crate::control::{Answer, Call};
 pub use crate::control::{Sample, Term};
 pub use crate::state::random_hex;
 use crate::state::{Images, Record};
 pub use crate::supervisor::Spare;
 use crate::supervisor::{self, Origin};
-use crate::{Config, Error, Host, Process, Sandbox, State};
+use crate::{Config, Error, Host, Narrow, Process, Sandbox, State};
 
 /// Whose a snapshot is, and its size.
 #[derive(Clone, Debug)]
@@ -48,33 +50,23 @@ impl Host {
         Ok(sandbox)
     }
 
-    /// As [`Self::resume`], but this process supervises it, and it gets these settings.
+    /// As [`Self::resume`], but this process supervises it, and it gets these settings, but for rules
+    /// that [`Sandbox::set_egress`] has given it.
     pub async fn resume_here(&self, id: &str, config: &Config) -> Result<Sandbox, Error> {
-        let origin = Origin::Paused(id.into(), Some(Box::new(self.admit(config)?)));
-        supervisor::start(self, origin, "").await.map(Sandbox::own)
+        self.start_from(Origin::Paused(id.into(), Some(Box::new(self.admit(config)?)))).await
     }
 
-    /// As [`Self::fork`], but each of `hosts` starts one copy in this process, with these settings.
+    /// As [`Self::fork`], but each of `hosts` starts one copy in this process, with these settings
+    /// on the terms of [`Self::resume_here`].
     pub async fn fork_here(
         &self,
         sandbox: &Sandbox,
         config: &Config,
         hosts: Vec<Self>,
     ) -> Result<Vec<Result<Sandbox, Error>>, Error> {
-        let (config, _pin) = (self.admit(config)?, self.library().pin().await?);
-        let mut record = sandbox.save().await?;
-        record.notes.config = config.or(record.notes.config.heritage());
-        let mut forks = Vec::new();
-        for host in hosts {
-            let start = async {
-                let fork =
-                    Sandbox::own(supervisor::start(&host, Origin::Fork(record.clone().into()), "").await?);
-                fork.ping().await.map(|()| fork)
-            };
-            forks.push(start.await);
-        }
-        self.unstage(&record.manifest).await;
-        Ok(forks)
+        let config = self.admit(config)?;
+        let start = async |host: Self, record: Record| host.start_from(Origin::Fork(record.into())).await;
+        self.start_forks(sandbox, |notes| notes.revised(config), hosts, start).await
     }
 
     /// Fails if these settings are not valid, or need a secret or a credential that this process lacks.
@@ -130,6 +122,11 @@ impl Sandbox {
             Answer::Lease(left) => Ok(left),
             _ => Err(Error::nonsense("supervisor")),
         }
+    }
+
+    /// Replaces what is given up of its network rules, and nothing else of them.
+    pub async fn set_narrow(&self, Narrow { deny, except }: Narrow) -> Result<(), Error> {
+        self.route.call(Call::SetNarrow { deny, except }).await.map(drop)
     }
 
     /// Its latest samples, oldest first. There is at least one.

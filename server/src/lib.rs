@@ -19,7 +19,7 @@ mod settings;
 mod tenants;
 
 use std::fs::{File, TryLockError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 pub use error::Error;
 use fleet::Fleet;
@@ -29,6 +29,7 @@ use sd_notify::NotifyState;
 use serde_json::json;
 pub use settings::{Settings, Tls};
 use tenants::Tenants;
+use thawbox_sandbox::serving::lock;
 use thawbox_sandbox::{Accel, Config, Host};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -122,10 +123,6 @@ fn lock_home(host: &Host) -> Result<File, Error> {
         Err(TryLockError::WouldBlock) => Err(Error::HomeTaken(host.home().into())),
         Err(TryLockError::Error(cause)) => Err(failed(cause)),
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Takes the same time wherever the two differ.

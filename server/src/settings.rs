@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
+use thawbox_sandbox::serving::or_empty;
 use thawbox_sandbox::{Config, OnExpiry, Size, Time};
 
 use crate::Error;
@@ -156,11 +157,6 @@ fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D:
     let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let value = Option::deserialize(input)?;
     value.map(|value| Settings::parse_address(&text(value))).transpose().map_err(de::Error::custom)
-}
-
-/// A section may have had all its entries commented out.
-fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
-    Option::deserialize(input).map(Option::unwrap_or_default)
 }
 
 fn sections<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Tenant>, D::Error> {

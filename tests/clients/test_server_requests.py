@@ -3,10 +3,12 @@
 import gzip
 import json
 import os
+import signal
 import socket
 import ssl
 import struct
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -213,11 +215,26 @@ def test_a_request_into_a_sandbox_needs_its_token_and_the_json_codec(server, ins
     assert (end["event"]["end"]["exitCode"], trailer) == (0, {})
 
 
-def test_it_speaks_tls(tmp_path):
-    _, root = loopback.certify("localhost", tmp_path)
+def test_it_speaks_tls_and_takes_a_new_certificate_on_sighup(tmp_path):
+    def answer(root):
+        trusting = ssl.create_default_context(cadata=root)
+        return httpx.get(f"{url}/v2/sandboxes", headers={"X-API-Key": server.key}, verify=trusting).json()
+
+    old = loopback.certify("localhost", tmp_path)[1].read_text()
     tls = {"certificate": tmp_path / "server.pem", "key": tmp_path / "server.key"}
     with Server({**SMALL, "serve": {"tls": tls}}) as server:
-        url = server.url.replace("127.0.0.1", "localhost") + "/v2/sandboxes"
-        trusting = ssl.create_default_context(cafile=root)
-        assert httpx.get(url, headers={"X-API-Key": server.key}, verify=trusting).json() == []
+        url = server.url.replace("127.0.0.1", "localhost")
         assert b"HTTP" not in exchange(server, b"GET /healthz HTTP/1.1\r\n\r\n")
+        _, new = loopback.certify("localhost", tmp_path)
+        assert answer(old) == []
+        os.kill(server.pid, signal.SIGHUP)
+        server.wait_for("reloaded")
+        with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
+            answer(old)
+
+        program = "import e2b\nwith e2b.Sandbox.create() as box: print(box.commands.run('echo safe').stdout)"
+        variables = {**os.environ, **server.client_variables, "SSL_CERT_FILE": new}
+        variables |= {"E2B_API_URL": url, "E2B_SANDBOX_URL": url}
+        server.wait_for("ready")
+        printed = subprocess.check_output([sys.executable, "-c", program], env=variables, timeout=PATIENCE)
+        assert printed.strip() == b"safe"

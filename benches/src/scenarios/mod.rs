@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 use thawbox_machine::Platform;
-use thawbox_sandbox::{Accel, Command, Config, Event, Host, Lease, Process, Sandbox};
+use thawbox_sandbox::{Accel, Command, Config, Event, Host, OrNone, Process, Sandbox, Time};
 use thawbox_store::{IoContext, create_private};
 
 use crate::firecracker::Peer;
@@ -39,7 +39,7 @@ pub async fn with_guests(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     host.copy_image(users, plan.config.image.as_deref())?;
     let mut config = plan.config.clone();
     // Sandboxes that an interrupted benchmark leaves behind still go in the end.
-    config.lease = config.lease.or(Some(Lease(Some(Duration::from_secs(1800)))));
+    config.lease = config.lease.or(Some(OrNone(Some(Time(Duration::from_secs(1800))))));
     host.start(&config).await?.remove().await?;
     let peer = match &plan.firecracker {
         Some(program) => {

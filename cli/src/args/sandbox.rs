@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
-use thawbox_sandbox::{Accel, Config, Jail, Lease, MemoryBackend, OnExpiry, Size, Time, Volume};
+use thawbox_sandbox::{Accel, Config, Jail, MemoryBackend, OnExpiry, OrNone, Size, Time, Volume};
 
 use super::network::NetworkOptions;
 use super::s3::MountOptions;
@@ -39,7 +39,7 @@ pub struct SandboxOptions {
     disk: Option<Size>,
     /// How long the sandbox lives unused [default: 10m]
     #[arg(long, value_name = "TIME|none")]
-    lease: Option<Lease>,
+    lease: Option<OrNone<Time>>,
     /// How long it lives after each use, at least [default: 10m, or the lease if that is shorter]
     #[arg(long, value_name = "TIME")]
     lease_extend: Option<Time>,

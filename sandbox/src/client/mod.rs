@@ -97,7 +97,7 @@ impl Sandbox {
 
     /// Attaches to a command that is running or has lately ended, from the oldest output that is kept.
     pub async fn attach(&self, pid: u32) -> Result<Process, Error> {
-        Process::open(&self.route, Op::Attach { pid, stdout: 0, stderr: 0 }, None).await
+        self.attach_from(pid, [0; 2]).await
     }
 
     /// The way to signal a command without attaching to it.

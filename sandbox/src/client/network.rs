@@ -14,7 +14,7 @@ impl Sandbox {
     }
 
     /// Replaces its rules, and closes the connections that they do not allow. Its secrets' destinations stay
-    /// allowed, unless they are denied.
+    /// allowed, unless they are denied. Its [`Egress::narrow`] stays, unless `egress` has one.
     pub async fn set_egress(&self, egress: &Egress) -> Result<(), Error> {
         let json = serde_json::to_string(egress).map_err(Error::system("pass on the rules"))?;
         self.route.call(Call::SetEgress(json)).await.map(drop)

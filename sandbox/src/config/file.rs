@@ -124,7 +124,7 @@ fn decode(bytes: &[u8]) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Lease, Size};
+    use crate::{OrNone, Size};
 
     #[test]
     fn yaml_and_json_mean_the_same_however_they_are_saved() {
@@ -132,7 +132,7 @@ mod tests {
         let expected = Config {
             cpus: Some(2),
             memory: Some(Size(1 << 30)),
-            lease: Some(Lease(None)),
+            lease: Some(OrNone(None)),
             sudo: Some(false),
             ..Config::default()
         };

@@ -2,40 +2,39 @@
 
 mod alerts;
 mod audit;
+mod check;
 mod file;
 mod limits;
 mod network;
 mod s3;
+mod shape;
 mod syntax;
 mod units;
 mod volume;
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use alerts::Alerts;
 pub(crate) use alerts::Thresholds;
 pub use audit::Audit;
+pub(crate) use check::check_name;
+use check::check_size;
 pub use limits::Limits;
 pub use network::{Allow, Egress, Narrow, Network, Port, Secret};
 pub use s3::{S3, S3Mount};
 pub(crate) use s3::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
-use syntax::{maps_or_flags, or_empty};
-use thawbox_snapshot::{BLOCK_PAGES, PAGE, Shape};
-pub use units::{Lease, OrNone, Percent, Size, Time};
+use syntax::maps_or_flags;
+pub use syntax::or_empty;
+pub use units::{OrNone, Percent, Size, Time};
 pub use volume::Volume;
 
-use crate::{Error, Jail, MemoryBackend};
+use crate::{Jail, MemoryBackend};
 
 pub(crate) const DEFAULT_IMAGE: &str = "default";
-const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory: 2 << 30, disk: 10 << 30 };
 const DEFAULT_LEASE: Duration = Duration::from_secs(600);
-const CPUS: RangeInclusive<u32> = 1..=32;
-const MEMORY: RangeInclusive<u64> = 64 << 20..=64 << 30;
-const MAX_NAME: usize = 64;
 
 /// A sandbox's settings. Each has the name of its key in a config file, and `None` stands for its default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -59,8 +58,8 @@ pub struct Config {
     pub memory: Option<Size>,
     /// The size of the writable disk.
     pub disk: Option<Size>,
-    /// How long the sandbox lives if it is not used.
-    pub lease: Option<Lease>,
+    /// How long the sandbox lives if it is not used. With `none` it is for ever.
+    pub lease: Option<OrNone<Time>>,
     /// How long it lives after each use, at least.
     pub lease_extend: Option<Time>,
     /// What happens when the lease runs out.
@@ -191,151 +190,16 @@ impl Config {
         self.s3.mounts.iter_mut().for_each(|mount| mount.read_only = true);
     }
 
-    /// A copy that is known to be valid, and means the same in any working folder.
-    pub(crate) fn checked(&self) -> Result<Self, Error> {
-        self.tenant.as_deref().map_or(Ok(()), |tenant| check_name("tenant", tenant))?;
-        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
-        self.name.as_deref().map_or(Ok(()), |name| check_name("sandbox", name))?;
-        if self.name.as_deref().is_some_and(crate::state::is_id) {
-            return Err(Error::Invalid(
-                "a sandbox's name must not look like an id: 12 hexadecimal digits".into(),
-            ));
-        }
-        if let Some(cpus) = self.cpus.filter(|cpus| !CPUS.contains(cpus)) {
-            return Err(Error::Invalid(format!(
-                "cpus must be from {} to {}, not {cpus}",
-                CPUS.start(),
-                CPUS.end()
-            )));
-        }
-        check_size("memory", self.memory, MEMORY)?;
-        check_size("disk", self.disk, thawbox_rootfs::DISK_BYTES)?;
-        if self.lease == Some(Lease(Some(Duration::ZERO))) {
-            return Err(Error::Invalid("a lease of 0 would end at once; for no limit, use `none`".into()));
-        }
-        if self.cold == Some(true) && self.memory_backend.is_some() {
-            return Err(Error::Invalid("a cold start restores nothing, so it has no memory backend".into()));
-        }
-        if self.share_pages == Some(false) && self.memory_backend == Some(MemoryBackend::File) {
-            return Err(Error::Invalid(
-                "the file backend always shares pages; share_pages: false needs uffd".into(),
-            ));
-        }
-        self.limits.check(self.shape().cpus)?;
-        self.audit.check()?;
-        self.alerts.check()?;
-        let kernel = self.kernel.as_deref().map(file::locate).transpose()?;
-        let volumes = Volume::check_all(&self.volumes)?;
-        Ok(Self {
-            kernel,
-            network: self.network.checked(&self.secrets)?,
-            s3: self.s3.checked(&volumes)?,
-            volumes,
-            console: self.console.as_deref().map(file::locate).transpose()?,
-            ..self.clone()
-        })
-    }
-
-    pub(crate) fn of_shape(Shape { cpus, memory, disk }: Shape) -> Self {
-        Self {
-            cpus: Some(cpus.into()),
-            memory: Some(Size(memory)),
-            disk: Some(Size(disk)),
-            ..Self::default()
-        }
-    }
-
-    /// The vCPUs, and the bytes of memory and of disk, that an image is started with.
-    #[doc(hidden)]
-    pub fn size(&self) -> (u32, u64, u64) {
-        let Shape { cpus, memory, disk } = self.shape();
-        (cpus.into(), memory, disk)
-    }
-
-    /// The size to boot with.
-    pub(crate) fn shape(&self) -> Shape {
-        self.shape_or(DEFAULT_SHAPE)
-    }
-
-    fn shape_or(&self, default: Shape) -> Shape {
-        let (page, block) = (PAGE as u64, BLOCK_PAGES * PAGE as u64);
-        Shape {
-            cpus: self.cpus.map_or(default.cpus, |cpus| cpus as u8),
-            memory: self.memory.map_or(default.memory, |size| size.0.next_multiple_of(block)),
-            disk: self.disk.map_or(default.disk, |size| size.0.next_multiple_of(page)),
-        }
-    }
-
-    /// Fails if a setting asks for something that a snapshot of this `shape` and `image` has decided otherwise.
-    pub(crate) fn check_against(&self, shape: Shape, image: &str) -> Result<(), Error> {
-        self.limits.check(shape.cpus)?;
-        let wanted = self.shape_or(shape);
-        let conflicts = [
-            ("cpus", wanted.cpus != shape.cpus),
-            ("memory", wanted.memory != shape.memory),
-            ("disk", wanted.disk != shape.disk),
-            ("image", self.image.as_ref().is_some_and(|wanted| wanted != image)),
-            ("cold", self.cold == Some(true)),
-            ("kernel", self.kernel.is_some()),
-            ("kernel_args", self.kernel_args.is_some()),
-        ];
-        conflicts.into_iter().find(|(_, conflicts)| *conflicts).map_or(Ok(()), |(key, _)| {
-            Err(Error::Invalid(format!(
-                "{key} cannot be changed when starting from a snapshot, which has its own kernel, the image \
-                 {image:?}, cpus {}, memory {} and disk {}",
-                shape.cpus,
-                Size(shape.memory),
-                Size(shape.disk),
-            )))
-        })
-    }
-
     /// How long the lease lasts at first, unless it never ends, and how long after each use.
     pub(crate) fn lease_terms(&self) -> (Option<Duration>, Duration) {
-        let first = self.lease.map_or(Some(DEFAULT_LEASE), |lease| lease.0);
+        let first = self.lease.map_or(Some(DEFAULT_LEASE), |lease| Some(lease.0?.0));
         (first, self.lease_extend.map_or(DEFAULT_LEASE.min(first.unwrap_or(DEFAULT_LEASE)), |time| time.0))
     }
-}
-
-fn check_size(key: &str, size: Option<Size>, range: RangeInclusive<u64>) -> Result<(), Error> {
-    size.filter(|size| !range.contains(&size.0)).map_or(Ok(()), |size| {
-        let (least, most) = (Size(*range.start()), Size(*range.end()));
-        Err(Error::Invalid(format!("{key} must be from {least} to {most}, not {size}")))
-    })
-}
-
-fn check_variable(name: &str, value: &str) -> Result<(), Error> {
-    if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-        let problem = "it needs a name without `=`, and can hold no NUL";
-        return Err(Error::Invalid(format!("the variable {name:?} cannot be set: {problem}")));
-    }
-    Ok(())
-}
-
-/// Names become file names, and appear in listings.
-pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Error> {
-    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
-    if is_plain && name.starts_with(char::is_alphanumeric) && name.len() <= MAX_NAME {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!(
-        "{name:?} cannot name a {what}: use up to {MAX_NAME} ASCII letters, digits, '_', '.' and '-', \
-         with a letter or digit first"
-    )))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_name_cannot_be_a_path_a_flag_or_an_id() {
-        let named = |name: &str| Config { name: Some(name.into()), ..Config::default() }.checked();
-        named("Build_7.x-1").unwrap();
-        for name in ["", "..", "a/b", "-rf", "a:b", "é", "a\n", "0123456789ab", &"x".repeat(65)] {
-            assert!(named(name).is_err(), "{name:?}");
-        }
-    }
 
     #[test]
     fn a_use_never_extends_a_lease_by_more_than_its_length_unless_that_is_asked_for() {
@@ -349,22 +213,5 @@ mod tests {
         assert_eq!(terms("1h", None), (Some(3600), 600));
         assert_eq!(terms("5s", Some("1m")), (Some(5), 60));
         assert_eq!(terms("none", None).0, None);
-    }
-
-    #[test]
-    fn a_snapshot_accepts_settings_that_agree_with_it() {
-        let shape = Shape { cpus: 2, memory: 102 << 20, disk: 1 << 30 };
-        let config = Config { memory: Some(Size(101 << 20)), ..Config::default() };
-        config.check_against(shape, DEFAULT_IMAGE).unwrap();
-        let error = Config { cpus: Some(1), ..config }.check_against(shape, DEFAULT_IMAGE).unwrap_err();
-        assert!(error.to_string().starts_with("cpus cannot be changed"), "{error}");
-    }
-
-    #[test]
-    fn the_least_number_of_tasks_follows_a_snapshots_vcpus() {
-        let config = Config { limits: Limits { tasks: Some(8), ..Limits::default() }, ..Config::default() };
-        config.check_against(DEFAULT_SHAPE, DEFAULT_IMAGE).unwrap();
-        let error = config.check_against(Shape { cpus: 4, ..DEFAULT_SHAPE }, DEFAULT_IMAGE).unwrap_err();
-        assert!(error.to_string().starts_with("limits.tasks must be from 11"), "{error}");
     }
 }

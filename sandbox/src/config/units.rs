@@ -22,10 +22,6 @@ pub struct Size(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Time(pub Duration);
 
-/// How long an unused sandbox lives: a [`Time`], or `none` for ever.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lease(pub Option<Duration>);
-
 /// A part of a whole, such as `80%`. A bare number is per cent too.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Percent(pub f64);
@@ -115,20 +111,6 @@ impl Display for Time {
     }
 }
 
-impl FromStr for Lease {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        Ok(Self(text.parse::<OrNone<Time>>()?.0.map(|time| time.0)))
-    }
-}
-
-impl Display for Lease {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        OrNone(self.0.map(Time)).fmt(formatter)
-    }
-}
-
 /// Parses a string, or a number as it would be written.
 struct Text<T>(PhantomData<T>);
 
@@ -176,7 +158,7 @@ macro_rules! stored_as_text {
     )*};
 }
 
-stored_as_text!(Size, Time, Lease, Percent, OrNone<Size>, OrNone<Time>, OrNone<Percent>);
+stored_as_text!(Size, Time, Percent, OrNone<Size>, OrNone<Time>, OrNone<Percent>);
 
 #[cfg(test)]
 mod tests {
@@ -209,7 +191,7 @@ mod tests {
             assert!(text.parse::<Time>().is_err(), "{text}");
         }
         for text in ["None", "off"] {
-            assert_eq!(text.parse::<Lease>().unwrap(), Lease(None));
+            assert_eq!(text.parse::<OrNone<Time>>().unwrap(), OrNone(None));
         }
     }
 }

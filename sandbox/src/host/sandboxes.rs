@@ -60,20 +60,26 @@ pub enum State {
 impl Host {
     /// Starts a sandbox that this process supervises. It ends with the process, or when it is dropped.
     pub async fn start(&self, config: &Config) -> Result<Sandbox, Error> {
-        let sandbox = self.own(config, "").await?;
-        sandbox.ping().await?;
+        self.start_from(Origin::Settings(Box::new(config.clone()))).await
+    }
+
+    /// Returns once the guest is awake.
+    pub(crate) async fn start_from(&self, origin: Origin) -> Result<Sandbox, Error> {
+        // One that is resumed has been woken already, and from here on must not be given up.
+        let is_resumed = matches!(origin, Origin::Paused(..));
+        let sandbox = Sandbox::own(supervisor::start(self, origin, "").await?);
+        if !is_resumed {
+            sandbox.ping().await?;
+        }
         Ok(sandbox)
     }
 
     /// As [`Self::start`] followed by [`Sandbox::exec`], but faster.
     pub async fn run(&self, config: &Config, command: &Command) -> Result<(Sandbox, Process), Error> {
-        let sandbox = self.own(config, &command.program_name()).await?;
+        let origin = Origin::Settings(Box::new(config.clone()));
+        let sandbox = Sandbox::own(supervisor::start(self, origin, &command.program_name()).await?);
         let process = sandbox.exec(command).await?;
         Ok((sandbox, process))
-    }
-
-    async fn own(&self, config: &Config, program: &str) -> Result<Sandbox, Error> {
-        supervisor::start(self, Origin::Settings(Box::new(config.clone())), program).await.map(Sandbox::own)
     }
 
     /// Starts a sandbox with a supervisor process of its own. It lives until it is removed or its lease ends.

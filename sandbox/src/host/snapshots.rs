@@ -5,7 +5,7 @@ use thawbox_machine::{Snapshot, unblock};
 use tokio::task::JoinSet;
 
 use super::Host;
-use crate::state::Record;
+use crate::state::{Notes, Record};
 use crate::supervisor::detached::{self, Task};
 use crate::{Accel, Config, Error, Sandbox};
 
@@ -58,19 +58,23 @@ impl Host {
         let replaced = library.load(&name).ok();
         let pin = library.pin().await?;
         let mut record = sandbox.save().await?;
-        record.notes.config = record.notes.config.heritage();
-        record.notes.network = (0, None);
+        record.notes = record.notes.for_snapshot();
         if is_public {
             (record.notes.s3_user, record.notes.s3_org, record.notes.is_published) = (None, None, true);
             record.notes.config.env.clear();
         }
         unblock(move || library.store(&name, &record, replace)).await?;
         drop(pin);
-        if let Some(replaced) = replaced {
-            self.unstage(&replaced.manifest).await;
+        self.release(replaced).await;
+        Ok(())
+    }
+
+    /// Frees what only a snapshot that has been replaced was using.
+    pub(super) async fn release(&self, replaced: Option<Record>) {
+        if let Some(Record { manifest, .. }) = replaced {
+            self.unstage(&manifest).await;
             self.library().collect_unless_busy();
         }
-        Ok(())
     }
 
     /// Starts `count` copies of a sandbox as it is now, each as [`Self::create`] would, with the original's
@@ -83,28 +87,18 @@ impl Host {
         count: usize,
         share_writes: bool,
     ) -> Result<Vec<Sandbox>, Error> {
-        let _pin = self.library().pin().await?;
-        let mut record = sandbox.save().await?;
-        if !share_writes {
-            record.notes.config.forbid_writes();
-        }
-        record.notes.config.network.ports.clear();
-        let forks = self.start_forks(&record, count).await;
-        self.unstage(&record.manifest).await;
-        forks
-    }
-
-    async fn start_forks(&self, record: &Record, count: usize) -> Result<Vec<Sandbox>, Error> {
-        let Config { accel, memory_backend, .. } = record.notes.config;
-        let snapshot = Snapshot::open(record.manifest.clone(), &self.library().blobs())?;
-        snapshot.stage(&self.platform(accel.unwrap_or(Accel::Kvm))?, memory_backend).await?;
-        let task = Task::Fork(record.encode()?.into());
-        let start = |_| {
-            let (host, task) = (self.clone(), task.clone());
-            async move { host.open(&detached::launch(&host, task).await?).await }
+        let settings = |notes: &Notes| {
+            let mut config = notes.config.clone();
+            if !share_writes {
+                config.forbid_writes();
+            }
+            config
+        };
+        let start = async |host: Self, record: Record| {
+            host.open(&detached::launch(&host, Task::Fork(record.encode()?.into())).await?).await
         };
         let (mut forks, mut failure) = (Vec::new(), None);
-        for fork in (0..count).map(start).collect::<JoinSet<_>>().join_all().await {
+        for fork in self.start_forks(sandbox, settings, vec![self.clone(); count], start).await? {
             fork.map_or_else(|error| failure = Some(error), |fork| forks.push(fork));
         }
         let Some(failure) = failure else { return Ok(forks) };
@@ -112,6 +106,29 @@ impl Host {
             let _ = fork.remove().await;
         }
         Err(failure)
+    }
+
+    /// Saves `sandbox`, and has each of `hosts` start a copy, all at once. The outcomes are in their order.
+    pub(crate) async fn start_forks<Start: Future<Output = Result<Sandbox, Error>> + Send + 'static>(
+        &self,
+        sandbox: &Sandbox,
+        settings: impl FnOnce(&Notes) -> Config,
+        hosts: Vec<Self>,
+        start: impl Fn(Self, Record) -> Start,
+    ) -> Result<Vec<Result<Sandbox, Error>>, Error> {
+        let _pin = self.library().pin().await?;
+        let mut record = sandbox.save().await?;
+        record.notes.config = settings(&record.notes);
+        let Config { accel, memory_backend, .. } = record.notes.config;
+        let snapshot = Snapshot::open(record.manifest.clone(), &self.library().blobs())?;
+        snapshot.stage(&self.platform(accel.unwrap_or(Accel::Kvm))?, memory_backend).await?;
+
+        let starts = hosts.into_iter().map(|host| start(host, record.clone())).enumerate();
+        let starts: JoinSet<_> = starts.map(async |(place, start)| (place, start.await)).collect();
+        let mut forks = starts.join_all().await;
+        self.unstage(&record.manifest).await;
+        forks.sort_by_key(|(place, _)| *place);
+        Ok(forks.into_iter().map(|(_, fork)| fork).collect())
     }
 
     /// All saved snapshots, oldest first.

@@ -41,10 +41,7 @@ impl Host {
             library.store(&name, &record, replace).map(|()| moved)
         });
         let moved = moved.await?;
-        if let Some(replaced) = replaced {
-            self.unstage(&replaced.manifest).await;
-            self.library().collect_unless_busy();
-        }
+        self.release(replaced).await;
         Ok(moved)
     }
 }

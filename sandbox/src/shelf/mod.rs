@@ -119,37 +119,26 @@ fn admit(Record { manifest, notes }: Record, url: &str) -> Result<Record, Error>
     if manifest.memory.len().max(manifest.disk.len()) > MAX_LAYERS {
         return Err(refuse(&format!("it has more than {MAX_LAYERS} layers")));
     }
+    // A new field does not pass until it is named here.
     let Notes {
         created,
         image,
-        settings,
-        size,
-        config,
-        commands,
-        remove_after: _,
         sandbox,
-        tenant,
-        is_published,
-        s3_user,
-        s3_org,
+        settings: _,
+        size: _,
+        commands: _,
+        tenant: _,
+        is_published: _,
+        s3_user: _,
+        s3_org: _,
+        config: _,
+        remove_after: _,
         network: _,
-    } = notes;
-    let notes = Notes {
-        created: printable(&created),
-        image: printable(&image),
-        settings,
-        size,
-        config: config.heritage(),
-        commands,
-        sandbox: sandbox.filter(|id| crate::state::is_id(id)),
-        remove_after: None,
-        tenant,
-        is_published,
-        s3_user,
-        s3_org,
-        network: (0, None),
-    };
-    Ok(Record { manifest, notes })
+        has_own_rules: _,
+    } = &notes;
+    let (created, image) = (printable(created), printable(image));
+    let sandbox = sandbox.clone().filter(|id| crate::state::is_id(id));
+    Ok(Record { manifest, notes: Notes { created, image, sandbox, ..notes.for_snapshot() } })
 }
 
 #[cfg(test)]

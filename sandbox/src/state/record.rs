@@ -11,7 +11,7 @@ use thawbox_rootfs::Settings;
 use thawbox_snapshot::{Kind, Manifest};
 use thawbox_store::IoContext;
 
-use crate::{Config, Error};
+use crate::{Config, Egress, Error};
 
 /// Its body is the stored manifest and the notes as JSON, to which a later release can add.
 const KIND: Kind = Kind { name: "saved snapshot", magic: *b"THAWSAVE", version: 1 };
@@ -57,9 +57,30 @@ pub struct Notes {
     /// For a fork or a paused sandbox: the bytes that have crossed the network, and its authority's key.
     #[serde(default)]
     pub network: (u64, Option<String>),
+    /// For a fork or a paused sandbox: whether its network rules have been replaced since it was created.
+    #[serde(default)]
+    pub has_own_rules: bool,
 }
 
 impl Notes {
+    /// The settings of a fork or a resumed sandbox that is given `config` in the place of those that it had.
+    /// Rules that were set on the sandbox itself stay, and no new secret opens a way past them.
+    pub fn revised(&self, config: Config) -> Config {
+        let mut config = config.or(self.config.heritage());
+        if self.has_own_rules {
+            let narrow = config.network.egress.narrow.take();
+            config.network.egress = Egress { narrow, ..self.config.network.egress.clone() };
+            config.secrets.retain(|secret| self.config.secrets.contains(secret));
+        }
+        config
+    }
+
+    /// Without what only a fork or a paused sandbox may take over.
+    pub fn for_snapshot(self) -> Self {
+        let config = self.config.heritage();
+        Self { config, remove_after: None, network: (0, None), has_own_rules: false, ..self }
+    }
+
     /// Whether a sandbox with these settings may start from the snapshot.
     pub fn admits(&self, Config { tenant, s3: store, .. }: &Config) -> bool {
         let owners = [(&self.s3_user, &store.user), (&self.s3_org, &store.org)];

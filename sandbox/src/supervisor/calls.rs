@@ -14,8 +14,8 @@ use tokio::net::UnixStream;
 
 use super::relay::Topic;
 use super::{Supervisor, defaults};
-use crate::Error;
 use crate::control::{Answer, Call, VERSION};
+use crate::{Error, Narrow};
 
 impl Supervisor {
     /// Serves a connection in a task of its own, which a client that leaves does not cancel.
@@ -55,6 +55,9 @@ impl Supervisor {
                 Ok(egress) => self.set_egress(egress).await.map(|()| Answer::Done),
                 Err(cause) => Err(Error::System("read the rules", cause.into())),
             },
+            Call::SetNarrow { deny, except } => {
+                self.set_narrow(Narrow { deny, except }).await.map(|()| Answer::Done)
+            }
             Call::Remove => {
                 let flushed = self.close_and_wait("it was removed").await;
                 let failure = |error| Answer::Failed(format!("sandbox {} is removed, but {error}", self.id));
@@ -108,7 +111,7 @@ impl Supervisor {
 
     /// Once a sandbox has been ended, whatever else fails does so for that reason.
     fn blame(&self, error: Error) -> Error {
-        self.ending.borrow().clone().map_or(error, |reason| Error::Stopped(self.id.clone(), reason))
+        self.check_running().err().unwrap_or(error)
     }
 
     async fn pause_and_wait(&self) -> Result<Answer, Error> {

@@ -118,14 +118,9 @@ async fn start(host: &Host, task: Task) -> Result<Sandbox, Error> {
     let origin = match task {
         Task::Create(config) => Origin::Settings(Box::new(Config::from_json(&config)?)),
         Task::Fork(record) => Origin::Fork(Box::new(Record::decode(&record, &"the fork")?)),
-        // It has been woken already, and from here on must not be given up.
-        Task::Resume(key) => {
-            return super::start(host, Origin::Paused(key, None), "").await.map(Sandbox::own);
-        }
+        Task::Resume(key) => Origin::Paused(key, None),
     };
-    let sandbox = Sandbox::own(super::start(host, origin, "").await?);
-    sandbox.ping().await?;
-    Ok(sandbox)
+    host.start_from(origin).await
 }
 
 fn adopt(socket: BlockingStream) -> io::Result<UnixStream> {

@@ -48,8 +48,7 @@ impl Supervisor {
             () = self.lease.change(term) => {}
             _ = self.ended() => {}
         }
-        let ending = self.ending.borrow().clone();
-        ending.map_or(Ok(self.lease.remaining()), |reason| Err(Error::Stopped(self.id.clone(), reason)))
+        self.check_running().map(|()| self.lease.remaining())
     }
 
     /// Counts the clients' commands as uses, up to their ends. Any others that the guest lists do not count.

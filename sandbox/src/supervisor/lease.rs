@@ -18,6 +18,8 @@ struct Terms {
     is_fixed: bool,
     /// Whether it has run out, and the sandbox is being removed or paused.
     is_expiring: bool,
+    /// How many pauses and removals are under way, for whatever reason.
+    departures: usize,
 }
 
 impl Terms {
@@ -30,6 +32,11 @@ impl Terms {
         self.due().is_some_and(|end| end <= Instant::now())
     }
 
+    /// A guest that is leaving would take a request, and never answer it. A mere look need not wait for that.
+    fn holds_up(&self, term: Term) -> bool {
+        self.is_expiring || self.departures > 0 && !matches!(term, Term::Keep)
+    }
+
     fn last(&mut self, time: Duration) {
         self.end = self.end.zip(Instant::now().checked_add(time)).map(|(end, later)| end.max(later));
     }
@@ -38,10 +45,19 @@ impl Terms {
 /// A use that is going on. The lease cannot run out during it, and is extended when it ends.
 pub struct Use<'a>(&'a Lease);
 
+/// A pause or a removal that is going on. The sandbox may outlive it.
+pub struct Departure<'a>(&'a Lease);
+
 impl Lease {
     pub fn new(length: Option<Duration>, extension: Duration) -> Self {
         let end = length.and_then(|length| Instant::now().checked_add(length));
-        Self(watch::Sender::new(Terms { end, extension, users: 0, is_fixed: false, is_expiring: false }))
+        let terms = Terms { end, extension, users: 0, is_fixed: false, is_expiring: false, departures: 0 };
+        Self(watch::Sender::new(terms))
+    }
+
+    pub fn start_departure(&self) -> Departure<'_> {
+        self.0.send_modify(|terms| terms.departures += 1);
+        Departure(self)
     }
 
     pub fn start_use(&self) -> Use<'_> {
@@ -64,11 +80,11 @@ impl Lease {
         });
     }
 
-    /// Waits while the lease is expiring, which a sandbox may outlive, and then changes it.
+    /// Waits while the sandbox is leaving, which it may outlive, and then changes the lease.
     pub async fn change(&self, term: Term) {
         let apply = |terms: &mut Terms| {
             match term {
-                _ if terms.is_expiring => return false,
+                _ if terms.holds_up(term) => return false,
                 Term::Use if !terms.is_fixed => terms.last(terms.extension),
                 Term::Keep | Term::Use => {}
                 Term::AtLeast(time) => terms.last(time),
@@ -77,7 +93,7 @@ impl Lease {
             true
         };
         while !self.0.send_if_modified(apply) {
-            let _ = self.0.subscribe().wait_for(|terms| !terms.is_expiring).await;
+            let _ = self.0.subscribe().wait_for(|terms| !terms.holds_up(term)).await;
         }
     }
 
@@ -131,6 +147,12 @@ impl Drop for Use<'_> {
     }
 }
 
+impl Drop for Departure<'_> {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|terms| terms.departures -= 1);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -163,6 +185,22 @@ mod tests {
         lease.due().await;
         assert!(began.elapsed() == 2 * MINUTE && lease.expire());
         assert!(tokio::time::timeout(MINUTE, lease.change(Term::Use)).await.is_err());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_use_waits_for_the_outcome_of_a_pause_and_a_look_does_not() {
+        let (began, lease) = (Instant::now(), Lease::new(None, MINUTE));
+        let departure = lease.start_departure();
+        let failing_pause = async {
+            tokio::time::sleep(MINUTE).await;
+            drop(departure);
+        };
+        let timed = async |term| {
+            lease.change(term).await;
+            began.elapsed()
+        };
+        let times = tokio::join!(timed(Term::Keep), timed(Term::Use), failing_pause);
+        assert_eq!(times, (Duration::ZERO, MINUTE, ()));
     }
 
     #[tokio::test(start_paused = true)]

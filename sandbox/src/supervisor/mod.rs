@@ -22,7 +22,7 @@ mod transfers;
 use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use journal::Journal;
@@ -34,6 +34,7 @@ pub use spare::Spare;
 pub use start::{Origin, Start, start};
 use thawbox_audit::{END, PAUSE};
 use thawbox_machine::{Machine, Template};
+use thawbox_protocol::lock;
 use thawbox_rootfs::Settings;
 use thawbox_s3::Gateway;
 use thawbox_snapshot::Shape;
@@ -175,6 +176,10 @@ impl Supervisor {
         self.ending.borrow().is_some()
     }
 
+    fn check_running(&self) -> Result<(), Error> {
+        self.ending.borrow().clone().map_or(Ok(()), |reason| Err(Error::Stopped(self.id.clone(), reason)))
+    }
+
     pub fn has_crashed(&self) -> bool {
         self.has_crashed.load(Ordering::Relaxed)
     }
@@ -223,8 +228,8 @@ impl Supervisor {
 
     /// Takes over what the supervisor that saved this sandbox knew.
     fn inherit(self: &Arc<Self>, notes: Notes) {
+        self.commands().extend(&notes.commands);
         notes.commands.iter().for_each(|pid| self.resume_trail(*pid));
-        self.commands().extend(notes.commands);
         notes.remove_after.into_iter().for_each(|pid| self.remove_after(pid));
     }
 
@@ -241,8 +246,4 @@ impl Supervisor {
         let entry = lock(&self.entry);
         change(entry.as_ref().ok_or_else(|| Error::Stopped(self.id.clone(), "it has just ended".into()))?)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

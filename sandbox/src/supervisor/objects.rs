@@ -54,6 +54,7 @@ impl Supervisor {
 
     /// As [`Self::end`], after a flush and a last look at the guest. The sandbox ends even if those fail.
     pub async fn close(&self, reason: &str) -> Result<(), Error> {
+        let _departure = self.lease.start_departure();
         let flushed = if self.has_ended() { Ok(()) } else { self.flush().await };
         if !self.has_ended() {
             self.take_last_look().await;

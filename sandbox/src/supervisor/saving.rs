@@ -1,5 +1,7 @@
 //! Saves and pauses.
 
+use std::sync::atomic::Ordering;
+
 use serde_json::json;
 use thawbox_audit::Source;
 use thawbox_machine::{After, Snapshot};
@@ -31,6 +33,7 @@ impl Supervisor {
 
     /// Stores the sandbox and ends it. If that fails, it carries on.
     pub(super) async fn pause(&self) -> Result<(), Error> {
+        let _departure = self.lease.start_departure();
         let _turn = self.saving.lock().await;
         self.machine.fetch_rest().await?;
         let pin = self.library.pin().await?;
@@ -59,6 +62,7 @@ impl Supervisor {
             size: snapshot.added_bytes,
             config: self.current_config(),
             network: self.wiring.gate.legacy(),
+            has_own_rules: self.wiring.has_own_rules.load(Ordering::SeqCst),
             commands: self.commands().clone(),
             remove_after,
             sandbox: Some(self.id.clone()),

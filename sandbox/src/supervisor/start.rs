@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -112,7 +113,8 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
             (launch, started)
         }
         Origin::Fork(record) => {
-            let config = Config { name: None, console: None, ..record.notes.config.clone() };
+            let mut config = Config { name: None, console: None, ..record.notes.config.clone() };
+            config.network.ports.clear();
             let launch = launch(config, record.manifest.shape, &record.notes.image, new()?)?;
             let started = launch.restore(&record).await?;
             (launch, started)
@@ -123,8 +125,8 @@ pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Sup
             let entry = host.registry().reclaim(&folder)?.ok_or_else(not_paused)?;
             let _pin = host.library().pin().await?;
             let record = folder.paused_record()?.ok_or_else(not_paused)?;
-            let stored = &record.notes.config;
-            let config = config.map_or_else(|| stored.clone(), |config| config.or(stored.heritage()));
+            let notes = &record.notes;
+            let config = config.map_or_else(|| notes.config.clone(), |config| notes.revised(*config));
             let launch = launch(config, record.manifest.shape, &record.notes.image, Place::Kept(entry))?;
             let started = launch.restore(&record).await?;
             // The record is all there is of the sandbox, until the guest has shown that it runs.
@@ -232,6 +234,7 @@ impl<'a> Launch<'a> {
 
     async fn thaw(&self, snapshot: &Snapshot, record: &Record) -> Result<Started, Error> {
         self.wiring.gate.inherit(record.notes.network.0, record.notes.network.1.as_deref())?;
+        self.wiring.has_own_rules.store(record.notes.has_own_rules, Ordering::SeqCst);
         self.entry.set_base(record)?;
         self.maker().thaw(snapshot, &record.notes, &self.console()?).await
     }

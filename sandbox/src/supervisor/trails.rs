@@ -166,9 +166,18 @@ impl Supervisor {
     }
 
     pub(super) fn conclude(&self, key: u64, source: Source, outcome: Result<Exit, &str>) {
-        let mut trail = None;
-        self.trails.send_modify(|trails| trail = trails.remove(&key));
-        let Some(Trail { origin, pid, streams, .. }) = trail else { return };
+        // Whoever finds the trail gone may end the log, so the record is written under the same lock.
+        self.trails.send_modify(|trails| {
+            trails.remove(&key).into_iter().for_each(|trail| self.record_exit(trail, source, outcome));
+        });
+    }
+
+    fn record_exit(
+        &self,
+        Trail { origin, pid, streams, .. }: Trail,
+        source: Source,
+        outcome: Result<Exit, &str>,
+    ) {
         // A save then no longer counts it as running.
         if outcome.is_ok() && pid.is_some_and(|pid| self.commands().remove(&pid)) {
             self.lease.note_use(Duration::ZERO);

@@ -1,7 +1,6 @@
 //! What can be done to a sandbox that exists.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde_json::json;
@@ -63,10 +62,7 @@ impl Fleet {
         self.tenants.check_reach(&record.tenant, &network)?;
         let wish = Wish { network, ..record.wish };
         let (_turn, live) = self.hold(member).await?;
-        // Whatever the operator has done to its own rules since the start still holds.
-        let mut egress = live.sandbox.config().await?.network.egress;
-        egress.narrow = Some(wish.network.narrow());
-        live.sandbox.set_egress(&egress).await?;
+        live.sandbox.set_narrow(wish.network.narrow()).await?;
         Ok(member.update(&self.host, |record| record.wish = wish)?)
     }
 
@@ -102,12 +98,10 @@ impl Fleet {
     }
 
     pub(super) async fn pause_in_turn(&self, member: &Member, live: &Live) -> Result<(), Error> {
-        member.is_leaving.store(true, Ordering::Relaxed);
         let paused = live.sandbox.pause().await;
         if paused.is_ok() {
             live.sandbox.ended().await;
         }
-        member.is_leaving.store(false, Ordering::Relaxed);
         self.exists(member);
         paused.or_else(|error| {
             if self.host.state_of(&member.id) == Some(State::Paused) { Ok(()) } else { Err(error) }
@@ -125,9 +119,7 @@ impl Fleet {
     pub(super) async fn remove_in_turn(&self, member: &Member, reason: &str) -> Result<(), Error> {
         let mut removed = Ok(());
         if let Some(live) = member.live() {
-            member.is_leaving.store(true, Ordering::Relaxed);
             removed = live.sandbox.close(reason).await;
-            member.is_leaving.store(false, Ordering::Relaxed);
         }
         // It is paused, though perhaps only since a moment ago.
         if self.exists(member) && member.live().is_none() {

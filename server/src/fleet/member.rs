@@ -1,6 +1,5 @@
 //! One of the server's sandboxes, whether it runs or is paused.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use thawbox_sandbox::{Error, Host, Sandbox};
@@ -22,7 +21,6 @@ pub struct Member {
     pub(super) live: Mutex<Option<Arc<Live>>>,
     /// Held while it is paused, resumed, saved, changed or removed.
     pub(super) turn: tokio::sync::Mutex<()>,
-    pub(super) is_leaving: AtomicBool,
 }
 
 /// A sandbox from a start or a resume to its next stop.
@@ -39,8 +37,8 @@ pub struct Live {
 
 impl Member {
     pub(super) fn new(id: String, record: Record) -> Arc<Self> {
-        let (commands, live, turn, is_leaving) = Default::default();
-        Arc::new(Self { id, commands, record: Mutex::new(record), live, turn, is_leaving })
+        let (commands, live, turn) = Default::default();
+        Arc::new(Self { id, commands, record: Mutex::new(record), live, turn })
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
@@ -54,10 +52,6 @@ impl Member {
         let json =
             serde_json::to_vec(&*record).map_err(|cause| Error::System("store a record", cause.into()))?;
         host.annotate(&self.id, &json)
-    }
-
-    pub(super) fn is_leaving(&self) -> bool {
-        self.is_leaving.load(Ordering::Relaxed)
     }
 
     /// Its VM, unless that is known to have stopped.

@@ -95,11 +95,11 @@ impl Fleet {
             .tenants
             .config(DEFAULT, &Wish::default())
             .map_err(|refusal| Error::Invalid(refusal.message))?;
-        if usual.from.is_none() {
-            Spare::start(&self.host, &usual).await?.stop().await;
-        }
         for pool in &self.pools {
             pool.fill(&self.host).await?;
+        }
+        if usual.from.is_none() && !self.pools.iter().any(|pool| pool.has_one_for(&usual)) {
+            Spare::start(&self.host, &usual).await?.stop().await;
         }
         self.is_warm.store(true, Ordering::Relaxed);
         Ok(())

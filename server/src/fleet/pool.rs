@@ -37,6 +37,10 @@ impl Pool {
         lock(&self.spares).len()
     }
 
+    pub fn has_one_for(&self, config: &Config) -> bool {
+        lock(&self.spares).iter().any(|spare| spare.fits(config))
+    }
+
     pub fn take(&self, host: &Host, config: &Config) -> Option<Spare> {
         let mut spares = lock(&self.spares);
         let place = spares.iter().position(|spare| spare.fits(config) && spare.is_sound(host))?;

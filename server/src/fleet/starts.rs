@@ -67,14 +67,14 @@ impl Fleet {
     }
 
     fn seat_for_new(&self, tenant: &str) -> Result<Seat, Refusal> {
-        let (most, is_paused) =
-            (self.tenants.ceiling(tenant).paused(), |record: &Record| record.rest.is_some());
-        let is_own = |member: &&Arc<Member>| {
+        let most = self.tenants.ceiling(tenant).paused();
+        let is_paused = |member: &Arc<Member>| {
             let record = member.record();
-            record.tenant == tenant && is_paused(&record)
+            record.tenant == tenant && record.rest.is_some()
         };
-        // The second count asks the disk.
-        if self.all().iter().filter(is_own).count() > most && self.select(tenant, is_paused).len() > most {
+        let paused = Vec::from_iter(self.all().into_iter().filter(is_paused));
+        // The command line may have removed some, which only the disk knows.
+        if paused.len() > most && paused.iter().filter(|member| self.exists(member)).count() > most {
             return Err(Refusal::full(format!(
                 "you have more than {most} paused sandboxes: remove some first"
             )));
@@ -179,8 +179,8 @@ impl Fleet {
         member: &Arc<Member>,
         resume: Resume,
     ) -> Result<Option<Arc<Live>>, Refusal> {
-        // One that is being paused or removed would take the request and never answer it.
-        if let Some(live) = member.live().filter(|_| !member.is_leaving())
+        // While it is being paused or removed, this waits for the outcome.
+        if let Some(live) = member.live()
             && live.sandbox.change_lease(Term::Use).await.is_ok()
         {
             return Ok(Some(live));

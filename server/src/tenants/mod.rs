@@ -70,7 +70,7 @@ impl Tenants {
         let wish = Wish { user: anybody(base.s3.user), org: anybody(base.s3.org), ..Wish::default() };
         let draft = self.draft(tenant, &wish).map_err(|refusal| refusal.message)?;
         self.host.check_secrets(&draft).map_err(|error| error.to_string())?;
-        self.config(tenant, &wish).map(drop).map_err(|refusal| refusal.message)
+        self.admit(tenant, &wish, &draft).map(drop).map_err(|refusal| refusal.message)
     }
 
     /// If the new keys are not valid, the old ones stay.
@@ -102,8 +102,8 @@ impl Tenants {
     /// The settings and the size of a new sandbox. A wish that goes beyond the operator's settings is refused.
     pub fn grant(&self, tenant: &str, wish: &Wish) -> Result<(Config, (u32, u64, u64)), Refusal> {
         self.check_reach(tenant, &wish.network)?;
-        let mut draft = self.draft(tenant, &Wish { mounts: None, ..wish.clone() })?;
-        if let Some(target) = wish.mounts.as_ref().and_then(|wanted| mounts::narrow(&mut draft, wanted)) {
+        let draft = self.draft(tenant, wish)?;
+        if let Some(target) = mounts::missing(&draft, wish.mounts.as_deref().unwrap_or_default()) {
             return Err(Refusal::forbidden(format!("the server's settings mount nothing on {target:?}")));
         }
         let (base, ceiling) = (self.base(tenant), self.ceiling(tenant));
@@ -119,7 +119,7 @@ impl Tenants {
         if wish.memory.is_some_and(|wanted| wanted != usual_memory && wanted % MEMORY_STEP != 0) {
             return Err(Refusal::invalid(format!("memory must be a multiple of {}", Size(MEMORY_STEP))));
         }
-        Ok((self.config(tenant, wish)?, size))
+        Ok((self.admit(tenant, wish, &draft)?, size))
     }
 
     /// Fails if a rule is malformed, or allows what the operator does not.
@@ -136,7 +136,11 @@ impl Tenants {
 
     /// As much of a wish as the operator's settings allow today.
     pub fn config(&self, tenant: &str, wish: &Wish) -> Result<Config, Refusal> {
-        let mut config = self.host.admit(&self.draft(tenant, wish)?)?;
+        self.admit(tenant, wish, &self.draft(tenant, wish)?)
+    }
+
+    fn admit(&self, tenant: &str, wish: &Wish, draft: &Config) -> Result<Config, Refusal> {
+        let mut config = self.host.admit(draft)?;
         if tenant != DEFAULT || self.has_others() {
             mounts::check_apart(&config, tenant, self.own_mounts(tenant))?;
         }
@@ -155,11 +159,7 @@ impl Tenants {
         match &wish.source {
             Source::Configured => {}
             Source::Image(name) => (config.image, config.from) = (Some(name.clone()), None),
-            Source::Snapshot(name) => {
-                (config.from, config.image, config.cold) = (Some(name.clone()), None, None);
-                (config.cpus, config.memory, config.disk) = (None, None, None);
-                (config.kernel, config.kernel_args) = (None, None);
-            }
+            Source::Snapshot(name) => config = config.restoring(name),
         }
         config.tenant = (tenant != DEFAULT).then(|| tenant.into());
         config.cpus = wish.cpus.or(config.cpus);

@@ -51,11 +51,15 @@ pub fn check_apart(config: &Config, tenant: &str, own: &[S3Mount]) -> Result<(),
     })
 }
 
-/// Keeps only the `wanted` mounts, and returns one that there is not.
-pub fn narrow<'a>(config: &mut Config, wanted: &'a [String]) -> Option<&'a String> {
-    let split = |text: &'a String| text.strip_suffix(":ro").map_or((&**text, false), |target| (target, true));
+/// A wanted mount's target, and whether it is to be read-only.
+fn split(text: &str) -> (&Path, bool) {
+    text.strip_suffix(":ro").map_or((Path::new(text), false), |target| (Path::new(target), true))
+}
+
+/// Keeps only the `wanted` mounts.
+pub fn narrow(config: &mut Config, wanted: &[String]) {
     let mode = |target: &Path| {
-        wanted.iter().map(split).filter(|(text, _)| Path::new(text) == target).map(|(_, ro)| ro).max()
+        wanted.iter().map(|text| split(text)).filter(|(wanted, _)| *wanted == target).map(|(_, ro)| ro).max()
     };
     config.volumes.retain_mut(|volume| {
         let mode = mode(&volume.target);
@@ -65,11 +69,15 @@ pub fn narrow<'a>(config: &mut Config, wanted: &'a [String]) -> Option<&'a Strin
         mode.is_some()
     });
     config.s3.mounts.retain_mut(|mount| mode(&mount.target).inspect(|ro| mount.read_only |= ro).is_some());
+}
+
+/// One of the `wanted` mounts that `config` does not have.
+pub fn missing<'a>(config: &Config, wanted: &'a [String]) -> Option<&'a String> {
     let targets = || {
         let volumes = config.volumes.iter().map(|volume| &volume.target);
         volumes.chain(config.s3.mounts.iter().map(|mount| &mount.target))
     };
-    wanted.iter().find(|text| targets().all(|target| target != Path::new(split(text).0)))
+    wanted.iter().find(|text| targets().all(|target| target != split(text).0))
 }
 
 /// The quota is for a mount that the sandbox may not have.

@@ -3,6 +3,7 @@
 mod ports;
 
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ports::Ports;
@@ -16,7 +17,7 @@ use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 
 use super::{Journal, Supervisor, lock};
-use crate::{Config, Egress, Error, Network};
+use crate::{Config, Egress, Error, Narrow, Network};
 
 /// The variables by which programs that do not read the system's bundle are told of it.
 const BUNDLE_VARIABLES: [&str; 7] = [
@@ -33,6 +34,8 @@ pub struct Wiring {
     pub gate: Arc<Gate>,
     /// As they are now, with the ports that were chosen.
     settings: Mutex<Network>,
+    /// Whether the rules in them have been replaced, for this sandbox or for the one that it is a fork of.
+    pub has_own_rules: AtomicBool,
     ports: Mutex<Option<Ports>>,
     /// Set once the guest has the authority's certificate.
     trusted: OnceCell<()>,
@@ -45,7 +48,8 @@ impl Wiring {
         let sink = Arc::new(move |event: &Event| journal.note_traffic(event));
         let gate = Arc::new(Gate::new(settings.settings(&config.secrets, sink)?)?);
         let ports = Mutex::new(Some(Ports::bind(&mut settings.ports)?));
-        Ok(Self { gate, settings: Mutex::new(settings), ports, trusted: OnceCell::new() })
+        let (settings, has_own_rules) = (Mutex::new(settings), AtomicBool::new(false));
+        Ok(Self { gate, settings, has_own_rules, ports, trusted: OnceCell::new() })
     }
 
     pub fn settings(&self) -> MutexGuard<'_, Network> {
@@ -74,15 +78,27 @@ impl Supervisor {
         }
     }
 
-    /// Replaces the rules.
+    /// Replaces the rules. The narrowing stays, unless they have one.
     pub(super) async fn set_egress(&self, egress: Egress) -> Result<(), Error> {
+        self.change_rules(true, |old| Egress { narrow: egress.narrow.or(old.narrow), ..egress }).await
+    }
+
+    pub(super) async fn set_narrow(&self, narrow: Narrow) -> Result<(), Error> {
+        self.change_rules(false, |old| Egress { narrow: Some(narrow), ..old }).await
+    }
+
+    async fn change_rules(&self, are_own: bool, change: impl FnOnce(Egress) -> Egress) -> Result<(), Error> {
         {
             let mut settings = self.wiring.settings();
-            let new = Network { egress, ..settings.clone() };
+            let new = Network { egress: change(settings.egress.clone()), ..settings.clone() };
             self.wiring.gate.set_policy(new.policy(&self.config.secrets)?);
             self.journal.record(Source::Supervisor, "policy", json!(new.egress));
+            self.wiring.has_own_rules.fetch_or(are_own, Ordering::SeqCst);
             *settings = new;
         }
+        // They apply already. But a pause that is under way may store the old ones, and then this must fail.
+        drop(self.saving.lock().await);
+        self.check_running()?;
         self.establish_trust().await
     }
 
