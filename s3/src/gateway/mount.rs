@@ -210,7 +210,7 @@ impl Mount {
             Some(version) => self.bucket.delete_version(&place.key(), version)?,
             None => self.bucket.delete(&place.key())?,
         }
-        self.quota.refund(cost(size));
+        self.quota.note(0, cost(size));
         self.in_folder(&place.folder, |folder| {
             folder.remove(&place.name);
             folder.update_index(&self.bucket, |index| index.remove(&place.name))
@@ -240,7 +240,7 @@ impl Mount {
         for (key, size) in leftovers.iter().rev() {
             self.bucket.delete(&format!("{}{key}", place.inside()))?;
             // Attributes are charged only when the mount is measured.
-            self.quota.refund(if key.is_empty() { cost(*size) } else { 0 });
+            self.quota.note(0, if key.is_empty() { cost(*size) } else { 0 });
         }
         Ok(())
     }

@@ -1,4 +1,7 @@
 //! Counts what a mount holds.
+//!
+//! A store does not say whether a deletion has removed anything, so two that race both seem to free the room.
+//! Room that has been freed is therefore used only once the mount has been measured again.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -15,12 +18,18 @@ const REMEASURE: Duration = Duration::from_secs(60);
 
 pub struct Quota {
     limit: Option<u64>,
+    /// It is locked while the mount is measured.
     count: Mutex<Count>,
+    /// The latest figure, for those who must not wait.
+    used: Mutex<Option<u64>>,
 }
 
 #[derive(Default)]
 struct Count {
-    stored: u64,
+    /// What was measured, and all that has been added since.
+    most: u64,
+    /// How much of that seems to have been removed.
+    freed: u64,
     /// For uploads that are under way.
     reserved: u64,
     measured: Option<Instant>,
@@ -32,17 +41,16 @@ pub fn cost(size: u64) -> u64 {
 
 impl Quota {
     pub fn new(limit: Option<u64>) -> Self {
-        Self { limit, count: Mutex::default() }
+        Self { limit, count: Mutex::default(), used: Mutex::default() }
     }
 
     pub fn exists(&self) -> bool {
         self.limit.is_some()
     }
 
-    /// `None` until it has been measured, and while it is being measured.
+    /// `None` until it has first been measured.
     pub fn used(&self) -> Option<u64> {
-        let count = self.count.try_lock().ok()?;
-        count.measured.map(|_| count.stored)
+        *lock(&self.used)
     }
 
     /// Runs `store`, which puts something that costs `new` in the place of something that costs `old`.
@@ -55,34 +63,31 @@ impl Quota {
     ) -> Result<T> {
         let Some(limit) = self.limit else { return store() };
         let growth = new.saturating_sub(old);
-        let mut count = lock(&self.count);
-        if count.measured.is_none_or(|time| time.elapsed() > REMEASURE) {
-            let mut total = 0_u64;
-            bucket.walk(prefix, |_, object| {
-                total = total.saturating_add(cost(object.size));
-                true
-            })?;
-            (count.stored, count.measured) = (total, Some(Instant::now()));
-        }
-        if growth > limit.saturating_sub(count.stored.saturating_add(count.reserved)) {
-            return Err(Errno::DQUOT.into());
-        }
-        count.reserved += growth;
-        drop(count);
+        let fits = |count: &Count| growth <= limit.saturating_sub(count.most.saturating_add(count.reserved));
+        self.update(|count| -> Result<()> {
+            if count.measured.is_none_or(|time| time.elapsed() > REMEASURE)
+                || (count.freed > 0 && !fits(count))
+            {
+                (count.most, count.freed, count.measured) =
+                    (measure(bucket, prefix)?, 0, Some(Instant::now()));
+            }
+            fits(count).then(|| count.reserved += growth).ok_or(Errno::DQUOT.into())
+        })?;
         let outcome = store();
-        let mut count = lock(&self.count);
-        count.reserved -= growth;
-        match outcome {
-            Ok(_) => count.stored = count.stored.saturating_add(new).saturating_sub(old),
-            // Some of it may have been stored all the same.
-            Err(_) => count.measured = None,
-        }
+        self.update(|count| {
+            count.reserved -= growth;
+            match outcome {
+                Ok(_) => count.note(growth, old.saturating_sub(new)),
+                // Some of it may have been stored all the same.
+                Err(_) => count.measured = None,
+            }
+        });
         outcome
     }
 
-    pub fn charge(&self, cost: u64) {
-        let mut count = lock(&self.count);
-        count.stored = count.stored.saturating_add(cost);
+    /// Takes note of a change that needed no room.
+    pub fn note(&self, added: u64, freed: u64) {
+        self.update(|count| count.note(added, freed));
     }
 
     /// Has the next write measure the mount again.
@@ -90,8 +95,58 @@ impl Quota {
         lock(&self.count).measured = None;
     }
 
-    pub fn refund(&self, cost: u64) {
+    fn update<T>(&self, change: impl FnOnce(&mut Count) -> T) -> T {
         let mut count = lock(&self.count);
-        count.stored = count.stored.saturating_sub(cost);
+        let result = change(&mut count);
+        if count.measured.is_some() {
+            *lock(&self.used) = Some(count.most.saturating_sub(count.freed));
+        }
+        result
+    }
+}
+
+impl Count {
+    fn note(&mut self, added: u64, freed: u64) {
+        (self.most, self.freed) = (self.most.saturating_add(added), self.freed.saturating_add(freed));
+    }
+}
+
+fn measure(bucket: &Bucket, prefix: &str) -> Result<u64> {
+    let mut total = 0_u64;
+    bucket.walk(prefix, |_, object| {
+        total = total.saturating_add(cost(object.size));
+        true
+    })?;
+    Ok(total)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::fuzz::Store;
+    use crate::{Expect, Service};
+
+    #[test]
+    fn deletions_that_race_free_their_room_once_and_the_figure_outlasts_a_failure() {
+        let mut service = Service::new(Some("http://store.invalid".parse().unwrap()), None, "nowhere");
+        service.stand_in = Some(Store(Mutex::default()));
+        let (bucket, quota) = (Bucket::new(Arc::new(service), "bucket"), Quota::new(Some(2 * cost(1))));
+        let write = |name| {
+            let put = || Ok(bucket.put(&format!("users/al/{name}"), b"x", Expect::Absent)?);
+            quota.spend(&bucket, "users/al/", (0, cost(1)), put).map(drop).map_err(|failure| failure.errno())
+        };
+        assert_eq!(quota.used(), None);
+        assert_eq!(["a", "b", "c"].map(write), [Ok(()), Ok(()), Err(Errno::DQUOT)]);
+        for _ in 0..2 {
+            bucket.delete("users/al/a").unwrap();
+            quota.note(0, cost(1));
+        }
+        assert_eq!(["c", "d"].map(write), [Ok(()), Err(Errno::DQUOT)]);
+
+        bucket.delete("users/al/c").unwrap();
+        quota.note(0, cost(1));
+        assert_eq!((write("b"), quota.used()), (Err(Errno::STALE), Some(cost(1))));
     }
 }

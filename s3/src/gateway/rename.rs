@@ -30,7 +30,7 @@ impl Mount {
         let _turn = lock(&self.moving);
         // A move needs no room, but one that fails leaves its copies, so a mount that is over its quota has none.
         self.quota.spend(&self.bucket, self.prefix(), (0, 1), || Ok(()))?;
-        self.quota.refund(1);
+        self.quota.note(0, 1);
         match (self.find(from)?.ok_or(Errno::NOENT)?, self.find(to)?) {
             (Entry::File { .. }, Some(Entry::Folder)) => Err(Errno::ISDIR.into()),
             (Entry::Folder, Some(Entry::File { .. })) => Err(Errno::NOTDIR.into()),
@@ -44,6 +44,8 @@ impl Mount {
                     self.delete_leftovers(to, &self.check_empty(to)?)?;
                 }
                 let renamed = self.rename_folder(from, to);
+                // It may have left copies, and a write may have measured the mount while it had both or neither.
+                self.quota.forget();
                 self.forget_folders();
                 renamed
             }
@@ -58,8 +60,7 @@ impl Mount {
         replaced: u64,
     ) -> Result<Versions> {
         let copied = self.bucket.copy(&from.key(), &version, &to.key())?;
-        self.quota.charge(cost(size));
-        self.quota.refund(replaced);
+        self.quota.note(cost(size), replaced);
         self.note_file(to, &copied, size, attributes)?;
         self.remove(from, Some(&version))?;
         Ok(Vec::from_iter((copied != version).then_some((version, copied))))
@@ -82,8 +83,6 @@ impl Mount {
             }
         }
         self.keep_folder(&from.folder, &format!("{}/", from.name))?;
-        // Whatever happens from here on, the next write counts again.
-        self.quota.forget();
         let changed = Mutex::new(Vec::new());
         in_parallel(&objects, |(key, Object { version, .. })| {
             let copied = self.bucket.copy(&format!("{source}{key}"), version, &format!("{target}{key}"))?;
