@@ -26,7 +26,7 @@ pub struct Bucket {
 
 /// What the store knows about an object.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Object {
+pub(crate) struct Object {
     /// Its ETag, without quotes.
     pub version: String,
     /// Its length.
@@ -35,7 +35,7 @@ pub struct Object {
     pub stored: Duration,
 }
 
-/// What a write must find, or else fail with an error that [`Error::is_conflict`].
+/// What a write must find, or else fail with status 412, or 404 if the object is gone.
 #[derive(Clone, Copy, Debug)]
 pub enum Expect<'a> {
     /// Whatever is there.
@@ -74,7 +74,7 @@ impl Bucket {
     }
 
     /// With credentials of `role` that reach only `scope`. They are fetched when they are first needed.
-    pub fn confined(service: Arc<Service>, role: Role, scope: &Scope) -> Self {
+    pub(crate) fn confined(service: Arc<Service>, role: Role, scope: &Scope) -> Self {
         Self { session: Some(Session::new(role, scope.clone())), ..Self::new(service, &scope.bucket) }
     }
 
@@ -133,7 +133,7 @@ impl Bucket {
     }
 
     /// Copies one version of an object of up to 5 GiB inside the store, and returns the copy's version.
-    pub fn copy(&self, from: &str, version: &str, to: &str) -> Result<String, Error> {
+    pub(crate) fn copy(&self, from: &str, version: &str, to: &str) -> Result<String, Error> {
         let headers = vec![
             ("x-amz-copy-source", format!("/{}/{}", self.name, encode_path(from))),
             ("x-amz-copy-source-if-match", format!("\"{version}\"")),
@@ -143,7 +143,7 @@ impl Bucket {
     }
 
     /// Removes an object, which need not exist.
-    pub fn delete(&self, key: &str) -> Result<(), Error> {
+    pub(crate) fn delete(&self, key: &str) -> Result<(), Error> {
         self.send(&self.call(Method::DELETE, key, &[])).map(drop)
     }
 

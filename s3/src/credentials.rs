@@ -1,10 +1,10 @@
 //! The operator's own credentials. No metadata service is ever asked.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
 
 use aws_credential_types::Credentials;
-use ini::Ini;
+use configparser::ini::Ini;
 
 use crate::Error;
 
@@ -23,15 +23,31 @@ pub fn secret_values() -> Vec<String> {
 
 /// From the environment, or else from the shared file, which may have been renewed since the last call.
 pub fn load() -> Result<Credentials, Error> {
+    if let Some(credentials) = assemble(variable) {
+        return Ok(credentials);
+    }
     let profile = variable("AWS_PROFILE").unwrap_or_else(|| "default".into());
-    let from_file = || {
-        let default = || Some(env::home_dir()?.join(".aws/credentials"));
-        let path = variable("AWS_SHARED_CREDENTIALS_FILE").map(PathBuf::from).or_else(default)?;
-        let file = Ini::load_from_file_noescape(path).ok()?;
-        let section = file.section(Some(profile.as_str()))?;
-        assemble(|name| section.get(name.to_ascii_lowercase()).map(str::to_owned))
+    let default = || Some(env::home_dir()?.join(".aws/credentials"));
+    let path = variable("AWS_SHARED_CREDENTIALS_FILE").map(PathBuf::from).or_else(default);
+    let read =
+        |path: PathBuf| from_file(&path, &profile).map_err(|cause| Error::CredentialsFile(path, cause));
+    path.map(read).transpose()?.flatten().ok_or(Error::NoCredentials(profile))
+}
+
+fn from_file(path: &Path, profile: &str) -> io::Result<Option<Credentials>> {
+    let text = match fs::read_to_string(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+        text => text?,
     };
-    assemble(variable).or_else(from_file).ok_or(Error::NoCredentials(profile))
+    let mut parser = Ini::new_cs();
+    // A secret may hold a `#` or a `;`.
+    parser.set_inline_comment_symbols(Some(&[]));
+    // Its errors name a line, and quote nothing.
+    let profiles = parser.read(text.trim_start_matches('\u{feff}').into()).map_err(io::Error::other)?;
+    Ok(assemble(|name| {
+        let (_, value) = profiles.get(profile)?.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+        value.clone().filter(|value| !value.is_empty())
+    }))
 }
 
 fn assemble(value: impl Fn(&str) -> Option<String>) -> Option<Credentials> {
@@ -41,4 +57,26 @@ fn assemble(value: impl Fn(&str) -> Option<String>) -> Option<Credentials> {
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shared_file_is_read_as_people_save_it_and_a_mistake_is_located() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read =
+            |text: &str, profile| fs::write(&file, text).and_then(|()| from_file(file.path(), profile));
+        let text = "\u{feff}[work]\r\n# old\r\nAWS_ACCESS_KEY_ID=id\r\naws_secret_access_key = a#b;c=\r\n\
+                    aws_session_token =\r\n";
+        let found = read(text, "work").unwrap().unwrap();
+        assert_eq!(
+            (found.access_key_id(), found.secret_access_key(), found.session_token()),
+            ("id", "a#b;c=", None)
+        );
+        assert!(read(text, "Work").unwrap().is_none());
+        let error = read("[work]\n[hunter2\n", "work").unwrap_err().to_string();
+        assert!(error.starts_with("line 2") && !error.contains("hunter2"), "{error}");
+    }
 }

@@ -1,6 +1,7 @@
 //! What can go wrong.
 
 use std::io;
+use std::path::PathBuf;
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +15,9 @@ pub enum Error {
          an access key in ~/.aws/credentials"
     )]
     NoCredentials(String),
+    /// The shared file exists, and is of no use.
+    #[error("cannot read the S3 credentials in {0:?}: {1}")]
+    CredentialsFile(PathBuf, io::Error),
     /// The credentials or the request hold something that HTTP cannot carry.
     #[error("cannot sign a request for S3: a credential or a name holds a control character")]
     Unsignable,
@@ -63,12 +67,12 @@ impl Error {
     }
 
     /// Whether the object is not what the request expected it to be.
-    pub fn is_conflict(&self) -> bool {
+    pub(crate) fn is_conflict(&self) -> bool {
         self.status() == Some(412) || self.is_missing()
     }
 
     /// Whether the credentials do not allow the request.
-    pub fn is_denied(&self) -> bool {
+    pub(crate) fn is_denied(&self) -> bool {
         match self {
             Self::Role { cause, .. } => cause.is_denied(),
             other => other.status() == Some(403),

@@ -16,7 +16,8 @@ mod upload;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use bucket::{Bucket, Expect, Object};
+use bucket::Object;
+pub use bucket::{Bucket, Expect};
 pub use credentials::{check_credentials, secret_values};
 pub use error::Error;
 pub use gateway::{Access, Gateway, Grant, Witness};

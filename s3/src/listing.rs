@@ -51,7 +51,11 @@ struct Folder {
 
 impl Bucket {
     /// All objects under `prefix`, a page at a time, for as long as `visit` returns true.
-    pub fn walk(&self, prefix: &str, mut visit: impl FnMut(String, Object) -> bool) -> Result<(), Error> {
+    pub(crate) fn walk(
+        &self,
+        prefix: &str,
+        mut visit: impl FnMut(String, Object) -> bool,
+    ) -> Result<(), Error> {
         let mut after = Some(String::new());
         while let Some(last) = after {
             let Page { keys, until } = self.list(prefix, &last, false)?;

@@ -70,7 +70,7 @@ impl Bucket {
     }
 
     /// Aborts the uploads that have failed. Those that cannot be aborted yet are left for the next call.
-    pub fn abort_abandoned(&self) {
+    pub(crate) fn abort_abandoned(&self) {
         let mut uploads = mem::take(&mut *lock(&self.abandoned));
         while let Some((key, id)) = uploads.last() {
             match self.send(&self.call(Method::DELETE, key, &[("uploadId", id)])) {

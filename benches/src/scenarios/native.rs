@@ -19,7 +19,7 @@ use crate::report::{Sample, Subject, Unit};
 use crate::rounds::Rounds;
 use crate::{Error, Plan, Row, Scenario};
 
-pub const SHAPE: Shape = Shape { cpus: 1, memory: 256 << 20, disk: 16 << 20 };
+const SHAPE: Shape = Shape { cpus: 1, memory: 256 << 20, disk: 16 << 20 };
 const CASE: &str = "restore";
 const SAVE_CASE: &str = "save, 32 MiB dirtied";
 /// `mov dx, 0x3f8; mov al, '\n'; again: out dx, al; jmp again`

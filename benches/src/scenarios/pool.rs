@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use std::{env, iter, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde_json::{Value, json};
 use thawbox_machine::unblock;
+use thawbox_sandbox::serving::random_hex;
 use thawbox_sandbox::{Host, Jail};
 use thawbox_store::IoContext;
 use ureq::Agent;
@@ -63,9 +63,7 @@ impl Server {
         let no_jail = config.jail.take_if(|jail| *jail == Jail::Off).map(|_| "--jail=off");
         let [file, log] = ["config.json", "log"].map(|name| folder.join(name));
         fs::write(&file, json!(config).to_string()).doing("write", &file)?;
-        let mut key = [0; 16];
-        getrandom(&mut key, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
-        let key = format!("e2b_{:032x}", u128::from_ne_bytes(key));
+        let key = format!("e2b_{}", random_hex(16)?);
 
         let mut command =
             process::Command::new(env::current_exe().map_err(Error::system("find this program"))?);

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
+use thawbox_sandbox::serving::random_hex;
 use thawbox_sandbox::{Command, Config, Host, S3Mount};
 
 use crate::rclone::Rclone;
@@ -23,7 +24,7 @@ const CASES: [(&str, Unit, bool); 5] = [
 
 /// The supervisor runs on this machine even under emulation, since the emulated host has no network.
 pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
-    let (mut config, prefix) = (plan.config.clone(), format!("thawbox-bench/{:016x}", fastrand::u64(..)));
+    let (mut config, prefix) = (plan.config.clone(), format!("thawbox-bench/{}", random_hex(8)?));
     (config.s3.user, config.s3.org, config.s3.quota) = (None, None, None);
     config.s3.mounts = vec![S3Mount::new(&prefix, TARGET)];
     let rows = compare(host, plan, &config, &prefix).await;

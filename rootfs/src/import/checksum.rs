@@ -57,11 +57,10 @@ impl Hasher {
     }
 
     fn finish(self) -> String {
-        let (algorithm, bytes) = match self {
-            Self::Sha256(state) => ("sha256:", state.finalize().to_vec()),
-            Self::Sha512(state) => ("sha512:", state.finalize().to_vec()),
-        };
-        bytes.iter().fold(algorithm.to_owned(), |text, byte| format!("{text}{byte:02x}"))
+        match self {
+            Self::Sha256(state) => format!("sha256:{}", hex::encode(state.finalize())),
+            Self::Sha512(state) => format!("sha512:{}", hex::encode(state.finalize())),
+        }
     }
 }
 

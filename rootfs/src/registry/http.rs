@@ -7,6 +7,7 @@ use serde_json::Value;
 use thawbox_http::{Agents, is_loopback};
 use ureq::Body;
 use ureq::http::{Response, StatusCode, Uri};
+use url::Url;
 
 use super::RegistryError;
 
@@ -61,20 +62,21 @@ impl Client {
 
     /// Follows redirects. Once they leave the scheme, host and port of `url`, `authorization` stays behind.
     pub fn get(&self, url: &str, accept: &str, authorization: Option<&str>) -> Result<Answer, RegistryError> {
-        let first = permitted(url, self.registry_is_loopback)?;
-        let (mut uri, mut from_elsewhere) = (first.clone(), false);
+        let (mut url, mut from_elsewhere) = (Url::parse(url).or(Err(RegistryError::BadAddress))?, false);
         for _ in 0..=MAX_REDIRECTS {
+            let uri = permitted(url.as_str(), self.registry_is_loopback)?;
             let mut request = self.agents.agent_for(&uri).get(&uri).header("accept", accept);
             if let Some(authorization) = authorization.filter(|_| !from_elsewhere) {
                 request = request.header("authorization", authorization);
             }
             let answer = Answer { response: request.call().map_err(unreachable(&uri))?, from_elsewhere };
-            let location = answer.headers("location").next().map(|location| join(&uri, location));
+            let location = answer.headers("location").next().map(|location| url.join(location));
             let Some(next) = location.filter(|_| answer.response.status().is_redirection()) else {
                 return Ok(answer);
             };
-            uri = permitted(&next, self.registry_is_loopback)?;
-            from_elsewhere |= (uri.scheme(), uri.authority()) != (first.scheme(), first.authority());
+            let next = next.or(Err(RegistryError::BadAddress))?;
+            from_elsewhere |= next.origin() != url.origin();
+            url = next;
         }
         Err(RegistryError::TooManyRedirects)
     }
@@ -109,19 +111,6 @@ fn permitted(url: &str, registry_is_loopback: bool) -> Result<Uri, RegistryError
     }
 }
 
-/// The URL that a `Location` header stands for.
-fn join(base: &Uri, location: &str) -> String {
-    let scheme = base.scheme_str().unwrap_or_default();
-    let path = match location.find([':', '/', '?']).map(|index| location.split_at(index)) {
-        Some((_, rest)) if rest.starts_with(':') => return location.to_owned(),
-        Some(("", rest)) if rest.starts_with("//") => return format!("{scheme}:{location}"),
-        Some(("", rest)) if rest.starts_with('/') => "",
-        Some(("", _)) => base.path(),
-        _ => base.path().trim_end_matches(|character| character != '/'),
-    };
-    format!("{scheme}://{}{path}{location}", authority(base))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -138,19 +127,5 @@ mod tests {
         }
         assert!(permitted("https://localhost@a.example/", true).is_err());
         assert!(permitted("https://a.example/", false).is_ok());
-    }
-
-    #[test]
-    fn a_location_may_be_relative() {
-        let base = Uri::from_static("https://a:1/b/c?d");
-        for (location, url) in [
-            ("http://e/f", "http://e/f"),
-            ("//e/f", "https://e/f"),
-            ("/e:f", "https://a:1/e:f"),
-            ("?e", "https://a:1/b/c?e"),
-            ("e?f=g://h", "https://a:1/b/e?f=g://h"),
-        ] {
-            assert_eq!(join(&base, location), url);
-        }
     }
 }

@@ -1,5 +1,7 @@
 //! Answers a registry's challenge.
 
+use url::form_urlencoded::Serializer;
+
 use super::challenge::Challenge;
 use super::credentials::{self, Credentials};
 use super::{RegistryError, Repository};
@@ -38,11 +40,5 @@ impl Repository<'_> {
 
 /// `application/x-www-form-urlencoded`, which serves as a query too.
 fn form(fields: &[(&str, &str)]) -> String {
-    let escape = |byte: u8| match byte {
-        b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b'-' | b'.' | b'_' => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    let pairs =
-        fields.iter().map(|(key, value)| format!("{key}={}", value.bytes().map(escape).collect::<String>()));
-    pairs.collect::<Vec<_>>().join("&")
+    Serializer::new(String::new()).extend_pairs(fields).finish()
 }

@@ -176,7 +176,7 @@ impl Workshop {
     /// Adds a blob to the layout, and returns its descriptor. `kind` is the middle of its media type.
     pub fn add_document(&self, kind: &str, document: &Value) -> Value {
         let text = document.to_string();
-        let hex: String = Sha256::digest(&text).iter().map(|byte| format!("{byte:02x}")).collect();
+        let hex = hex::encode(Sha256::digest(&text));
         let media_type = format!("application/vnd.oci.image.{kind}.v1+json");
         let descriptor =
             json!({ "mediaType": media_type, "digest": format!("sha256:{hex}"), "size": text.len() });

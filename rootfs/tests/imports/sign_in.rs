@@ -9,7 +9,7 @@ use crate::servers::{Mock, Registry, assert_says, is_puller, pull_with, redirect
 
 /// `ann:secret`.
 const AUTH: &str = "YW5uOnNlY3JldA==";
-const SCOPE: &str = "scope=repository%3Ateam%2Fapp%3Apull&service=the%20gate";
+const SCOPE: &str = "scope=repository%3Ateam%2Fapp%3Apull&service=the+gate";
 
 fn configure(shop: &Workshop, folder: &str, config: Value) {
     fs::create_dir_all(shop.path(folder)).unwrap();
