@@ -10,8 +10,9 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use thawbox_protocol::text::needs_escape;
 
-/// No record is longer.
+/// No record is longer, with its hash and its line break.
 pub const MAX_LINE: u64 = 1 << 20;
+const MAX_JSON: usize = MAX_LINE as usize - 128;
 const HASH_KEY: &str = r#","hash":""#;
 
 /// Whose word a record is.
@@ -64,9 +65,20 @@ impl Head {
     /// Returns the line, with its line break, for the next record.
     pub(crate) fn append(&mut self, source: Source, event: &str, details: Map<String, Value>) -> String {
         let time = humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string();
-        let record =
+        let mut record =
             Record { seq: self.seq + 1, time, source, event: event.into(), details, hash: String::new() };
-        let json = defuse(&serde_json::to_string(&record).expect("plain data always encodes"));
+        let mut omitted = Vec::new();
+        let json = loop {
+            let json = encode(&record);
+            if json.len() <= MAX_JSON {
+                break json;
+            }
+            // A longer line would end the chain for whoever verifies it.
+            let longest =
+                record.details.keys().max_by_key(|key| encode(&record.details[*key]).len()).cloned();
+            omitted.extend(longest.inspect(|key| drop(record.details.remove(key))));
+            record.details.insert("omitted".into(), omitted.clone().into());
+        };
         let body = &json[..json.len() - 1];
         *self = Self { seq: record.seq, hash: self.link(body) };
         format!("{body}{HASH_KEY}{}\"}}\n", self.hash)
@@ -91,12 +103,18 @@ impl Head {
     }
 }
 
+fn encode(value: &impl Serialize) -> String {
+    defuse(&serde_json::to_string(value).expect("plain data always encodes"))
+}
+
 /// Writes as JSON escapes the characters that could act on a terminal, end a line or reorder one.
 pub fn defuse(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
         if needs_escape(character) {
-            let _ = write!(safe, "\\u{:04x}", u32::from(character));
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                let _ = write!(safe, "\\u{unit:04x}");
+            }
         } else {
             safe.push(character);
         }

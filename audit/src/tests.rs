@@ -87,6 +87,17 @@ fn a_log_that_is_opened_again_carries_on_its_chain_and_ends_once() {
 }
 
 #[test]
+fn a_record_that_is_too_long_loses_its_longest_details_and_not_the_chain() {
+    let (folder, logs) = logs();
+    let details =
+        json!({ "allow": vec!["a.example:443"; 70_000], "deny": "\x7f".repeat(200_000), "kept": 1 });
+    logs.append(ID, u64::MAX).unwrap().write(Source::Supervisor, "policy", details);
+    assert_eq!(logs.read(ID).unwrap().verify(None).unwrap().head.seq, 1);
+    let record: Record = serde_json::from_slice(&fs::read(file(&folder, ID)).unwrap()).unwrap();
+    assert_eq!(json!(record.details), json!({ "kept": 1, "omitted": ["deny", "allow"] }));
+}
+
+#[test]
 fn a_flood_stops_growing_the_log_and_is_counted() {
     let (folder, logs) = logs();
     let mut log = logs.append(ID, 1000).unwrap();
