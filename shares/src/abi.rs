@@ -71,6 +71,7 @@ pub mod change {
     pub const HANDLE: u32 = 1 << 6;
     pub const ATIME_NOW: u32 = 1 << 7;
     pub const MTIME_NOW: u32 = 1 << 8;
+    pub const TIMES: u32 = ATIME | MTIME | ATIME_NOW | MTIME_NOW;
 }
 
 pub const GETATTR_HANDLE: u32 = 1;

@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message;
 use thawbox_protocol::monitor::{Act, Activity, MAX_REPORTED_PATH};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::{self, Body, InHeader, change, opcode};
 use crate::nodes::Node;
@@ -51,6 +51,22 @@ impl Server {
         body: Body,
         output: &mut Vec<u8>,
     ) -> Result<Outcome> {
+        let (opcode::SETATTR, Ok(mut rest)) = (header.opcode, Body(body.0).take::<abi::SetattrIn>()) else {
+            return self.dispatch_act(header, body, output);
+        };
+        // Each act gets a record of its own. Otherwise one could hide behind another, or behind another's failure.
+        for field in [change::SIZE, change::MODE] {
+            if rest.valid & field != 0 && rest.valid & !field & (change::MODE | change::TIMES) != 0 {
+                let part = abi::SetattrIn { valid: rest.valid & (field | change::HANDLE), ..rest };
+                self.dispatch_act(header, Body(part.as_bytes()), &mut Vec::new())?;
+                rest.valid &= !field;
+            }
+        }
+        self.dispatch_act(header, Body(rest.as_bytes()), output)
+    }
+
+    /// For a request that is at most one [`Act`].
+    fn dispatch_act(&mut self, header: &InHeader, body: Body, output: &mut Vec<u8>) -> Result<Outcome> {
         let activity = self.witness.is_some().then(|| self.activity(header, Body(body.0))).flatten();
         let Some(activity) = activity else { return self.dispatch(header, body, output) };
         if !self.witness.as_mut().is_some_and(Witness::is_listening) {

@@ -71,7 +71,7 @@ impl Server {
             }
             _ => Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
         };
-        if has(change::ATIME | change::MTIME | change::ATIME_NOW | change::MTIME_NOW) {
+        if has(change::TIMES) {
             let last_access = time(0, change::ATIME, change::ATIME_NOW);
             let times =
                 Timestamps { last_access, last_modification: time(1, change::MTIME, change::MTIME_NOW) };

@@ -95,8 +95,11 @@ pub fn message(opcode: u32, unique: u64, node: u64, words: &[u64], texts: &[&str
 
 impl Guest {
     pub fn start(shares: &[Share]) -> Self {
-        let driver = Driver::start(Fs::new(shares).unwrap());
-        let mut guest = Self { driver, unique: 0, arrived: BTreeMap::new() };
+        Self::of(Fs::new(shares).unwrap())
+    }
+
+    pub fn of(device: Fs) -> Self {
+        let mut guest = Self { driver: Driver::start(device), unique: 0, arrived: BTreeMap::new() };
         guest.ask(INIT, 0, &[pair(7, 39), pair(0, u32::MAX), u32::MAX.into()], &[]).unwrap();
         guest
     }

@@ -1,5 +1,6 @@
 //! Raw FUSE requests against scratch folders, as a faulty or hostile kernel would send them.
 
+mod activity;
 mod confinement;
 pub mod fuzz;
 mod garbage;
