@@ -1,4 +1,5 @@
 //! How much a share holds. A file counts with its length, holes included, and each name with one block.
+//! A folder that is longer than its names cost counts with its length, since ext4 never shrinks one.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -110,6 +111,8 @@ fn survey(top: BorrowedFd) -> Result<u64, Errno> {
     while let Some(path) = ahead.pop() {
         room += path.len();
         let folder = host::open_folder(host::find(top, &path)?.as_fd())?;
+        // Its own name has paid for one block.
+        let (length, mut names) = (cost(fs::fstat(&folder)?.st_size as u64).saturating_sub(BLOCK), 0);
         for entry in Dir::read_from(&folder)? {
             let entry = entry?;
             let name = entry.file_name().to_bytes();
@@ -118,7 +121,7 @@ fn survey(top: BorrowedFd) -> Result<u64, Errno> {
                 _ if name == b"." || name == b".." => continue,
                 stat => stat?,
             };
-            total = total.saturating_add(BLOCK).saturating_add(content(&stat));
+            (names, total) = (names + BLOCK, total.saturating_add(content(&stat)));
             // The guest cannot enter what is mounted inside a share.
             if is_folder(&stat) && host::find(folder.as_fd(), name).is_ok() {
                 let below = if path.is_empty() { name.into() } else { [&path, name].join(&b'/') };
@@ -126,6 +129,7 @@ fn survey(top: BorrowedFd) -> Result<u64, Errno> {
                 ahead.push(below);
             }
         }
+        total = total.saturating_add(length.max(names));
     }
     Ok(total)
 }

@@ -126,3 +126,15 @@ fn what_is_given_up_or_fails_is_refunded_once() {
     guest.unlink((root, "ballast")).unwrap();
     assert_eq!(free_blocks(&mut guest, root), BLOCKS - 5);
 }
+
+/// Only a file system that never shrinks a folder, as ext4, could fail this.
+#[test]
+fn a_folder_that_has_been_filled_and_emptied_counts_with_its_length() {
+    let scratch = Scratch::with(&["share/folder/"]);
+    let names: Vec<_> = (0..100).map(|number| format!("share/folder/{number:0255}")).collect();
+    names.iter().for_each(|name| scratch.write(name, ""));
+    names.iter().for_each(|name| std::fs::remove_file(scratch.path(name)).unwrap());
+    let blocks = scratch.path("share/folder").metadata().unwrap().len().div_ceil(BLOCK).max(1);
+    let (mut guest, root) = limited(&scratch);
+    assert_eq!(free_blocks(&mut guest, root), BLOCKS - blocks);
+}
