@@ -102,7 +102,7 @@ impl Monitor {
     }
 
     /// Waits for a freshly booted guest's agent.
-    pub async fn wait_for_boot(&self, patience: Duration) -> Result<(), Error> {
+    pub(crate) async fn wait_for_boot(&self, patience: Duration) -> Result<(), Error> {
         self.wait_for(|news| news.booted, patience).await
     }
 
@@ -227,8 +227,15 @@ async fn attend(
     layers: Vec<Arc<Partial>>,
 ) {
     let (reader, writer) = stream.split();
-    let (_, failure) =
-        tokio::join!(link.drive(reader, writer), accept(&link, &console, &news, callers, layers));
+    // Once the link has ended, its last output is not waited for: a monitor could stay alive by not reading it.
+    let carry = async {
+        let _ = link.drive(reader, writer).await;
+        std::future::pending().await
+    };
+    let failure = tokio::select! {
+        failure = accept(&link, &console, &news, callers, layers) => failure,
+        never = carry => never,
+    };
     let _ = stream.shutdown().await;
     let status = match child {
         Some(child) => reap(child).await,
@@ -294,4 +301,25 @@ fn vanished(status: Option<ExitStatus>) -> Failure {
         None => "the monitor, or the emulated host that ran it, ended unexpectedly".to_owned(),
     };
     Failure { kind: FailureKind::Vanished, message }
+}
+
+#[cfg(test)]
+mod tests {
+    use thawbox_protocol::link::WINDOW;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_monitor_that_has_stopped_reading_is_still_seen_out() {
+        let ((ours, mut theirs), link) = (UnixStream::pair().unwrap(), Link::asynchronous(Side::Parent));
+        rustix::net::sockopt::set_socket_send_buffer_size(&ours, 1).unwrap();
+        let child = tokio::process::Command::new("true").spawn().unwrap();
+        link.open(CONTROL_PORT).unwrap().write_all(&[0; WINDOW]).await.unwrap();
+        link.close();
+        let ((publish, news), (admit, _callers)) = (watch::channel(News::default()), mpsc::channel(1));
+        let attending = attend(link, ours, Some(child), Console::default(), publish, admit, Vec::new());
+        timeout(6 * EXIT_PATIENCE, attending).await.expect("it waits for the monitor to read");
+        assert!(news.borrow().end.is_some());
+        assert!(tokio::io::copy(&mut theirs, &mut tokio::io::sink()).await.unwrap() < WINDOW as u64);
+    }
 }
