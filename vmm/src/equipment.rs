@@ -5,11 +5,10 @@ use std::path::Path;
 use kvm_ioctls::Kvm;
 use thawbox_protocol::jail::{Isolation, Jail, Missing};
 use thawbox_protocol::monitor::Storage;
-use thawbox_snapshot::Pager;
 
 use crate::devices::{Backing, Fs, Overlay};
 use crate::error::Error;
-use crate::jail::{Cell, Role, Seal};
+use crate::jail::Cell;
 use crate::machine::open_kvm;
 use crate::memory::{Arrival, Image};
 use crate::supervisor::Supervisor;
@@ -44,10 +43,4 @@ impl Equipment {
         fs.attend(activity)?;
         Ok((Self { kvm, image, backing: Backing { disk, fs }, gauges, missing }, opened))
     }
-}
-
-/// A pager whose thread seals itself.
-pub fn open_pager() -> Result<Pager, Error> {
-    let seal = Seal::new(Role::Pager);
-    Ok(Pager::new()?.beginning_with(|| seal.apply()))
 }

@@ -14,9 +14,9 @@ use thawbox_snapshot::{Fault, Mapping, Memory, PAGE, Pager};
 use thawbox_store::IoContext;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
-use crate::equipment::open_pager;
 use crate::error::{Error, HostContext};
 use crate::failure::fail;
+use crate::jail::{Role, Seal};
 use crate::layout::{self, BLOCK_BYTES, PAGE_BYTES};
 
 /// The guest's address space. It lives until the process exits, since KVM and every thread hold its addresses.
@@ -131,4 +131,10 @@ impl Image {
         pager.start(Arc::clone(&mapping), std::iter::once(0..mapping.pages()), serve, fail)?;
         Ok(mapping)
     }
+}
+
+/// A pager whose thread seals itself.
+pub fn open_pager() -> Result<Pager, Error> {
+    let seal = Seal::new(Role::Pager);
+    Ok(Pager::new()?.beginning_with(|| seal.apply()))
 }

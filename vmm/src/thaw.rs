@@ -7,11 +7,11 @@ use thawbox_snapshot::staging::{Extent, Stage, Staged};
 use thawbox_snapshot::{Manifest, Memory, Pager, Stack, WorkingSet};
 
 use crate::devices::Devices;
-use crate::equipment::{Equipment, open_pager};
+use crate::equipment::Equipment;
 use crate::error::Error;
 use crate::failure::fail;
-use crate::machine::{Chassis, Machine, MachineState, STATE_KIND, open_kvm};
-use crate::memory::{AddressSpace, Arrival};
+use crate::machine::{Chassis, Machine, MachineState, STATE_KIND, create_vm, open_kvm};
+use crate::memory::{AddressSpace, Arrival, open_pager};
 use crate::supervisor::Supervisor;
 use crate::{layout, supply, vcpu};
 
@@ -67,7 +67,7 @@ pub fn stage(job: &Restore, link: &Link) -> Result<(), Error> {
 pub fn check(manifest: &[u8]) -> Result<Manifest, Error> {
     let (manifest, state) = decode(manifest)?;
     let kvm = open_kvm()?;
-    state.vcpus.iter().take(1).try_for_each(|vcpu| vcpu.check_host(&kvm))?;
+    state.vcpus.iter().take(1).try_for_each(|vcpu| vcpu.check_host(&kvm, &create_vm(&kvm)?))?;
     Ok(manifest)
 }
 

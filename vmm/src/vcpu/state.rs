@@ -5,12 +5,11 @@ use kvm_bindings::{
     KVM_MAX_CPUID_ENTRIES, KVM_VCPUEVENT_VALID_SIPI_VECTOR, Msrs, kvm_cpuid_entry2, kvm_debugregs,
     kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
-use kvm_ioctls::{Kvm, VcpuFd};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
 use super::cpuid;
 use crate::error::{Error, HostContext};
-use crate::machine::create_vm;
 
 const TSC_DEADLINE: u32 = 0x6e0;
 const MISC_ENABLE: u32 = 0x1a0;
@@ -85,9 +84,9 @@ impl VcpuState {
     }
 
     /// Fails if this host cannot run the vCPU. It is too slow for every restore.
-    pub fn check_host(&self, kvm: &Kvm) -> Result<(), Error> {
+    pub fn check_host(&self, kvm: &Kvm, spare: &VmFd) -> Result<(), Error> {
         // Some kinds of KVM give a vCPU more features than they list, so a new vCPU is asked.
-        let sample = create_vm(kvm)?.create_vcpu(0).host("create a vCPU")?;
+        let sample = spare.create_vcpu(0).host("create a vCPU")?;
         cpuid::set(&sample, &cpuid::supported(kvm)?)?;
         let offered = sample.get_cpuid2(KVM_MAX_CPUID_ENTRIES).host("read a vCPU's features")?;
         cpuid::check(&self.cpuid, offered.as_slice())
