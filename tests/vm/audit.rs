@@ -1,23 +1,15 @@
 //! What the audit log records, and that it can be relied on.
 
-use std::fs;
+use std::fs::{self, File};
+use std::time::{Duration, SystemTime};
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::harness::{Host, Sandbox, eventually};
+use crate::harness::{Host, Sandbox, Servers, eventually, store};
 
 fn events(vm: &Sandbox) -> Vec<String> {
     vm.audit().iter().map(|record| record["event"].as_str().unwrap().to_owned()).collect()
-}
-
-/// Expects a record with all these members, and returns it.
-#[track_caller]
-fn find(vm: &Sandbox, wanted: Value) -> Value {
-    let records = vm.audit();
-    let matches =
-        |record: &&Value| wanted.as_object().unwrap().iter().all(|(key, value)| record[key] == *value);
-    records.iter().find(matches).unwrap_or_else(|| panic!("no {wanted} in {records:#?}")).clone()
 }
 
 #[test]
@@ -34,6 +26,7 @@ fn a_whole_life_is_recorded_and_outlasts_the_sandbox() {
     vm.call("exec ID -- absent").exits(127);
     vm.call("policy ID --allow api.test:443").succeeds();
     let waiter = vm.exec("-d").sh("echo waiting; sleep 1000").succeeds();
+    vm.call(&format!("kill -s CONT ID {waiter}")).succeeds();
     vm.call("pause ID").succeeds();
     vm.call("audit --verify ID").succeeds();
     vm.call("resume ID").succeeds();
@@ -42,16 +35,15 @@ fn a_whole_life_is_recorded_and_outlasts_the_sandbox() {
 
     let command =
         json!({ "event": "command", "source": "supervisor", "argv": ["sh", "-c", script], "dir": "/share" });
-    let command = find(&vm, command);
+    let command = vm.record(command);
     assert!(command["user"] == "root" && command["env"] == json!(["COLOUR"]), "{command}");
     let exit =
-        find(&vm, json!({ "event": "exit", "source": "guest", "command": command["seq"], "exit_code": 3 }));
+        vm.record(json!({ "event": "exit", "source": "guest", "command": command["seq"], "exit_code": 3 }));
     assert!(exit["stdout"] == "text" && exit["stderr"] == "oops\n" && exit["duration_ms"].is_u64(), "{exit}");
     for (op, name) in
         [("read", "old"), ("write", "old"), ("rename", "old"), ("create", "other"), ("delete", "new")]
     {
-        let file = find(
-            &vm,
+        let file = vm.record(
             json!({ "event": "file", "source": "monitor", "op": op, "path": format!("/share/{name}") }),
         );
         assert!(
@@ -60,11 +52,13 @@ fn a_whole_life_is_recorded_and_outlasts_the_sandbox() {
         );
     }
     for (path, fails) in [("copy", false), ("/etc/shadow", true)] {
-        let transfer = find(&vm, json!({ "event": "transfer", "direction": "in", "path": path }));
-        assert_eq!(find(&vm, json!({ "transfer": transfer["seq"] }))["error"].is_string(), fails);
+        let transfer = vm.record(json!({ "event": "transfer", "direction": "in", "path": path }));
+        assert_eq!(vm.record(json!({ "transfer": transfer["seq"] }))["error"].is_string(), fails);
     }
-    find(&vm, json!({ "event": "policy", "allow": [{ "host": "api.test:443", "inspect": false }] }));
-    find(&vm, json!({ "pid": waiter.trim().parse::<u32>().unwrap(), "error": "the sandbox ended first" }));
+    vm.record(json!({ "event": "policy", "allow": [{ "host": "api.test:443", "inspect": false }] }));
+    let waiter: u32 = waiter.trim().parse().unwrap();
+    vm.record(json!({ "event": "signal", "source": "supervisor", "pid": waiter, "signal": 18 }));
+    vm.record(json!({ "pid": waiter, "error": "the sandbox ended first" }));
     let mut life = events(&vm);
     life.retain(|event| ["create", "start", "pause", "end"].contains(&event.as_str()));
     assert_eq!(life, ["create", "start", "pause", "start", "end"]);
@@ -72,6 +66,28 @@ fn a_whole_life_is_recorded_and_outlasts_the_sandbox() {
     assert_eq!(follower.exits(0).text(), host.call("audit witness").succeeds());
     assert_eq!(host.call("audit --json").rows()[0]["id"], vm.id);
     host.call("audit stranger").fails("no audit log");
+}
+
+#[test]
+fn each_log_keeps_as_much_output_as_its_settings_say_and_for_as_long() {
+    let host = Host::new();
+    let run = |settings: &str| {
+        host.write("box.yaml", format!("audit: {{ {settings} }}"));
+        host.call("run --config box.yaml --report r -- echo words").succeeds();
+        host.sandbox(host.json("r")["sandbox"].as_str().unwrap())
+    };
+    let (brief, lasting) = (run("retention: 1h, output: 2"), run("retention: none, output: 0"));
+    brief.record(json!({ "stdout": "wo", "stdout_bytes": 6 }));
+    lasting.record(json!({ "stdout": null, "stdout_bytes": 6 }));
+
+    // The folder's other file has the time of the last pruning.
+    for path in store::entries(&host.state("audit")) {
+        File::open(path).unwrap().set_modified(SystemTime::now() - Duration::from_secs(25 * 3600)).unwrap();
+    }
+    let latest = run("");
+    latest.record(json!({ "event": "create", "retention_seconds": 30 * 24 * 3600 }));
+    brief.call("audit ID").fails("no audit log");
+    lasting.call("audit --verify ID").succeeds();
 }
 
 #[test]
@@ -88,9 +104,9 @@ fn a_command_with_no_client_is_followed_to_its_end_and_not_held_back() {
         events(&vm).iter().filter(|event| *event == "command").count()
             == vm.audit().iter().filter(|record| record["exit_code"].is_u64()).count()
     });
-    let exit = find(&vm, json!({ "pid": pid, "exit_code": 7, "stdout_bytes": 3_000_006 }));
+    let exit = vm.record(json!({ "pid": pid, "exit_code": 7, "stdout_bytes": 3_000_006 }));
     assert_eq!(exit["stdout"], format!("first\n{}", "\0".repeat(4090)));
-    find(&vm, json!({ "exit_code": 137, "reason": "signal", "stdout": "left\nbehind\n" }));
+    vm.record(json!({ "exit_code": 137, "reason": "signal", "stdout": "left\nbehind\n" }));
     for verb in ["pause", "resume", "rm"] {
         vm.call(&format!("{verb} ID")).succeeds();
     }
@@ -114,7 +130,7 @@ fn verify_finds_an_edited_removed_or_reordered_record() {
     let host = Host::new();
     let vm = host.create("");
     vm.sh("echo innocent");
-    let path = host.state(&format!("audit/{vm}.jsonl"));
+    let path = vm.log_path();
     let check = || {
         let whole = fs::read_to_string(&path).unwrap();
         let lines: Vec<_> = whole.split_inclusive('\n').collect();
@@ -135,7 +151,7 @@ fn verify_finds_an_edited_removed_or_reordered_record() {
     let supervisor = vm.supervisor();
     supervisor.signal(Signal::KILL);
     eventually("the supervisor ends", || supervisor.has_ended());
-    find(&vm, json!({ "event": "end", "reason": "its supervisor died" }));
+    vm.record(json!({ "event": "end", "reason": "its supervisor died" }));
     check();
 }
 
@@ -152,7 +168,7 @@ fn secrets_are_redacted_and_a_guest_can_neither_forge_a_record_nor_reach_the_ter
     let vm = host.sandbox(host.json("r")["sandbox"].as_str().unwrap());
     assert_eq!(events(&vm), ["create", "start", "command", "file", "exit", "end"]);
     assert!(
-        find(&vm, json!({ "event": "exit" }))["stdout"]
+        vm.record(json!({ "event": "exit" }))["stdout"]
             .as_str()
             .unwrap()
             .starts_with("[redacted] [redacted]\n\x1b[2J")
@@ -168,24 +184,34 @@ fn secrets_are_redacted_and_a_guest_can_neither_forge_a_record_nor_reach_the_ter
 fn while_the_log_cannot_be_written_new_work_is_refused_and_afterwards_nothing_is_missing() {
     let host = Host::new();
     host.write("share/file", "text");
-    let vm = host.create("-v share:/share");
+    let Servers { raw, .. } = &Servers::start(&host);
+    let vm = host.create(&format!("-v share:/share {} --allow api.test:{raw}", Servers::HOSTS));
+    let connected = vm.exec("").args(["bash", "-c", &format!("cat </dev/tcp/api.test/{raw}")]).start();
+    connected.prints("hello");
+    let sleeper = vm.detach("sleep 1000");
     let script = "echo ready; read _; until ! cat /share/file >/dev/null; do :; done; echo refused; read _";
     let mut client = vm.exec("-i").sh(script).stdin(std::process::Stdio::piped()).start();
     client.prints("ready");
 
     let supervisor = vm.supervisor();
-    supervisor.limit_files(Some(fs::metadata(host.state(&format!("audit/{vm}.jsonl"))).unwrap().len() + 10));
+    supervisor.limit_files(Some(fs::metadata(vm.log_path()).unwrap().len() + 10));
     vm.call("exec ID -- touch /share/unseen").fails("the audit log cannot be written");
     vm.call("cp share/file ID:copy").fails("the audit log cannot be written");
     client.send("\n");
     client.prints("refused");
     client.send("\n");
-    client.exits(0).says("Input/output error");
+    client.exits(0).says("Input/output error").says("alert: new work is refused");
+    connected.exits(0);
+    vm.call(&format!("kill ID {sleeper}")).succeeds();
+    vm.call("policy ID --none").succeeds();
 
     supervisor.limit_files(None);
     eventually("work is taken again", || vm.call("exec ID -- cat /share/file").finish().text() == "text");
     assert!(!host.path("share/unseen").exists());
-    find(&vm, json!({ "event": "exit", "stdout": "ready\nrefused\n" }));
+    vm.record(json!({ "event": "exit", "stdout": "ready\nrefused\n" }));
+    vm.record(json!({ "event": "alert", "alert": "audit" }));
+    vm.record(json!({ "event": "connection", "received": 6 }));
+    vm.record(json!({ "event": "signal", "pid": sleeper }));
     vm.call("audit --verify ID").succeeds();
 
     fs::rename(host.state("audit"), host.state("moved"))

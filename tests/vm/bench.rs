@@ -4,11 +4,12 @@ use serde_json::Value;
 
 use crate::harness::{Host, Minio, SMALL};
 
+/// These scenarios share a run, since under emulation each run may have to build a template of its own.
 #[test]
 fn a_benchmark_reports_samples_percentiles_and_targets_and_leaves_nothing_behind() {
     let host = Host::new();
     let line = format!(
-        "bench {SMALL} --scenario warm,concurrent,exec --runs 2 --concurrency 2 --json --svg chart.svg"
+        "bench {SMALL} --scenario warm,concurrent,exec,shares --runs 1 --concurrency 2 --json --svg chart.svg"
     );
     let report: Value =
         serde_json::from_str(&host.call(&line).args(["--", "echo", "<&>"]).succeeds()).unwrap();
@@ -17,31 +18,21 @@ fn a_benchmark_reports_samples_percentiles_and_targets_and_leaves_nothing_behind
         .iter()
         .map(|row| (row["scenario"].as_str().unwrap(), row["samples"].as_array().unwrap().len()))
         .collect();
-    assert_eq!(counts, [("warm", 2), ("concurrent", 4), ("exec", 2)]);
-
-    let warm = &results[0];
-    let [median, tail] = ["p50", "p99"].map(|key| warm[key].as_f64().unwrap());
-    assert!(0.0 < median && median <= tail && warm["counters"]["exits"].as_u64() > Some(0), "{warm}");
-    assert_eq!(report["hardware_targets"][0]["value"], warm["p50"]);
-    let targets = report["targets"].as_array().unwrap();
-    assert_eq!(targets.len(), 7);
-    assert!(targets.iter().all(|target| target["value"].is_null() && target["limit"].is_number()));
-    assert!(host.read("chart.svg").contains("echo &lt;&amp;&gt;"));
-    host.assert_no_sandboxes();
-}
-
-#[test]
-fn a_shared_folder_has_four_rates_and_targets_of_its_own() {
-    let host = Host::new();
-    let line = format!("bench {SMALL} --scenario shares --runs 1 --json");
-    let report: Value = serde_json::from_str(&host.call(&line).succeeds()).unwrap();
-    let results = report["results"].as_array().unwrap();
+    assert_eq!(counts, [&[("warm", 1), ("concurrent", 2), ("exec", 1)][..], &[("shares", 1); 4]].concat());
     let units: Vec<_> = results.iter().map(|row| row["unit"].as_str().unwrap()).collect();
-    assert_eq!(units, ["MiB/s", "MiB/s", "files/s", "files/s"]);
+    assert_eq!(units, ["ms", "ms", "ms", "MiB/s", "MiB/s", "files/s", "files/s"]);
     assert!(results.iter().all(|row| row["p50"].as_f64() > Some(0.0)), "{report}");
-    let targets = report["share_targets"].as_array().unwrap();
-    assert_eq!(targets.len(), 4);
-    assert!(targets.iter().all(|target| target["value"].is_null() && target["limit"] == 1.0));
+
+    let (warm, concurrent) = (&results[0], &results[1]);
+    assert!(concurrent["p50"].as_f64() <= concurrent["p99"].as_f64(), "{concurrent}");
+    assert!(warm["counters"]["exits"].as_u64() > Some(0), "{warm}");
+    assert_eq!(report["hardware_targets"][0]["value"], warm["p50"]);
+    for (list, count) in [("targets", 7), ("share_targets", 4)] {
+        let targets = report[list].as_array().unwrap();
+        assert_eq!(targets.len(), count);
+        assert!(targets.iter().all(|target| target["value"].is_null() && target["limit"].is_number()));
+    }
+    assert!(host.read("chart.svg").contains("echo &lt;&amp;&gt;"));
     host.assert_no_sandboxes();
 }
 

@@ -8,7 +8,7 @@ fn only_in(vm: &Sandbox, script: &str) -> String {
 }
 
 #[test]
-fn running_out_of_memory_is_reported() {
+fn running_out_of_memory_is_reported_even_of_a_child() {
     let host = Host::new();
     let vm = host.create(SMALL);
     vm.exec("--report r")
@@ -18,14 +18,8 @@ fn running_out_of_memory_is_reported() {
     let report = host.json("r");
     assert!(report["exit_code"] == 137 && report["reason"] == "oom", "{report}");
     assert_eq!(vm.command(vm.latest_pid())["reason"], "oom");
+    vm.exec("").sh("dd if=/dev/zero of=/dev/null bs=200M count=1; exit $?").exits(137).says("out of memory");
     assert_eq!(vm.sh("echo alive"), "alive\n");
-}
-
-#[test]
-fn a_child_that_runs_out_of_memory_does_not_die_silently() {
-    let host = Host::new();
-    let script = "dd if=/dev/zero of=/dev/null bs=200M count=1; exit $?";
-    host.call(&format!("run {SMALL}")).sh(script).exits(137).says("out of memory");
 }
 
 #[test]

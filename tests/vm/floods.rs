@@ -47,7 +47,8 @@ fn floods_of_console_output_connections_and_events_stay_bounded() {
 
     let growth = (supervisor.peak_memory() - before.0, monitor.memory().saturating_sub(before.1));
     assert!(growth.0 < 32 * MIB && growth.1 < 128 * MIB, "the supervisor and the monitor grew by {growth:?}");
+    assert_eq!(vm.fork("").sh("cat /share/file; echo anew"), "anew\n");
     vm.call("rm ID").succeeds();
     vm.call("audit --verify ID").succeeds();
-    assert!(fs::metadata(host.state(&format!("audit/{vm}.jsonl"))).unwrap().len() < MIB);
+    assert!(fs::metadata(vm.log_path()).unwrap().len() < MIB);
 }

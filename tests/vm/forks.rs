@@ -6,10 +6,6 @@ use std::path::PathBuf;
 
 use crate::harness::{Host, Sandbox, eventually, store};
 
-fn fork<'a>(host: &'a Host, vm: &Sandbox, options: &str) -> Vec<Sandbox<'a>> {
-    vm.call(&format!("fork ID {options}")).succeeds().lines().map(|id| host.sandbox(id)).collect()
-}
-
 fn is_paused(vm: &Sandbox) -> bool {
     vm.row().is_some_and(|row| row["state"] == "paused" && row["pid"].is_null())
 }
@@ -22,7 +18,8 @@ fn forks_share_a_past_and_nothing_after_it() {
     original.sh("echo shared | tee note /dev/shm/note");
     assert_eq!(original.count(), 1);
 
-    let mut family = fork(&host, &original, "-n 3");
+    let mut family: Vec<_> =
+        original.call("fork ID -n 3").succeeds().lines().map(|id| host.sandbox(id)).collect();
     assert_eq!(family.len(), 3);
     family.push(original);
     let streams: HashSet<_> = family.iter().map(|vm| vm.check_identity()).collect();
@@ -42,9 +39,9 @@ fn a_fork_outlives_its_ancestors_and_the_last_one_leaves_no_layers() {
     let host = Host::new();
     let parent = host.create("");
     let digest = parent.sh("head -c 1M /dev/urandom >/dev/shm/file; md5sum /dev/shm/file");
-    let [child] = &fork(&host, &parent, "")[..] else { panic!("one fork is the default") };
+    let child = parent.fork("");
     parent.call("rm ID").succeeds();
-    let grandchild = fork(&host, child, "").remove(0);
+    let grandchild = child.fork("");
     child.call("rm ID").succeeds();
     assert_eq!(grandchild.sh("md5sum /dev/shm/file"), digest);
 
@@ -59,7 +56,7 @@ fn a_client_of_the_original_stays_connected_across_a_fork() {
     let client = original.exec("").sh("mkfifo gate; echo before; cat gate").start();
     client.prints("before");
     let pid = original.latest_pid();
-    let copy = fork(&host, &original, "").remove(0);
+    let copy = original.fork("");
 
     copy.sh("echo copy >gate");
     original.sh("echo original >gate");

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::json;
+
 use crate::harness::{Host, MIB, Monitor, SMALL, eventually, proc_field};
 
 #[test]
@@ -10,6 +12,7 @@ fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
     host.write("share/file", "shared");
     for (options, threads) in [("", "pager stream vcpu"), ("-v share:/share", "alarm pager stream vcpu")] {
         let vm = host.create(&format!("--jail strict --memory-backend uffd {options}"));
+        vm.record(json!({ "event": "start", "jail": "strict", "jail_lacks": null }));
         let monitor = Monitor::of(&vm);
         let statuses = monitor.inspect("for task in task/*; do cat $task/status; echo =; done");
         let mut names = BTreeSet::new();
@@ -62,11 +65,16 @@ fn the_doctor_names_each_layer() {
 #[test]
 fn the_host_holds_a_sandbox_to_its_cpu_memory_and_threads() {
     let host = Host::new();
-    host.write("box.yaml", "accel: emulated\njail: strict\nlimits: { cpu: 0.25, memory: 48MiB, tasks: 9 }\n");
-    let vm = host.create("--config box.yaml");
-    let script = r#"cd /sys/fs/cgroup$(cut -d: -f3 cgroup); cat cpu.max memory.max pids.max cpu.stat"#;
+    host.write("box.yaml", "accel: emulated\njail: strict\nlimits: { cpu: 0.25, memory: 48MiB, tasks: 8 }\n");
+    host.call("run --config box.yaml --cpus 2 -- true").fails("limits.tasks must be from 9");
+    // With a volume it has all its threads, and the least that is accepted must do for them.
+    host.write("share/file", "shared");
+    let vm = host.create("--config box.yaml -v share:/share");
+    assert_eq!(vm.sh("cat /share/file"), "shared");
+    let script =
+        r#"cd /sys/fs/cgroup$(cut -d: -f3 cgroup); cat cpu.max memory.max pids.max pids.events cpu.stat"#;
     let monitor = Monitor::of(&vm);
-    assert!(monitor.inspect(script).starts_with(&format!("25000 100000\n{}\n9\n", 48 * MIB)));
+    assert!(monitor.inspect(script).starts_with(&format!("25000 100000\n{}\n8\nmax 0\n", 48 * MIB)));
 
     let spinner = vm.detach("while :; do :; done");
     let throttled = || proc_field(&monitor.inspect(script).replace(' ', ":"), "nr_throttled").unwrap();

@@ -1,9 +1,9 @@
 //! Real clients in a guest, with no proxy settings, and servers in it.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{Host, MIB, Servers, assert_same, eventually, noise};
 
@@ -103,7 +103,7 @@ fn an_upstream_proxy_is_given_the_name_and_only_for_what_is_allowed() {
 }
 
 #[test]
-fn two_sandboxes_serve_on_one_port_and_keep_their_own_ports_of_the_host() {
+fn two_sandboxes_serve_on_one_port_and_only_a_rule_leads_from_one_to_the_other() {
     let host = Host::new();
     let server = "
 import socket
@@ -112,7 +112,7 @@ while True:
     with server.accept()[0] as client:
         client.sendall(socket.gethostname().encode() + client.makefile('rb').read())
 ";
-    let visit = |address: &str, data: &[u8]| {
+    let visit = |address: &SocketAddr, data: &[u8]| {
         let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
         // Until the server listens, the connection is closed.
         let _ = stream.write_all(data).and_then(|()| stream.shutdown(Shutdown::Write));
@@ -120,18 +120,33 @@ while True:
         answer
     };
     let sandboxes = [(); 2].map(|()| {
-        let vm = host.create("-p 0:3000");
+        let vm = host.create(&format!("-p 0:3000 {}", Servers::HOSTS));
         vm.exec("-d").python(server).succeeds();
-        let policy: Value = serde_json::from_str(&vm.call("policy ID").succeeds()).unwrap();
-        (policy["ports"][0].as_str().unwrap().strip_suffix(":3000").unwrap().to_owned(), vm)
+        (vm.address(), vm)
     });
     for (address, vm) in &sandboxes {
-        assert!(address.starts_with("127.0.0.1:"), "{address}");
+        assert!(address.ip().is_loopback(), "{address}");
         eventually("the server answers", || visit(address, b"") == vm.id.as_bytes());
     }
     let ((address, vm), large) = (&sandboxes[0], noise("large", 2 * MIB));
     assert_same(&visit(address, &large), &[vm.id.as_bytes(), &large].concat());
     host.call(&format!("run -p {address}:80 true")).fails("cannot listen");
-    let fork = host.sandbox(vm.call("fork ID").succeeds().trim_end());
-    assert!(fork.call("policy ID").succeeds().contains("\"ports\": []"));
+    let from = vm.record(json!({ "event": "visitor", "source": "supervisor", "port": 3000 }))["from"].take();
+    assert!(from.as_str().unwrap().starts_with("127.0.0.1:"), "{from}");
+
+    let (neighbour, port) = (&sandboxes[1].1, address.port());
+    let ask = |targets: &str| {
+        let program =
+            "for (@ARGV) { $s = IO::Socket::INET->new($_); print $s && $s->shutdown(1) ? <$s> : '-', ' ' }";
+        neighbour
+            .exec("")
+            .args(["perl", "-MIO::Socket::INET", "-e", program])
+            .args(targets.split(' '))
+            .succeeds()
+    };
+    let ways = format!("localhost:3000 {vm}:3000 {address} api.test:{port}");
+    assert_eq!(ask(&ways), format!("{neighbour} - - - "));
+    neighbour.call(&format!("policy ID --allow api.test:{port}")).succeeds();
+    assert_eq!(ask(&ways), format!("{neighbour} - - {vm} "));
+    assert!(vm.fork("").call("policy ID").succeeds().contains("\"ports\": []"));
 }

@@ -1,6 +1,18 @@
 //! What a sandbox cannot reach, and how it is told.
 
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+
 use crate::harness::{Host, MIB, SMALL, Servers, eventually, noise};
+
+/// Sends a datagram and an echo request to the port in its argument, and prints what comes of each.
+const PROBES: &str = r#"use Socket qw(:DEFAULT IPPROTO_UDP IPPROTO_ICMP);
+    for ([SOCK_DGRAM, IPPROTO_UDP], [SOCK_RAW, IPPROTO_ICMP]) {
+        socket S, AF_INET, $$_[0], $$_[1] or die $!;
+        connect S, sockaddr_in($ARGV[0], inet_aton("api.test")) or die $!;
+        send S, pack("n4", 0x800, 0xf7ff, 0, 0), 0 or die $!;
+        print defined recv(S, my $answer, 99, 0) ? "answered" : $!, "\n";
+    }"#;
 
 #[test]
 fn a_sandbox_is_air_gapped_and_each_denial_names_the_flag_that_would_lift_it() {
@@ -10,7 +22,9 @@ fn a_sandbox_is_air_gapped_and_each_denial_names_the_flag_that_would_lift_it() {
     assert_eq!(outcome.says("blocked pypi.invalid").says("--allow pypi.invalid:443").text(), "6\n");
 
     let Servers { http, .. } = &Servers::start(&host);
-    let vm = host.create(&format!("{SMALL} {} --allow api.test:1", Servers::HOSTS));
+    let listener = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let allowed = listener.local_addr().unwrap().port().to_string();
+    let vm = host.create(&format!("{SMALL} {} --allow api.test:{allowed}", Servers::HOSTS));
     let outcome = vm.exec("").sh(&format!("curl -s http://api.test:{http}/; echo $?")).exits(0);
     assert_eq!(outcome.says(&format!("--allow api.test:{http}")).text(), "7\n");
     let [event] = &Servers::events(&host, "connection")[..] else { panic!("one connection was tried") };
@@ -18,9 +32,11 @@ fn a_sandbox_is_air_gapped_and_each_denial_names_the_flag_that_would_lift_it() {
         event["allowed"] == false && event["port"] == *http && event["source"] == "supervisor",
         "{event}"
     );
-    // UDP ends in the guest.
-    let datagram = "exec 3<>/dev/udp/api.test/1; echo x >&3; cat <&3";
-    vm.exec("").args(["bash", "-c", datagram]).exits(1).says("No route to host");
+    // UDP and ICMP end in the guest, even towards what is allowed.
+    let probes = vm.exec("-u root").args(["perl", "-e", PROBES, &allowed]);
+    assert_eq!(probes.succeeds(), "No route to host\n".repeat(2));
+    listener.set_nonblocking(true).unwrap();
+    assert_eq!(listener.recv(&mut [0; 8]).unwrap_err().kind(), ErrorKind::WouldBlock);
     assert_eq!(host.read("site/seen"), "");
 }
 

@@ -125,9 +125,8 @@ fn a_snapshot_is_its_users_unless_it_is_published_and_a_fork_only_reads() {
     assert_eq!(from("open", &minio.user("bob")).succeeds(), "bob's\n");
     from("open", "").exits(1).says("No such file");
 
-    let fork = |options| host.sandbox(vm.call(&format!("fork ID {options}")).succeeds().trim_end());
     let wreck = "sudo mount -o remount,bind,rw /private; ! sudo rm /private/note && cat /private/note";
-    assert_eq!(fork("").sh(wreck), "alice's\n");
-    fork("--share-writes").sh("echo more >>/private/note");
+    assert_eq!(vm.fork("").sh(wreck), "alice's\n");
+    vm.fork("--share-writes").sh("echo more >>/private/note");
     assert_eq!(minio.text("users/alice/note"), "alice's\nmore\n");
 }

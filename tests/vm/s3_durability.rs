@@ -1,9 +1,12 @@
 //! What has been acknowledged on an S3 mount is in the store, whatever goes wrong.
 
 use std::collections::HashMap;
+use std::fs;
+use std::process::Stdio;
 use std::sync::Arc;
 
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::harness::{Fault, Host, MIB, Minio, SMALL, Sandbox, assert_same, eventually, noise};
 
@@ -43,7 +46,14 @@ fn open_files_are_uploaded_before_a_save_a_pause_and_every_kind_of_end() {
     vm.call("resume ID").succeeds();
     assert_eq!((close(&vm, pid, "+"), stored("paused")), ("stored".into(), "paused+\n".into()));
 
+    // Not even a log that cannot be written keeps a file from its upload, though it stops all else on the mount.
     leave_open(&vm, "removed");
+    let mut late = vm.exec("-i").sh("echo ready; read _; mkdir /private/late").stdin(Stdio::piped()).start();
+    late.prints("ready");
+    fs::remove_file(vm.log_path()).unwrap();
+    vm.exec("").sh("true").fails("its file has been removed");
+    late.send("\n");
+    late.exits(1).says("Input/output error");
     vm.call("rm ID").succeeds();
     assert_eq!(stored("removed"), "removed");
 
@@ -134,10 +144,15 @@ fn a_quota_counts_what_was_there_and_what_is_removed() {
     let host = Host::new();
     let minio = Minio::start(&host);
     minio.put("users/u/old", noise("old", 600 << 10));
-    let vm = host.create(&format!("{SMALL} {} --s3-quota 1MiB", minio.user("u")));
+    host.write("box.yaml", "alerts: { disk: 50%, interval: 500ms }");
+    let vm = host.create(&format!("{SMALL} {} --s3-quota 1MiB --config box.yaml", minio.user("u")));
     let store = "truncate -s 600K new; cp new /private/new";
     vm.exec("").sh(store).exits(1).says("quota exceeded");
     assert_eq!(minio.keys("users/"), ["users/u/old"]);
+    let message = "over 50% of the quota of /private, 1MiB, is in use";
+    eventually("the alert is raised", || vm.audit().iter().any(|record| record["message"] == message));
+    let quota = json!({ "target": "/private", "used": 601 << 10, "limit": MIB });
+    assert_eq!(vm.call("stats --json ID").rows()[0]["quotas"], json!([quota]));
     vm.sh(&format!("rm /private/old; {store} && {store}"));
     assert_eq!(minio.keys("users/"), ["users/u/new"]);
     // A reader keeps the file whose upload has failed in the guest's memory.

@@ -207,7 +207,7 @@ fn work_goes_on_at_another_host_before_its_memory_has_arrived() {
     let again: usize = minio.proxy.take().iter().map(|exchange| exchange.answer_bytes).sum();
     assert!((again as u64) < BULK / 8, "{again} bytes were downloaded again");
 
-    let fork = there.sandbox(vm.call("fork ID").succeeds().trim_end());
+    let fork = vm.fork("");
     drop(minio);
     fs::remove_dir_all(there.cache().join("partial")).unwrap();
     assert_eq!((vm.count(), fork.count()), (3, 3));

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use serde_json::json;
+
 use crate::harness::{Host, MIB, TWO_CPUS, assert_same, repetitions, store};
 
 /// Leaves the disk as the only place that files can be read from.
@@ -44,6 +46,7 @@ fn snapshots_are_listed_replaced_only_by_force_and_removed_with_their_layers() {
     let row = host.snapshot("saved");
     assert!(row["image"] == "default" && row["cpus"] == 1 && row["damage"].is_null(), "{row}");
     assert!(row["memory"] == 2048 * MIB && row["disk"] == 10240 * MIB && row["created"].is_string(), "{row}");
+    vm.record(json!({ "event": "save", "source": "supervisor", "bytes": row["size"].as_u64().unwrap() }));
     assert!(host.call("snapshot ls").succeeds().contains("saved"));
 
     vm.sh("touch newer");

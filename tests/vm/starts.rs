@@ -71,20 +71,18 @@ fn a_memory_backend_that_is_asked_for_is_never_swapped() {
 }
 
 #[test]
-fn each_clone_has_the_time_its_own_name_and_its_own_random_stream() {
+fn each_clone_has_the_time_and_a_name_a_random_stream_and_files_of_its_own() {
     let host = Host::new();
     let clones = ["", "", "--memory-backend file"].map(|options| host.create(options));
     let streams: HashSet<_> = clones.iter().map(|clone| clone.check_identity()).collect();
     assert_eq!(streams.len(), clones.len());
-}
 
-#[test]
-fn clones_see_nothing_of_each_other() {
-    let host = Host::new();
-    let (writer, sibling) = (host.create(""), host.create(""));
+    let [writer, siblings @ ..] = &clones;
     writer.exec("-u root").sh("echo x >/tmp/mine; echo x >/dev/shm/mine; rm /usr/bin/git; sync").succeeds();
     let untouched = "test ! -e /tmp/mine && test ! -e /dev/shm/mine && test -x /usr/bin/git";
-    sibling.sh(untouched);
+    for sibling in siblings {
+        sibling.sh(untouched);
+    }
     host.call("run").sh(untouched).succeeds();
 }
 

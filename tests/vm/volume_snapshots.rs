@@ -16,10 +16,6 @@ fn log(vm: &Sandbox, line: &str) -> bool {
     vm.sh(&format!("echo {line} >ask; read status <answer; echo $status")) == "0\n"
 }
 
-fn fork<'a>(host: &'a Host, vm: &Sandbox, options: &str) -> Sandbox<'a> {
-    host.sandbox(vm.call(&format!("fork ID {options}")).succeeds().trim_end())
-}
-
 #[test]
 fn an_open_file_outlasts_a_pause_unless_it_is_replaced() {
     let host = Host::new();
@@ -47,12 +43,12 @@ fn a_fork_only_reads_unless_it_is_to_share_writes() {
     start_logger(&parent);
     parent.sh("echo parent >>/base/note");
 
-    let reader = fork(&host, &parent, "");
+    let reader = parent.fork("");
     assert!(!log(&reader, "reader"));
     let wreck = "sudo mount -o remount,bind,rw /work; ! sudo rm /work/log && echo reader >>/base/note";
     assert_eq!(reader.sh(&format!("{wreck} && cat /work/log /base/note")), "first\nbase\nparent\nreader\n");
 
-    let writer = fork(&host, &parent, "--share-writes");
+    let writer = parent.fork("--share-writes");
     assert!(log(&writer, "writer") && log(&parent, "parent"));
     assert_eq!(host.read("work/log"), "first\nwriter\nparent\n");
     assert_eq!(parent.sh("cat /base/note") + &host.read("base/note"), "base\nparent\nbase\n");

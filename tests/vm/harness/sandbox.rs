@@ -1,6 +1,8 @@
 //! Shorthand for the command lines that name a sandbox.
 
 use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
@@ -16,7 +18,7 @@ pub struct Sandbox<'a> {
     pub id: String,
 }
 
-impl Sandbox<'_> {
+impl<'a> Sandbox<'a> {
     /// `thawbox` with these words, in which `ID` stands for this sandbox.
     pub fn call(&self, words: &str) -> Call {
         self.host.call(&words.replace("ID", &self.id))
@@ -47,6 +49,12 @@ impl Sandbox<'_> {
         self.call(&format!("snapshot save ID {name}")).succeeds();
     }
 
+    /// Makes one fork.
+    #[track_caller]
+    pub fn fork(&self, options: &str) -> Sandbox<'a> {
+        self.host.sandbox(self.call(&format!("fork ID {options}")).succeeds().trim_end())
+    }
+
     /// The records of its audit log.
     #[track_caller]
     pub fn audit(&self) -> Vec<Value> {
@@ -55,6 +63,25 @@ impl Sandbox<'_> {
             .lines()
             .map(|line| serde_json::from_str(line).unwrap())
             .collect()
+    }
+
+    /// Expects a record in its audit log with all these members, and returns it.
+    #[track_caller]
+    pub fn record(&self, wanted: Value) -> Value {
+        let (records, members) = (self.audit(), wanted.as_object().unwrap());
+        let found = records.iter().find(|record| members.iter().all(|(key, value)| record[key] == *value));
+        found.unwrap_or_else(|| panic!("no {wanted} in {records:#?}")).clone()
+    }
+
+    pub fn log_path(&self) -> PathBuf {
+        self.host.state(&format!("audit/{self}.jsonl"))
+    }
+
+    /// The address of its first forwarded port.
+    #[track_caller]
+    pub fn address(&self) -> SocketAddr {
+        let policy: Value = serde_json::from_str(&self.call("policy ID").succeeds()).unwrap();
+        policy["ports"][0].as_str().unwrap().rsplit_once(':').unwrap().0.parse().unwrap()
     }
 
     /// Its row in `ls`.
