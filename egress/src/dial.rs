@@ -1,14 +1,16 @@
 //! Connects to a destination that has been allowed.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
+use std::{io, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 use url::Url;
 
@@ -20,6 +22,7 @@ use crate::{Error, Policy};
 /// For each address, and for a proxy's answer.
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 4;
+const MAX_LOOKUPS: usize = 32;
 const MAX_PROXY_ANSWER: usize = 8 << 10;
 
 /// An HTTP proxy that takes `CONNECT`. It is trusted to resolve names.
@@ -66,10 +69,28 @@ impl Proxy {
     }
 }
 
+/// Resolves one sandbox's names. A guest can choose a name whose servers never answer, and a look-up cannot be
+/// cancelled, so none takes a thread of the runtime's pool, which all sandboxes of a server need.
+pub(crate) struct Resolver(Arc<Semaphore>);
+
+impl Resolver {
+    pub fn new() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_LOOKUPS)))
+    }
+
+    async fn resolve(&self, target: String) -> io::Result<Vec<IpAddr>> {
+        let seat = self.0.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let (sender, answer) = oneshot::channel();
+        thread::Builder::new().spawn(move || drop((sender.send(target.to_socket_addrs()), seat)))?;
+        Ok(answer.await.map_err(io::Error::other)??.map(|found| found.ip().to_canonical()).collect())
+    }
+}
+
 /// Returns the connection, and the address that was checked and dialled unless that is left to the proxy.
 pub(crate) async fn dial(
     policy: &Policy,
     proxy: Option<&Proxy>,
+    resolver: &Resolver,
     (host, port): (&Host, u16),
     permit: Permit,
 ) -> Result<(TcpStream, Option<IpAddr>), Failure> {
@@ -79,10 +100,7 @@ pub(crate) async fn dial(
     }
     let addresses = match permit.address {
         Some(address) => vec![address],
-        None => patiently(lookup_host(host.with_port(port)))
-            .await?
-            .map(|found| found.ip().to_canonical())
-            .collect(),
+        None => patiently(resolver.resolve(host.with_port(port))).await?,
     };
     let judge =
         |address| permit.address.map_or_else(|| policy.judge_resolved(host, address, port), |_| Ok(()));
@@ -113,4 +131,26 @@ fn alternate(addresses: impl Iterator<Item = IpAddr>) -> impl Iterator<Item = Ip
 
 async fn patiently<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     timeout(PATIENCE, step).await?
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::Rule;
+
+    #[test]
+    fn a_name_is_resolved_and_judged_without_the_runtimes_pool() {
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build();
+        let (runtime, (_release, held)) = (runtime.unwrap(), mpsc::channel::<()>());
+        runtime.spawn_blocking(move || held.recv());
+
+        let (mut policy, host) = (Policy::default(), Host::parse("localhost").unwrap());
+        policy.allow(Rule::allowing("localhost:1").unwrap(), false);
+        let permit = policy.judge(&host, 1).unwrap();
+        let dialled = runtime.block_on(dial(&policy, None, &Resolver::new(), (&host, 1), permit));
+        assert!(matches!(dialled, Err(Failure::NotPublic(..))), "{dialled:?}");
+    }
 }

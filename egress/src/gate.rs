@@ -11,7 +11,7 @@ use thawbox_protocol::network::{MAX_REQUEST, Reply, Request};
 use tokio::io::{AsyncReadExt, copy_bidirectional_with_sizes};
 use tokio::sync::{Semaphore, watch};
 
-use crate::dial::dial;
+use crate::dial::{Resolver, dial};
 use crate::error::Failure;
 use crate::event::{Event, Kind, Record, Recorder};
 use crate::host::Host;
@@ -47,6 +47,7 @@ pub struct Gate {
     meter: Mutex<Arc<Meter>>,
     limits: Limits,
     proxy: Option<Proxy>,
+    resolver: Resolver,
     trust: Trust,
     /// It is made when it is first needed.
     authority: Mutex<Option<Arc<Authority>>>,
@@ -72,6 +73,7 @@ impl Gate {
             meter: Mutex::new(Arc::new(Meter::new(limits, 0))),
             limits,
             proxy,
+            resolver: Resolver::new(),
             trust: Trust::new(&roots)?,
             authority: Mutex::default(),
             recorder: Recorder::new(sink),
@@ -167,7 +169,8 @@ impl Gate {
         let permit = policy.judge(&host, port)?;
         has_seat.then_some(()).ok_or(Failure::Limit("connections"))?;
         meter.allowance()?;
-        let (stream, address) = dial(&policy, self.proxy.as_ref(), (&host, port), permit).await?;
+        let (stream, address) =
+            dial(&policy, self.proxy.as_ref(), &self.resolver, (&host, port), permit).await?;
         record.note(|event| event.address = address);
         stream.set_nodelay(true)?;
         Ok((Passage { gate: self, host, port, permit, address }, Metered::new(stream, meter, record.clone())))
