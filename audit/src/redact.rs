@@ -11,6 +11,8 @@ const MIN_SECRET: usize = 4;
 const MAX_SECRETS: usize = 256;
 /// The same for a value that is only taken for a secret.
 const MIN_NOTICED: usize = 8;
+/// A record holds no more of any text, so the rest of such a value can never show with its beginning.
+const MAX_NOTICED: usize = 64 << 10;
 const LAST_WORDS: [&str; 7] = ["secret", "token", "password", "passwd", "credentials", "key", "apikey"];
 /// Text with none of these matches no shape, which spares most starts the making of the expression.
 const HINTS: [&str; 14] = [
@@ -61,6 +63,7 @@ impl Redactor {
 
     /// Hides `value` from now on, if the variable `name` seems to hold a secret.
     pub fn notice(&mut self, name: &str, value: &str) {
+        let value = &*String::from_utf8_lossy(&value.as_bytes()[..value.len().min(MAX_NOTICED)]);
         if value.len() >= MIN_NOTICED
             && names_secret(name, value)
             && !self.known.iter().any(|known| known == value)

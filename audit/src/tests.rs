@@ -133,6 +133,8 @@ fn secrets_are_hidden_whether_known_noticed_cut_or_only_shaped_like_one() {
     ] {
         assert_eq!(redactor.scrub(text.as_bytes(), true), expected);
     }
+    redactor.notice("HUGE_TOKEN", &"é".repeat(1 << 20));
+    assert_eq!(redactor.scrub(format!("= {}", "é".repeat(30_000)).as_bytes(), true), "= [redacted]");
     let (arguments, are_cut) =
         redactor.scrub_arguments(&["tool", "--api-key", "abcd1234", "long word", "x"], 28);
     assert_eq!((arguments.join(" ").as_str(), are_cut), ("tool --api-key [redacted] long", true));
