@@ -27,6 +27,7 @@ mod imports;
 mod installed;
 mod jail;
 mod machine;
+mod monitor_alone;
 mod network_clients;
 mod network_rules;
 mod network_secrets;

@@ -1,6 +1,7 @@
 //! How the monitor ends. Any thread may end it, and none outlives a failure in another.
 #![allow(unsafe_code, reason = "exits without running destructors")]
 
+use std::io::{self, Write};
 use std::sync::OnceLock;
 
 use thawbox_protocol::link::Link;
@@ -23,7 +24,8 @@ pub fn fail(error: impl Into<Error>) -> ! {
     let failure = Failure { kind: error.kind(), message: error.to_string() };
     let channel = SUPERVISOR.get().and_then(|link| link.open(FAILURE_PORT).ok());
     if channel.is_none_or(|channel| message::send(&mut &channel, &failure).is_err()) {
-        eprintln!("thawbox-vmm: {error}");
+        // In the jail stderr takes no text, which would make `eprintln` panic.
+        let _ = writeln!(io::stderr(), "thawbox-vmm: {error}");
     }
     exit(1)
 }
