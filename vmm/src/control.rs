@@ -2,6 +2,7 @@
 //! no request is ever half done when a command runs.
 
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
@@ -10,7 +11,7 @@ use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, Subscrib
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::{self, CHUNK};
 use thawbox_protocol::monitor::{Answer, Command, Space};
-use thawbox_snapshot::{ChangeSink, PAGE, Page, Pages};
+use thawbox_snapshot::{ChangeSink, Page, Pages};
 
 use crate::devices::Doorbell;
 use crate::error::{Error, HostContext};
@@ -23,7 +24,9 @@ pub fn send(mut control: &Channel, answer: &Answer) -> Result<(), Error> {
 
 /// Applies this thread's `seal`, sends the answer `started`, and runs `machine` until something fails.
 pub fn serve((machine, started): (Machine, Answer), mut control: &Channel, seal: Seal) -> Result<(), Error> {
+    // If it were dropped, a doorbell's last owner could be the stream's thread, which may not close a file.
     let mut events = EventManager::<Arc<Mutex<dyn MutEventSubscriber>>>::new()
+        .map(ManuallyDrop::new)
         .map_err(io::Error::other)
         .host("create the event loop")?;
     let commands = Doorbell::new()?;
@@ -95,53 +98,45 @@ fn save(machine: &Machine, control: &Channel) -> Result<(), Error> {
     send(control, &Answer::State(state.into()))
 }
 
-/// Joins neighbouring changes into answers, and small answers into large writes.
+/// Joins neighbouring zeros into one answer, and small answers into large writes. Long runs are not buffered.
 struct ChangeStream<'a> {
     output: io::BufWriter<&'a Channel>,
     space: Space,
-    run: Range<u64>,
-    /// The content of `run`. It is empty for a run of zeros.
-    content: Vec<u8>,
+    /// Zeros that have yet to be sent.
+    zeros: Range<u64>,
 }
 
 impl<'a> ChangeStream<'a> {
     fn new(control: &'a Channel, space: Space) -> Self {
-        Self { output: io::BufWriter::with_capacity(CHUNK, control), space, run: 0..0, content: Vec::new() }
+        Self { output: io::BufWriter::with_capacity(CHUNK, control), space, zeros: 0..0 }
     }
 
-    /// Ends the current run, and starts an empty one at `next`.
-    fn restart(&mut self, next: u64) -> io::Result<()> {
-        let run = std::mem::replace(&mut self.run, next..next);
-        if !run.is_empty() {
-            let answer = if self.content.is_empty() { Answer::Zeros } else { Answer::Pages };
-            message::send(&mut self.output, &answer(self.space, run))?;
-            self.output.write_all(&self.content)?;
-            self.content.clear();
+    fn send_zeros(&mut self) -> io::Result<()> {
+        match std::mem::take(&mut self.zeros) {
+            zeros if zeros.is_empty() => Ok(()),
+            zeros => message::send(&mut self.output, &Answer::Zeros(self.space, zeros)),
         }
-        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.restart(0)?;
+        self.send_zeros()?;
         self.output.flush()
     }
 }
 
 impl ChangeSink for ChangeStream<'_> {
-    fn changed(&mut self, number: u64, content: &Page) -> io::Result<()> {
-        if number != self.run.end || self.content.is_empty() || self.content.len() + PAGE > 2 * CHUNK {
-            self.restart(number)?;
-        }
-        self.content.extend_from_slice(content);
-        self.run.end += 1;
-        Ok(())
+    fn changed(&mut self, first: u64, content: &[Page]) -> io::Result<()> {
+        self.send_zeros()?;
+        message::send(&mut self.output, &Answer::Pages(self.space, first..first + content.len() as u64))?;
+        self.output.write_all(content.as_flattened())
     }
 
     fn zeroed(&mut self, pages: Range<u64>) -> io::Result<()> {
-        if pages.start != self.run.end || !self.content.is_empty() {
-            self.restart(pages.start)?;
+        if pages.start != self.zeros.end {
+            self.send_zeros()?;
+            self.zeros.start = pages.start;
         }
-        self.run.end = pages.end;
+        self.zeros.end = pages.end;
         Ok(())
     }
 }
