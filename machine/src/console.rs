@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::lock;
+use thawbox_protocol::text::printable;
 use tokio::io::AsyncReadExt;
 
-use crate::{printable, unblock};
+use crate::unblock;
 
 const TAIL_BYTES: usize = 8 << 10;
 const TAIL_LINES: usize = 40;

@@ -26,7 +26,6 @@ pub use reports::Reports;
 pub use save::{After, MAX_LAYERS};
 pub use snapshot::{MemoryLayer, Snapshot};
 pub use template::{REHEARSALS, Template, prune_cache};
-pub use thawbox_protocol::text::printable;
 
 /// Receives one line for a person about each step of a slow job.
 pub type Reporter = Arc<dyn Fn(&str) + Send + Sync>;

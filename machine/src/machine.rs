@@ -8,12 +8,13 @@ use thawbox_protocol::jail::{Isolation, Missing};
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::{Answer, Command, MemoryBackend, Share};
+use thawbox_protocol::text::printable;
 use thawbox_snapshot::WorkingSet;
 use thawbox_store::Blobs;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::{After, Error, Monitor, Snapshot, printable, unblock};
+use crate::{After, Error, Monitor, Snapshot, unblock};
 
 /// How long the agent may take over an operation that is quick unless the guest is wedged.
 const AGENT_PATIENCE: Duration = Duration::from_secs(120);

@@ -13,6 +13,7 @@ use thawbox_protocol::monitor::{
     ACTIVITY_PORT, Answer, CONSOLE_PORT, CONTROL_PORT, Command, Counters, FAILURE_PORT, Failure, FailureKind,
     Job, SUPPLY_PORT, Usage, VERSION,
 };
+use thawbox_protocol::text::printable;
 use thawbox_snapshot::Partial;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -21,7 +22,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard, mpsc, watch};
 use tokio::time::timeout;
 
 use crate::supply::supply;
-use crate::{Console, Error, Platform, Reports, printable};
+use crate::{Console, Error, Platform, Reports};
 
 /// How long a monitor whose stream has ended gets to exit, and how long news of that is waited for.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);

@@ -12,11 +12,12 @@ use thawbox_protocol::agent::{self, Op, Reply, Request};
 use thawbox_protocol::jail::Jail;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::HostPath;
+use thawbox_protocol::text::printable;
 use thawbox_store::{Blob, Cache, Digest, IoContext, create_private};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
-use crate::{Error, Reporter, printable, unblock};
+use crate::{Error, Reporter, unblock};
 
 /// A place where monitors can run.
 #[derive(Clone)]

@@ -3,8 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use thawbox_machine::printable;
 use thawbox_protocol::agent::{Failure, FailureKind};
+use thawbox_protocol::text::printable;
 
 /// Why something could not be done. The message is for a person, and is safe to print on a terminal.
 #[derive(Debug, thiserror::Error)]

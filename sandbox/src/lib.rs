@@ -31,11 +31,11 @@ pub use thawbox_audit::Summary as AuditInfo;
 pub use thawbox_audit::defuse;
 #[doc(hidden)]
 pub use thawbox_kernel::Recipe as KernelRecipe;
-pub use thawbox_machine::printable;
 pub use thawbox_patch::Summary as Patched;
 pub use thawbox_protocol::agent::{Scope, Stream, TerminalSize};
 pub use thawbox_protocol::jail::Jail;
 #[doc(hidden)]
 pub use thawbox_protocol::monitor::Counters;
 pub use thawbox_protocol::monitor::MemoryBackend;
+pub use thawbox_protocol::text::printable;
 pub use thawbox_transfer::Summary as Copied;

@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
-use thawbox_machine::printable;
+use thawbox_protocol::text::printable;
 use thawbox_store::IoContext;
 
 use super::Config;

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::{env, fs};
 
 use serde::Serialize;
-use thawbox_machine::{Monitor, hardware_refusal, printable};
+use thawbox_machine::{Monitor, hardware_refusal};
 use thawbox_protocol::jail::{Layer, Missing};
 use thawbox_protocol::monitor::{Answer, Job};
+use thawbox_protocol::text::printable;
 use thawbox_rootfs::DISK_BYTES;
 use thawbox_store::Draft;
 

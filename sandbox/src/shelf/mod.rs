@@ -13,7 +13,8 @@ use std::sync::Arc;
 
 use address::Address;
 use object::Object;
-use thawbox_machine::{MAX_LAYERS, printable};
+use thawbox_machine::MAX_LAYERS;
+use thawbox_protocol::text::printable;
 use thawbox_s3::{Bucket, Expect};
 use thawbox_snapshot::Layer;
 use thawbox_store::{Digest, IoContext};

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use thawbox_audit::{CREATE, FORMAT, Source};
-use thawbox_machine::{Console, Machine, Platform, Snapshot, printable, unblock};
+use thawbox_machine::{Console, Machine, Platform, Snapshot, unblock};
 use thawbox_protocol::agent::Op;
 use thawbox_protocol::jail::Layer;
+use thawbox_protocol::text::printable;
 use thawbox_snapshot::Shape;
 use thawbox_store::IoContext;
 
