@@ -17,8 +17,6 @@ mod rule;
 mod secret;
 mod tls;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use dial::Proxy;
 pub use error::Error;
 pub use event::{Event, Kind, Sink};
@@ -28,7 +26,4 @@ pub use narrowing::Narrowing;
 pub use policy::Policy;
 pub use rule::Rule;
 pub use secret::{Secret, placeholder};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use thawbox_protocol::lock;

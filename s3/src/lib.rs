@@ -14,8 +14,6 @@ mod service;
 mod session;
 mod upload;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use bucket::Object;
 pub use bucket::{Bucket, Expect};
 pub use credentials::{check_credentials, secret_values};
@@ -24,7 +22,4 @@ pub use gateway::{Access, Gateway, Grant, Witness};
 pub use policy::{SNAPSHOT_FOLDER, Scope};
 pub use service::{Endpoint, Service};
 pub use session::Role;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use thawbox_protocol::lock;
