@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use sha1_smol::Digest;
 use thawbox_protocol::agent::Change;
 use thawbox_protocol::message::{self, CHUNK};
+use thawbox_protocol::text::printable;
 
 use crate::blob::{self, Extent, Mode};
 use crate::policy::Policy;
-use crate::{Error, printable};
+use crate::{Error, shown};
 
 const MAX_CHANGES: u64 = 500_000;
 /// The sum of the lengths of all paths, which stay in memory.
@@ -70,7 +71,7 @@ impl Changes {
             check_path(path)
                 .and_then(|()| target.map_or(Ok(()), |target| check_target(target)))
                 .and_then(|()| changes.check_order(path, put.is_some()))
-                .map_err(|reason| Error::Invalid { path: printable(path), reason })?;
+                .map_err(|reason| Error::Invalid { path: shown(path), reason })?;
             let put = put.map(|(mode, size)| {
                 content_bytes.spend(size)?;
                 let keep = policy.allows(path, mode);

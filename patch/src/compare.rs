@@ -8,7 +8,7 @@ use crate::changes::{Changes, Put};
 use crate::folder::{Folder, Leaf, Node};
 use crate::format::Patch;
 use crate::policy::Policy;
-use crate::{Error, Summary, printable};
+use crate::{Error, Summary, shown};
 
 const MAX_EXAMPLES: usize = 5;
 
@@ -131,7 +131,7 @@ impl<W: Write> Comparison<'_, W> {
     fn leave_out(&mut self, path: &Path) {
         self.summary.left_out += 1;
         if self.summary.left_out_examples.len() < MAX_EXAMPLES {
-            self.summary.left_out_examples.push(printable(path));
+            self.summary.left_out_examples.push(shown(path));
         }
     }
 }

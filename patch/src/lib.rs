@@ -16,6 +16,8 @@ use std::ffi::OsStr;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use thawbox_protocol::text::printable;
+
 /// The share to which the patch applies.
 #[derive(Clone, Copy, Debug)]
 pub struct Base<'a> {
@@ -82,7 +84,7 @@ pub enum Error {
 
 impl Error {
     fn base(path: &Path, cause: impl Into<io::Error>) -> Self {
-        Self::Base { path: printable(path), cause: cause.into() }
+        Self::Base { path: shown(path), cause: cause.into() }
     }
 }
 
@@ -95,16 +97,6 @@ pub fn write_patch(changes: &mut impl Read, base: &Base, output: &mut impl Write
     compare::write(&changes, &folder, &policy, output)
 }
 
-/// Shortens `text`, and escapes whatever a terminal might act on.
-fn printable(text: impl AsRef<OsStr>) -> String {
-    const MAX_CHARACTERS: usize = 300;
-    let mut safe = String::new();
-    for (index, character) in text.as_ref().to_string_lossy().chars().enumerate() {
-        match character {
-            _ if index == MAX_CHARACTERS => return safe + "...",
-            '"' | '\'' => safe.push(character),
-            _ => safe.extend(character.escape_debug()),
-        }
-    }
-    safe
+fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy())
 }

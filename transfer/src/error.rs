@@ -3,12 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use thawbox_protocol::text::needs_escape;
+use thawbox_protocol::text::printable;
 
 use crate::format::{MAX_DEPTH, VERSION};
-
-/// The most characters of a path or of the sender's own message that are shown.
-const MAX_SHOWN: usize = 1024;
 
 /// Why a transfer failed. Its message holds no control characters, whatever the sender sent.
 #[derive(Debug, thiserror::Error)]
@@ -74,22 +71,6 @@ impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
 
 pub(crate) fn shown(path: &Path) -> String {
     printable(&path.to_string_lossy())
-}
-
-/// Escapes whatever could act on a terminal. A long text loses its middle, since a cause comes at the end.
-fn printable(text: &str) -> String {
-    let omitted = MAX_SHOWN / 2..text.chars().count().saturating_sub(MAX_SHOWN / 2);
-    let mut safe = String::new();
-    for (index, character) in text.chars().enumerate() {
-        if omitted.contains(&index) {
-            safe.extend((index == omitted.start).then_some('…'));
-        } else if needs_escape(character) {
-            safe.extend(character.escape_default());
-        } else {
-            safe.push(character);
-        }
-    }
-    safe
 }
 
 #[cfg(test)]

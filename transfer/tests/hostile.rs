@@ -177,6 +177,6 @@ fn the_senders_words_cannot_act_on_a_terminal_or_flood_it() {
         host.download("b", folder("b", &[skipped(escape)])).unwrap().skipped.concat(),
     ];
     for text in texts {
-        assert!(text.contains("[2J") && !text.contains(char::is_control) && text.len() < 10_000, "{text:?}");
+        assert!(text.contains("[2J") && !text.contains(char::is_control) && text.len() < 20_000, "{text:?}");
     }
 }

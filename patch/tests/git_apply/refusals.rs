@@ -63,7 +63,10 @@ fn too_much() {
 #[test]
 fn the_guests_reason_is_safe_to_print() {
     let message = refusal(&encode(&Change::Failed("\x1b[2J\u{202e}\n".repeat(9999))).unwrap()).to_string();
-    assert!(message.len() < 2000 && message.bytes().all(|byte| matches!(byte, b' '..=b'~')), "{message}");
+    assert!(
+        message.len() < 20_000 && message.chars().all(|shown| matches!(shown, ' '..='~' | '…')),
+        "{message}"
+    );
 }
 
 #[test]
