@@ -2,8 +2,6 @@
 
 mod cpio;
 
-use std::collections::BTreeSet;
-
 use cpio::{Archive, Node};
 
 static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
@@ -12,7 +10,7 @@ static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 pub const AGENT_DIGEST: [u8; 32] = *include_bytes!(concat!(env!("OUT_DIR"), "/agent.digest"));
 
 /// An uncompressed cpio archive of `/init`, `/dev/console`, `/dev/null` and the `extra` regular files, each
-/// a path from the root and its contents. Their folders are implied. Equal arguments give equal bytes.
+/// a name in the root and its contents. Equal arguments give equal bytes.
 ///
 /// # Panics
 ///
@@ -25,15 +23,8 @@ pub fn archive(extra: &[(&str, &[u8])]) -> Vec<u8> {
     // On a kernel without a console, Rust's runtime opens this as stdio, and aborts if it cannot.
     archive.add("dev/null", 0o666, Node::CharacterDevice { major: 1, minor: 3 });
 
-    let mut folders = BTreeSet::from(["dev"]);
-    for (path, contents) in extra {
-        let path = path.trim_start_matches('/');
-        for (end, _) in path.match_indices('/') {
-            if folders.insert(&path[..end]) {
-                archive.add(&path[..end], 0o755, Node::Folder);
-            }
-        }
-        archive.add(path, 0o644, Node::File(contents));
+    for (name, contents) in extra {
+        archive.add(name, 0o644, Node::File(contents));
     }
     archive.finish()
 }
@@ -58,19 +49,16 @@ mod tests {
     }
 
     #[test]
-    fn folders_come_once_and_before_their_files() {
-        let archive = archive(&[("/lib/modules/a.ko", b"abcde"), ("lib/b", b""), ("dev/c", b"c")]);
+    fn the_kernel_finds_each_entry() {
+        let archive = archive(&[("a", b"abcde"), ("empty", b"")]);
         let entries = entries(&archive);
         assert!(entries[0] == ("init", 0o100755, AGENT));
-        let rest: [(&str, usize, &[u8]); 9] = [
+        let rest: [(&str, usize, &[u8]); 6] = [
             ("dev", 0o40755, b""),
             ("dev/console", 0o20600, b""),
             ("dev/null", 0o20666, b""),
-            ("lib", 0o40755, b""),
-            ("lib/modules", 0o40755, b""),
-            ("lib/modules/a.ko", 0o100644, b"abcde"),
-            ("lib/b", 0o100644, b""),
-            ("dev/c", 0o100644, b"c"),
+            ("a", 0o100644, b"abcde"),
+            ("empty", 0o100644, b""),
             ("TRAILER!!!", 0, b""),
         ];
         assert_eq!(entries[1..], rest);
