@@ -43,17 +43,29 @@ pub fn check(labels: &[(String, String)]) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes `labels` the file's only ones.
+/// Makes `labels` the file's only ones. If one cannot be set, the old ones are put back.
 pub fn replace(file: &File, labels: &[(String, String)]) -> io::Result<()> {
     let names = match fetch(fs::flistxattr_query(file), |buffer| fs::flistxattr(file, buffer)) {
         Err(Errno::NOTSUP | Errno::NOSYS) => Vec::new(),
         names => names?,
     };
+    let value = |name| fetch(fs::fgetxattr_query(file, name), |buffer| fs::fgetxattr(file, name, buffer));
+    let old: Vec<_> = label_names(&names).filter_map(|name| Some((name, value(name).ok()?))).collect();
     label_names(&names).try_for_each(|name| fs::fremovexattr(file, name)).cannot("remove a label")?;
-    labels.iter().try_for_each(|(key, value)| {
-        fs::fsetxattr(file, format!("{PREFIX}{key}"), value.as_bytes(), XattrFlags::empty())
+    let name = |key: &str| format!("{PREFIX}{key}");
+    let outcome = labels.iter().try_for_each(|(key, value)| {
+        fs::fsetxattr(file, name(key), value.as_bytes(), XattrFlags::empty())
             .cannot(format_args!("set the label {key:?}"))
-    })
+    });
+    if outcome.is_err() {
+        for (key, _) in labels {
+            let _ = fs::fremovexattr(file, name(key));
+        }
+        for (name, value) in old {
+            let _ = fs::fsetxattr(file, name, &value, XattrFlags::empty());
+        }
+    }
+    outcome
 }
 
 fn label_names(names: &[u8]) -> impl Iterator<Item = &[u8]> {

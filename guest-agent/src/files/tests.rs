@@ -14,7 +14,7 @@ use thawbox_protocol::files::{ChangeKind, Kind, MAX_CHANGES, Message, Watch};
 use thawbox_protocol::message::{self, CHUNK};
 
 use super::watching::Tree;
-use super::{folders, info, moving, paths, writing};
+use super::{folders, info, labels, moving, paths, writing};
 use crate::accounts::{Credentials, Names, User};
 use crate::connection::Connection;
 
@@ -171,6 +171,16 @@ fn a_file_is_overwritten_in_place() {
         upload(&root.path().join("file"), &content, true).unwrap();
         assert!(fs::read(root.path().join("twin")).unwrap() == content, "{length}");
     }
+}
+
+#[test]
+fn labels_that_cannot_be_set_leave_the_old_ones() {
+    let root = scratch(&["file"]);
+    let (path, label) = (root.path().join("file"), |key: &str| (key.to_owned(), "value".to_owned()));
+    let file = fs::File::open(&path).unwrap();
+    labels::replace(&file, &[label("old")]).unwrap();
+    assert!(labels::replace(&file, &[label("new"), label(&"long".repeat(100))]).is_err());
+    assert_eq!(labels::read(&path), [label("old")]);
 }
 
 #[test]
