@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::fs::OpenOptions;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
-use std::panic;
 use std::sync::{Arc, Mutex};
 
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use thawbox_protocol::lock;
 
 use crate::failure::{Context, invalid};
-use crate::threads::lock;
+use crate::threads;
 
 const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 /// How much of each file is read.
@@ -49,12 +49,9 @@ impl User {
         work: impl FnOnce() -> io::Result<T> + Send,
     ) -> io::Result<T> {
         let assume = if privileged { Credentials::assume_privileged } else { Credentials::assume };
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, || {
-                assume(&self.credentials).cannot(format_args!("act as {}", self.name))?;
-                work()
-            });
-            thread.cannot("start a thread")?.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+        threads::aside(|| {
+            assume(&self.credentials).cannot(format_args!("act as {}", self.name))?;
+            work()
         })
     }
 }

@@ -193,8 +193,10 @@ impl Agent {
     fn settle(&self) -> io::Result<()> {
         self.registry.forget_finished();
         self.accounts.remember();
-        // A kernel without virtio-fs is at fault only once a share is asked for.
+        // A kernel that lacks a kind of mount is at fault only once such a mount is asked for.
         let _ = self.shares.as_ref().map(Shares::prepare);
+        let _ = self.prefixes.as_ref().map(Prefixes::prepare);
+        network::trust::prepare();
         rustix::fs::sync();
         self.launcher.prepare()
     }

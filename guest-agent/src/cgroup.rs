@@ -13,10 +13,10 @@ use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::path::Arg;
 use rustix::process::{self, Pid, Signal};
+use thawbox_protocol::lock;
 
 use crate::failure::Context;
 use crate::limits::Budget;
-use crate::threads::lock;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "commands";

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use rustix::fs::{self, CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
+use thawbox_protocol::lock;
 
 use crate::failure::Context;
-use crate::threads::lock;
 
 /// The character devices that are open to all, with their major and minor numbers.
 const NODES: [(&str, u32, u32); 8] = [

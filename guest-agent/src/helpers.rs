@@ -1,4 +1,4 @@
-//! The children that run this same program: the connection capture, and the server of each S3 mount.
+//! The children that run this same program: the connection capture, and the server of S3 mounts.
 
 use std::ffi::{CStr, CString};
 use std::os::fd::BorrowedFd;

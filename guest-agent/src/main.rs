@@ -56,7 +56,7 @@ fn main() -> ExitCode {
 
 fn run() -> io::Result<()> {
     // Threads inherit these settings, so they come before the first one.
-    sys::memory::tune_allocator();
+    sys::memory::tune_allocator(sys::memory::LARGE);
     sys::signals::block_child_signal();
     remove_capability_from_bounding_set(CapabilitySet::SYS_BOOT).cannot("keep commands from rebooting")?;
 

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::process::{self, WaitOptions};
 use thawbox_protocol::agent::Status;
+use thawbox_protocol::lock;
 
 use crate::sys::signals;
 use crate::sys::spawn::{self, Fault, Plan};
-use crate::threads::{self, lock};
+use crate::threads;
 
 /// Process 1 has one set of children, so this is global. The lock is held from a wait until its status is
 /// stored: whoever gets the lock after a child has ended finds the child or its status.

@@ -7,12 +7,12 @@ use std::sync::Mutex;
 
 use rustix::time::{self, ClockId, Timespec};
 use thawbox_protocol::agent::Wake;
+use thawbox_protocol::lock;
 
 use crate::cgroup::Cgroups;
 use crate::failure::{Context, invalid};
 use crate::names::NameFiles;
 use crate::sys::random;
-use crate::threads::lock;
 
 const MAX_HOSTNAME_BYTES: usize = 64;
 

@@ -9,6 +9,7 @@
 //! | `THAWBOX_TEST_KEYS` | the number of keys in a large folder on S3 | 2100 |
 //! | `THAWBOX_TEST_CACHES` | cache folders to spread the tests over, each with an emulated host | the user's |
 
+mod agent;
 mod alerts;
 mod audit;
 mod bench;

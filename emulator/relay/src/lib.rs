@@ -15,7 +15,7 @@ use std::io::{self, Read};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
 use self::pair::Pair;
@@ -25,6 +25,7 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
 pub use thawbox_protocol::link::Side;
 use thawbox_protocol::link::{Channel, Link, WINDOW};
+use thawbox_protocol::lock;
 
 /// What an epoll event or a waker stands for. Connections take the numbers after these.
 type Token = u64;
@@ -214,8 +215,4 @@ impl Watch {
         }
         Ok(())
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

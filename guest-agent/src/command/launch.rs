@@ -8,6 +8,7 @@ use std::time::Instant;
 use rustix::event::{self, EventfdFlags};
 use rustix::io::Errno;
 use thawbox_protocol::agent::{Bytes, Exec, FailureKind};
+use thawbox_protocol::lock;
 
 use super::environment::Invocation;
 use super::pump::Pump;
@@ -19,7 +20,6 @@ use crate::devices::Devices;
 use crate::failure::{Context, Refusal};
 use crate::reaper::Child;
 use crate::sys::spawn::{Fault, Plan, Step};
-use crate::threads::lock;
 
 /// How much of a command line is remembered for listings.
 const LISTED_BYTES: usize = 512;

@@ -21,11 +21,11 @@ use pump::Pump;
 pub use registry::Registry;
 use rustix::process::{self, Pid, Signal};
 use thawbox_protocol::agent::{Bytes, Exit, ProcessInfo, Reply, Scope, TerminalSize};
+use thawbox_protocol::lock;
 
 use crate::cgroup::Cgroup;
 use crate::failure::{Context, invalid};
 use crate::sys::signals;
-use crate::threads::lock;
 
 /// What any thread may know about a command, or do to it. Its [`Pump`] owns the rest.
 pub struct Command {

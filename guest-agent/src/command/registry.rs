@@ -4,10 +4,10 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use thawbox_protocol::agent::{FailureKind, ProcessInfo};
+use thawbox_protocol::lock;
 
 use super::{Client, Command};
 use crate::failure::Refusal;
-use crate::threads::lock;
 
 const MAX_FINISHED: usize = 128;
 /// How long a finished command's clients get to hang up, before a template is saved regardless.

@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use thawbox_protocol::files::Message;
+use thawbox_protocol::lock;
 use thawbox_protocol::message::{self, CHUNK};
 
 use super::paths::open_regular;
@@ -16,7 +17,6 @@ use super::{folders, labels};
 use crate::connection::Connection;
 use crate::failure::{Context, invalid};
 use crate::sys::files::close;
-use crate::threads::lock;
 
 /// Up to here a file waits in memory, which comes out of the agent's small reserve.
 pub const SMALL: usize = 2 * CHUNK;

@@ -1,11 +1,12 @@
-//! Mounts S3 prefixes. Each has a file server, which is a child that runs this same program.
+//! Mounts S3 prefixes. Their file server is a child that runs this same program.
 
+mod handover;
 pub mod server;
 
 use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -15,32 +16,42 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::mount::{self, MoveMountFlags, UnmountFlags};
 use server::Orders;
 use thawbox_protocol::agent::Prefix;
-use thawbox_protocol::message;
+use thawbox_protocol::{lock, message};
 
 use crate::accounts::Credentials;
 use crate::failure::Context;
 use crate::helpers;
 use crate::mounts::{create_mount_point, new_file_system, set_writable};
-use crate::threads::lock;
 
 pub struct Prefixes {
     /// The root of the writable disk, where files are kept while they are being written.
     disk: OwnedFd,
     mounted: Mutex<Vec<Mounted>>,
+    /// The socket on which the server takes new mounts, once it has been started.
+    server: Mutex<Option<UnixStream>>,
 }
 
 struct Mounted {
     prefix: Prefix,
-    /// Leads to its server.
+    /// Leads to the thread that serves it.
     control: Arc<Mutex<UnixStream>>,
 }
 
 impl Prefixes {
     pub fn new(disk: OwnedFd) -> Self {
-        Self { disk, mounted: Mutex::default() }
+        Self { disk, mounted: Mutex::default(), server: Mutex::default() }
     }
 
-    /// Removes the mounts that are not `wanted`. A server ends when the last file on its mount is closed.
+    /// Starts the server ahead of time, so that no clone of a template has to.
+    pub fn prepare(&self) -> io::Result<()> {
+        let mut server = lock(&self.server);
+        if server.is_none() {
+            *server = Some(self.start_server()?);
+        }
+        Ok(())
+    }
+
+    /// Removes the mounts that are not `wanted`. Each is served until the last file on it is closed.
     pub fn retain(&self, wanted: &[Prefix]) {
         let goes = |old: &mut Mounted| wanted.iter().all(|new| new.name != old.prefix.name);
         for old in lock(&self.mounted).extract_if(.., goes) {
@@ -49,7 +60,7 @@ impl Prefixes {
         }
     }
 
-    /// Adds the mounts that are missing, without waiting for their servers or for the store.
+    /// Adds the mounts that are missing, without waiting for the server or for the store.
     pub fn apply(&self, wanted: &[Prefix], owner: impl Fn() -> io::Result<Credentials>) -> io::Result<()> {
         let mut mounted = lock(&self.mounted);
         for new in wanted {
@@ -69,7 +80,7 @@ impl Prefixes {
         Ok(())
     }
 
-    /// Has each server upload its open files. One failure does not keep the others from trying.
+    /// Has the open files of each mount uploaded. One failure does not keep the others from trying.
     pub fn flush(&self) -> io::Result<()> {
         let writable = |mounted: &Mounted| {
             mounted.prefix.writable.then(|| (target(&mounted.prefix).to_owned(), mounted.control.clone()))
@@ -77,7 +88,7 @@ impl Prefixes {
         let servers: Vec<_> = lock(&self.mounted).iter().filter_map(writable).collect();
         let flush = |(target, control): &(std::path::PathBuf, Arc<Mutex<UnixStream>>)| {
             let control = &mut *lock(control);
-            // A server that has gone, because root has unmounted it, has nothing left to upload.
+            // A mount that root has removed has nothing left to upload.
             let failed: Option<(String, i32)> =
                 control.write_all(&[0]).and_then(|()| message::receive(control)).unwrap_or_default();
             failed.map_or(Ok(()), |(path, errno)| {
@@ -108,8 +119,7 @@ impl Prefixes {
         let orders: Orders =
             (prefix.name.clone(), owner.uid.as_raw(), owner.gid.as_raw(), stat.stx_dev_minor);
         message::send(&mut control, &orders)?;
-        let folder = CString::new(format!("/proc/1/fd/{}", self.disk.as_raw_fd()))?;
-        helpers::start(server::NAME, device.as_fd(), theirs.as_fd(), folder)?;
+        self.hand_over([device.as_fd(), theirs.as_fd()])?;
         create_mount_point(target(prefix), false, owner)?;
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         mount::move_mount(&root, c"", CWD, target(prefix), flags)?;
@@ -117,6 +127,22 @@ impl Prefixes {
             set_writable(target(prefix), false);
         }
         Ok(control)
+    }
+
+    /// Passes a mount's descriptors to the server, which is started if there is none or root has killed it.
+    fn hand_over(&self, descriptors: [BorrowedFd; 2]) -> io::Result<()> {
+        let mut server = lock(&self.server);
+        if server.as_ref().is_some_and(|socket| handover::send(socket, descriptors).is_ok()) {
+            return Ok(());
+        }
+        handover::send(server.insert(self.start_server()?), descriptors)
+    }
+
+    fn start_server(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let folder = CString::new(format!("/proc/1/fd/{}", self.disk.as_raw_fd()))?;
+        helpers::start(server::NAME, theirs.as_fd(), rustix::stdio::stderr(), folder)?;
+        Ok(ours)
     }
 }
 

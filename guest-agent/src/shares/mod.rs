@@ -17,12 +17,13 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, chownat, fstat, major, minor, mkdir
 use rustix::io::Errno;
 use rustix::mount::{self, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use thawbox_protocol::agent::{Mount, MountMode};
+use thawbox_protocol::lock;
 use thawbox_protocol::shares::TAG;
 
 use crate::accounts::Credentials;
 use crate::failure::{Context, invalid};
 use crate::mounts::{create_mount_point, new_file_system, set_writable};
-use crate::threads::lock;
+use crate::threads;
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 const READ_AHEAD_KIB: &str = "1024";
@@ -94,7 +95,7 @@ impl Shares {
     }
 
     /// Sends what has been written over a share. `begin` is called once that is known to be possible.
-    pub fn send_changes<W: Write>(
+    pub fn send_changes<W: Write + Send>(
         &self,
         share: &str,
         output: &mut W,
@@ -112,7 +113,7 @@ impl Shares {
         };
         let (upper, merged) = (open("upper")?, open("merged")?);
         begin(output)?;
-        changes::send_changes(upper.as_fd(), merged.as_fd(), output)
+        threads::aside(|| changes::send_changes(upper.as_fd(), merged.as_fd(), output))
     }
 
     fn device(&self, state: &mut State) -> io::Result<Arc<OwnedFd>> {

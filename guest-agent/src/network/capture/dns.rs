@@ -6,8 +6,7 @@ use std::sync::Mutex;
 
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
-
-use crate::threads::lock;
+use thawbox_protocol::lock;
 
 const FIRST: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 /// After this many names, the oldest loses its address.

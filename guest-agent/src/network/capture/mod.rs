@@ -17,12 +17,12 @@ use std::sync::{Arc, Mutex};
 use dns::Names;
 use flows::{Flows, Step};
 use packets::{Content, Packet};
-use thawbox_protocol::message;
 use thawbox_protocol::network::{PORT, Reply, Request};
+use thawbox_protocol::{lock, message};
 
 use super::{OWN, PEER, relay};
 use crate::sys::{interfaces, memory, vsock};
-use crate::threads::{self, lock};
+use crate::threads;
 
 pub const NAME: &CStr = c"thawbox-net";
 const DNS_PORT: u16 = 53;
@@ -36,7 +36,7 @@ struct Capture {
 }
 
 pub fn run() -> io::Result<()> {
-    memory::tune_allocator();
+    memory::tune_allocator(memory::LARGE);
     let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0))?;
     rustix::net::listen(&listener, BACKLOG)?;
     let (tunnel, listener_port) =

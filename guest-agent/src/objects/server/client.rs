@@ -6,12 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
 use rustix::io::Errno;
-use thawbox_protocol::message;
 use thawbox_protocol::objects::{Op, PORT, Reply, Request};
+use thawbox_protocol::{lock, message};
 
 use super::Result;
 use crate::sys::vsock;
-use crate::threads::lock;
 
 const PIECE: u64 = 256 << 10;
 

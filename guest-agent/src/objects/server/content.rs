@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use thawbox_protocol::lock;
 use thawbox_protocol::objects::{Attributes, Op};
 
 use super::entries::Description;
 use super::table::{Node, wall_time};
 use super::upload::errno;
 use super::{Result, Server};
-use crate::threads::lock;
 
 const MAX_LINK: u32 = 4096;
 /// A file that was written this lately already has the time that `touch` would give it.

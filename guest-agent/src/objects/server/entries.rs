@@ -5,11 +5,11 @@ use std::time::{Instant, SystemTime};
 
 use fuser::{FileAttr, FileType, INodeNo};
 use rustix::io::Errno;
+use thawbox_protocol::lock;
 use thawbox_protocol::objects::{Attributes, Op, Reply};
 
 use super::table::{Node, Sighting, Table};
 use super::{Result, Server};
-use crate::threads::lock;
 
 /// Tools read and write this much at a time.
 const BLOCK: u32 = 128 << 10;

@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use rustix::io::Errno;
+use thawbox_protocol::lock;
 use thawbox_protocol::objects::{Op, Reply};
 
 use super::entries::Description;
 use super::table::Sighting;
 use super::{Result, Server};
-use crate::threads::lock;
 
 /// An open folder.
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! The FUSE server of one S3 mount. Its stdin is the FUSE device, and its stdout a socket to process 1.
+//! The FUSE server of S3 mounts. Process 1 hands them over on its stdin.
 //!
 //! A file is read from the store in ranges. One that is being written is kept whole on the guest's disk, and is
 //! uploaded when it is closed or synced. Locks are taken in this order: names, a file's staging, the table.
@@ -15,7 +15,8 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 use std::fs;
 use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
@@ -24,14 +25,19 @@ use client::Client;
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use listing::Listing;
 use requests::Requests;
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
 use table::Table;
-use thawbox_protocol::message;
+use thawbox_protocol::{lock, message};
 
-use crate::threads::{self, lock};
+use super::handover;
+use crate::sys::memory;
+use crate::threads;
 
 pub const NAME: &CStr = c"thawbox-s3";
-/// How many requests are served at once.
+/// More than a read takes, and less than the 16 MiB that fuser gives each thread, which must stay untouched.
+const LARGE_ALLOCATION: i32 = 4 << 20;
+/// How many of a mount's requests are served at once.
 const THREADS: usize = 5;
 const READ_AHEAD_KIB: &str = "4096";
 
@@ -50,9 +56,18 @@ struct Server {
     next_listing: AtomicU64,
 }
 
-/// Returns once the mount is gone.
+/// Serves each mount on threads of its own.
 pub fn run() -> io::Result<()> {
-    let mut control = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+    memory::tune_allocator(LARGE_ALLOCATION);
+    loop {
+        let Some((device, control)) = handover::receive(rustix::stdio::stdin())? else { continue };
+        let report = |error| eprintln!("thawbox-agent: cannot serve an S3 mount: {error}");
+        threads::start(move || serve(device, control.into()).unwrap_or_else(report)).unwrap_or_else(report);
+    }
+}
+
+/// Returns once the mount is gone.
+fn serve(device: OwnedFd, mut control: UnixStream) -> io::Result<()> {
     let (name, uid, gid, minor): Orders = message::receive(&mut control)?;
     let server = Arc::new(Server {
         client: Client::new(name),
@@ -64,17 +79,29 @@ pub fn run() -> io::Result<()> {
     });
     let mut config = Config::default();
     config.n_threads = Some(THREADS);
-    let device = io::stdin().as_fd().try_clone_to_owned()?;
     let session = Session::from_fd(Requests(server.clone()), device, SessionACL::All, config)?;
+    let kernel = session.notifier();
+    let answer_flush = move |mut control: &UnixStream| {
+        control.read_exact(&mut [0]).is_ok() && message::send(&mut control, &server.flush(&kernel)).is_ok()
+    };
+    // Many mounts are never used, so the other threads wait for a first request.
+    while !await_request(&session, &control)? && answer_flush(&control) {}
+
     // The handshake lowers it, so this comes after. Without it, reads are only slower.
     let _ = fs::write(format!("/sys/class/bdi/0:{minor}/read_ahead_kb"), READ_AHEAD_KIB);
-    let kernel = session.notifier();
-    threads::start(move || {
-        while control.read_exact(&mut [0]).is_ok()
-            && message::send(&mut control, &server.flush(&kernel)).is_ok()
-        {}
-    })?;
-    session.run()
+    let flushes = control.try_clone()?;
+    threads::start(move || while answer_flush(&flushes) {})?;
+    let outcome = session.run();
+    // That ends the other thread, which holds the device too.
+    let _ = control.shutdown(Shutdown::Both);
+    outcome
+}
+
+/// Waits until either can be read, and says whether the device can.
+fn await_request(device: &impl AsFd, control: &UnixStream) -> io::Result<bool> {
+    let mut sources = [PollFd::new(device, PollFlags::IN), PollFd::new(control, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut sources, None))?;
+    Ok(!sources[0].revents().is_empty())
 }
 
 impl Server {

@@ -14,12 +14,12 @@ use fuser::{
 };
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use thawbox_protocol::lock;
 use thawbox_protocol::objects::{Attributes, MAX_NAME};
 
 use super::content::{Changes, Handle};
 use super::entries::Description;
 use super::{Result, Server};
-use crate::threads::lock;
 
 /// Node ids are never used twice.
 const GENERATION: Generation = Generation(0);

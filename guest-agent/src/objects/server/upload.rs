@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use thawbox_protocol::lock;
 use thawbox_protocol::objects::{MAX_NAME, Op};
 
 use super::content::Handle;
 use super::table::wall_time;
 use super::{Result, Server};
-use crate::threads::lock;
 
 const PIECE: usize = 1 << 20;
 /// An open file that is removed can still be read, if it is no longer than this.
