@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
+use std::path::Path;
 use std::time::Duration;
 
-use thawbox_protocol::agent::{Bytes, Exec, Op, Reply};
-use thawbox_protocol::monitor::{Command, Job, Preload};
-use thawbox_snapshot::{BLOCK_PAGES, Manifest, WorkingSet};
+use thawbox_protocol::agent::{Bytes, Exec, Mount, MountMode, Op, Prefix, Reply};
+use thawbox_protocol::monitor::{Command, Job, Preload, Share};
+use thawbox_snapshot::{BLOCK_PAGES, Manifest, Pages, WorkingSet};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::time::timeout;
 
@@ -18,6 +19,8 @@ const KIND: &str = "template";
 /// in a clone, to record a working set for the programs whose names begin as given.
 pub const REHEARSALS: [(&str, &[&str]); 2] =
     [("", &["sh", "-c", "/bin/echo ready"]), ("python", &["python3", "-c", "print('ready')"])];
+/// Begins the names of the working sets that also cover mounting, and trusting a certificate.
+const EQUIPPED: &str = "/";
 /// How many more commands show where a guest takes its next memory from.
 const ENCORES: usize = 3;
 /// A booted guest has work left to timers, which every clone would repeat. Above all, it reports its free memory
@@ -46,17 +49,23 @@ impl Template {
             return Ok(Self { snapshot, is_new: false, key, cache });
         }
         let (locker, progress) = (cache.clone(), platform.progress.clone());
-        let _lock = unblock(move || locker.lock(KIND, &key, &*progress)).await?;
+        let lock = unblock(move || locker.lock(KIND, &key, &*progress)).await?;
         if let Some(snapshot) = open(&cache, &key) {
             return Ok(Self { snapshot, is_new: true, key, cache });
         }
         (platform.progress)("booting once to build a template for this kind of sandbox");
-        let snapshot = build(platform, blueprint, console).await?;
+        let snapshot = build(platform, blueprint, lock.work_folder()?, console).await?;
         let mut draft = cache.blobs().draft()?;
         draft.write_all(&snapshot.manifest.encode()).doing("write", cache.blobs().folder())?;
         cache.set(KIND, &key, &cache.blobs().add(draft)?.digest)?;
         prune_cache(&cache);
         Ok(Self { snapshot, is_new: true, key, cache })
+    }
+
+    /// What to load for a guest that will run `program`, after it has mounted something or been given a
+    /// certificate if it `is_equipped`.
+    pub fn preload(program: &str, is_equipped: bool) -> Preload {
+        Preload::For([if is_equipped { EQUIPPED } else { "" }, program].concat())
     }
 
     /// Forgets the templates of an image, and the cache's link to it.
@@ -97,7 +106,12 @@ pub fn prune_cache(cache: &Cache) {
     });
 }
 
-async fn build(platform: &Platform, blueprint: &Blueprint, console: &Console) -> Result<Snapshot, Error> {
+async fn build(
+    platform: &Platform,
+    blueprint: &Blueprint,
+    empty: &Path,
+    console: &Console,
+) -> Result<Snapshot, Error> {
     let identity = Identity { hostname: "template".into(), sudo: true, ..Identity::default() };
     let original = blueprint.boot(platform, &identity, console).await?;
     let mut rehearsals = Vec::new();
@@ -133,8 +147,58 @@ async fn build(platform: &Platform, blueprint: &Blueprint, console: &Console) ->
             claim_blocks(set, &clone.working_set(program).await?);
         }
     }
+    // A kernel or a host that cannot mount still gets a template. The cause is reported when a mount is asked for.
+    if let Ok(extra) = record_equipped(platform, &snapshot, empty, blueprint.patience).await {
+        working_sets.extend(Vec::from_iter(working_sets.iter().map(|set| equipped(set, &extra))));
+    }
     revise(platform, &mut snapshot, working_sets).await?;
     Ok(snapshot)
+}
+
+/// What a clone touches that has one of each kind of mount, and a certificate. All are dummies, and go with it.
+async fn record_equipped(
+    platform: &Platform,
+    snapshot: &Snapshot,
+    empty: &Path,
+    patience: Duration,
+) -> Result<WorkingSet, Error> {
+    let name = || String::from("rehearsal");
+    let share = Share {
+        name: name(),
+        folder: empty.canonicalize().doing("locate", empty)?.as_path().into(),
+        file: None,
+        writable: false,
+        quota: None,
+        hidden: Vec::new(),
+        read_only: Vec::new(),
+    };
+    let identity = Identity {
+        hostname: name(),
+        shares: vec![share],
+        mounts: vec![Mount {
+            share: name(),
+            file: None,
+            target: Bytes::from("/volume"),
+            mode: MountMode::ReadOnly,
+        }],
+        prefixes: vec![Prefix { name: name(), target: Bytes::from("/prefix"), writable: true }],
+        ..Identity::default()
+    };
+    let clone = snapshot.restore(platform, None, Preload::Record, &identity, &Console::default()).await?;
+    clone.ask_within(Op::Trust(name()), patience).await?;
+    // Its answer shows that the S3 server has taken its mount.
+    clone.ask_within(Op::Flush, patience).await?;
+    clone.working_set("").await
+}
+
+fn equipped(plain: &WorkingSet, extra: &WorkingSet) -> WorkingSet {
+    let both = |one: &Pages, other: &Pages| one.runs().chain(other.runs()).collect();
+    WorkingSet {
+        program: format!("{EQUIPPED}{}", plain.program),
+        read: both(&plain.read, &extra.read),
+        written: both(&plain.written, &extra.written),
+        image: both(&plain.image, &extra.image),
+    }
 }
 
 /// Adds a page of each further block that `later` has written to, so that the block is staged. In a blank one,

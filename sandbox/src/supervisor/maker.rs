@@ -5,7 +5,6 @@ use std::time::Instant;
 use rustix::process::{Gid, getegid, geteuid, getgroups};
 use thawbox_machine::{Console, Identity, Machine, Platform, Snapshot, Template};
 use thawbox_protocol::jail::{Account, Isolation};
-use thawbox_protocol::monitor::Preload;
 use thawbox_rootfs::Settings;
 
 use crate::state::Notes;
@@ -78,7 +77,8 @@ impl Maker<'_> {
         identity: &Identity,
         console: &Console,
     ) -> Result<Machine, thawbox_machine::Error> {
-        let preload = Preload::For(self.program.into());
+        let has_mounts = !identity.mounts.is_empty() || !identity.prefixes.is_empty();
+        let preload = Template::preload(self.program, has_mounts || !self.config.secrets.is_empty());
         snapshot.restore(self.platform, self.config.memory_backend, preload, identity, console).await
     }
 
