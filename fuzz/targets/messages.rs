@@ -5,6 +5,7 @@ thawbox_fuzz::target!(
     thawbox_fuzz::messages::link,
     thawbox_fuzz::messages::monitor,
     thawbox_fuzz::messages::agent,
+    thawbox_fuzz::messages::files,
     thawbox_fuzz::messages::transfer,
     thawbox_fuzz::messages::changes,
     thawbox_s3::fuzz::objects,

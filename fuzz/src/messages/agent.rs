@@ -18,26 +18,35 @@ const DONE: u8 = 1;
 
 /// Makes one call to a sandbox whose supervisor is a stand-in, and whose agent says anything.
 pub fn agent(data: &[u8]) {
+    let mut input = Input::new(data);
+    let call = input.below(4);
+    let first = match call {
+        _ if input.one_in(4) => reply(&mut input),
+        0 => Reply::Processes(input.several(3, process)),
+        _ => Reply::Started { pid: input.any(), terminal: input.any() },
+    };
+    let replies = [vec![first], input.several(8, reply)].concat();
+    let stream = Vec::from_iter(replies.iter().map(|reply| input.message(reply))).concat();
+    converse(&stream, "refused reply", async |sandbox| make_call(sandbox, call, stream.len()).await);
+}
+
+/// Has `call` ask a sandbox whose agent answers with `stream`. If it fails, it has reached the state `refused`.
+pub(super) fn converse(
+    stream: &[u8],
+    refused: &'static str,
+    call: impl AsyncFnOnce(&Sandbox) -> Result<(), Error> + Send,
+) {
     let folder = format!("home/sandboxes/{ID}/");
     confined(&[&folder], |scratch| {
-        let mut input = Input::new(data);
-        let call = input.below(4);
-        let first = match call {
-            _ if input.one_in(4) => reply(&mut input),
-            0 => Reply::Processes(input.several(3, process)),
-            _ => Reply::Started { pid: input.any(), terminal: input.any() },
-        };
-        let replies = [vec![first], input.several(8, reply)].concat();
-        let stream = Vec::from_iter(replies.iter().map(|reply| input.message(reply))).concat();
         let lock = File::open(scratch.path(&folder)).unwrap();
         lock.lock().unwrap();
         super::block_on(async {
             let listener = UnixListener::bind(format!("/proc/self/fd/{}/control", lock.as_raw_fd())).unwrap();
             let host = Host::of_this_program().unwrap().with_home(&scratch.path("home")).unwrap();
-            let client = async { make_call(&host.open(ID).await.unwrap(), call, stream.len()).await };
-            if let (Err(error), ()) = tokio::join!(client, stand_in(listener, &stream)) {
+            let client = async { call(&host.open(ID).await.unwrap()).await };
+            if let (Err(error), ()) = tokio::join!(client, stand_in(listener, stream)) {
                 assert_printable(&error);
-                reached("refused reply");
+                reached(refused);
             }
         });
     });
@@ -51,7 +60,11 @@ async fn stand_in(listener: UnixListener, stream: &[u8]) {
     let (mut call, _) = listener.accept().await.unwrap();
     receive_body(&mut call).await.unwrap();
     send(&mut call, &DONE).await.unwrap();
-    call.write_all(stream).await.unwrap();
+    // The client may leave at the first fault, and may itself be sending.
+    let (mut from, mut to) = call.into_split();
+    let _ = to.write_all(stream).await;
+    drop((to, watch));
+    let _ = tokio::io::copy(&mut from, &mut tokio::io::sink()).await;
 }
 
 async fn make_call(sandbox: &Sandbox, call: u64, sent: usize) -> Result<(), Error> {

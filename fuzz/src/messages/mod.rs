@@ -2,12 +2,14 @@
 
 mod agent;
 mod changes;
+mod files;
 mod link;
 mod monitor;
 mod transfer;
 
 pub use agent::agent;
 pub use changes::changes;
+pub use files::files;
 pub use link::link;
 pub use monitor::monitor;
 pub use transfer::transfer;
