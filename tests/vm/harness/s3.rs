@@ -82,7 +82,7 @@ impl Minio {
         body: &[u8],
     ) -> (u16, Vec<u8>) {
         let mut curl = Command::new("curl");
-        curl.args(["-q", "-sS", "--noproxy", "*", "--path-as-is", "-w", "%{http_code}", "-X", method]);
+        curl.args(["-q", "-sS", "--noproxy", "*", "-w", "%{http_code}", "-X", method]);
         curl.args(["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", &format!("{}:{}", keys.id, keys.secret)]);
         let token = keys.token.as_ref().map(|token| format!("x-amz-security-token: {token}"));
         for header in
