@@ -145,7 +145,7 @@ mod tests {
         pin(Call::Lease(Term::AtLeast(TIME)), &[11, 2, 5, 6]);
         pin(Call::Lease(Term::Fixed(TIME)), &[11, 3, 5, 6]);
         pin(Call::Samples, &[12]);
-        pin(Call::SetNarrow { deny: vec!["*".into()], except: Vec::new() }, b"\x0d\x01*\x00");
+        pin(Call::SetNarrow { deny: vec!["*".into()], except: Vec::new() }, b"\x0d\x01\x01*\x00");
     }
 
     #[test]
