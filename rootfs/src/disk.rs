@@ -17,8 +17,8 @@ const CREATION_TIME: &str = "1754697600";
 /// `uninit_bg` leaves unused groups' bitmaps and inode tables unwritten. `sparse_super2` allows no backups.
 const FEATURES: &str = "none,dir_index,dir_nlink,ext_attr,extent,extra_isize,filetype,flex_bg,huge_file,\
                         large_file,sparse_super,sparse_super2,uninit_bg";
-const EXTENDED_OPTIONS: &str =
-    "num_backup_sb=0,lazy_itable_init=1,assume_storage_prezeroed=1,nodiscard,root_owner=0:0";
+/// `discard` tells mke2fs that the file holds zeros. The option that says so outright takes version 1.47.
+const EXTENDED_OPTIONS: &str = "num_backup_sb=0,lazy_itable_init=1,discard,root_owner=0:0";
 
 /// Makes `path`, which must be missing or empty, a sparse file of `bytes` bytes that holds an empty ext4.
 ///

@@ -159,7 +159,7 @@ fn check_disks(folder: &Path) -> Finding {
         // A complaint about an option is followed by a page of usage.
         Err(thawbox_rootfs::Error::Program { output, .. }) => {
             let complaint = output.trim_start().lines().next().unwrap_or_default();
-            let cure = "it needs e2fsprogs 1.47 or later, and room in the cache folder";
+            let cure = "it needs e2fsprogs 1.46 or later, and room in the cache folder";
             (Health::Error, format!("mke2fs cannot format a disk ({complaint}): {cure}"))
         }
         Err(error) => (Health::Error, error.to_string()),
