@@ -1,12 +1,11 @@
 //! Turns what a paused monitor sends into layers.
 
-use std::io::{self, Read};
-use std::ops::Range;
+use std::io::{self, BufReader, Read};
 use std::sync::Arc;
 use std::thread;
 
 use thawbox_protocol::link::Channel;
-use thawbox_protocol::message;
+use thawbox_protocol::message::{self, CHUNK};
 use thawbox_protocol::monitor::{Answer, Command, Space};
 use thawbox_snapshot::{Layer, LayerWriter, Manifest, PAGE, Shape, Stack};
 use thawbox_store::{Blob, Blobs};
@@ -65,52 +64,39 @@ fn save_child(
 
 /// Reads a save to its end, even if `writers` fails, and returns the machine's state.
 fn receive_changes(
-    mut control: &Channel,
+    control: &Channel,
     shape: Shape,
     writers: &mut Result<Writers, Error>,
 ) -> io::Result<Vec<u8>> {
     let nonsense = || io::Error::new(io::ErrorKind::InvalidData, "the monitor sent a malformed save");
+    let mut input = BufReader::with_capacity(2 * CHUNK, control);
+    let mut page = [0; PAGE];
     let mut allowance = (shape.memory + shape.disk) / PAGE as u64;
+    let mut write = |space, step: &dyn Fn(&mut LayerWriter) -> Result<(), thawbox_snapshot::Error>| {
+        if let Ok(open) = writers
+            && let Err(error) = step(if space == Space::Memory { &mut open.memory } else { &mut open.disk })
+        {
+            *writers = Err(error.into());
+        }
+    };
     loop {
-        let (space, mut pages, has_content) = match message::receive(&mut control)? {
-            Answer::Pages(space, pages) => (space, pages, true),
-            Answer::Zeros(space, pages) => (space, pages, false),
+        let answer = message::receive(&mut input)?;
+        if let Answer::Pages(_, pages) | Answer::Zeros(_, pages) = &answer {
+            let count = pages.end.checked_sub(pages.start).filter(|count| *count > 0);
+            allowance = count.and_then(|count| allowance.checked_sub(count)).ok_or_else(nonsense)?;
+        }
+        match answer {
+            Answer::Pages(space, pages) => {
+                for number in pages {
+                    input.read_exact(&mut page)?;
+                    write(space, &|writer| writer.change(number, &page));
+                }
+            }
+            Answer::Zeros(space, pages) => write(space, &|writer| writer.discard(pages.clone())),
             Answer::State(state) => return Ok(state.into_vec()),
             _ => return Err(nonsense()),
-        };
-        let count = pages.end.checked_sub(pages.start).filter(|count| *count > 0);
-        allowance = count.and_then(|count| allowance.checked_sub(count)).ok_or_else(nonsense)?;
-        if let Ok(Writers { memory, disk }) = writers {
-            let writer = if space == Space::Memory { memory } else { disk };
-            let written = match has_content {
-                true => receive_pages(control, writer, &mut pages)?,
-                false => writer.discard(pages.clone()),
-            };
-            if let Err(error) = written {
-                *writers = Err(error.into());
-            }
-        }
-        if has_content && !pages.is_empty() {
-            io::copy(&mut control.take((pages.end - pages.start) * PAGE as u64), &mut io::sink())?;
         }
     }
-}
-
-/// Reads `pages` straight into `writer`. If that fails, `pages` is left with those that are still to be read.
-fn receive_pages(
-    mut control: &Channel,
-    writer: &mut LayerWriter,
-    pages: &mut Range<u64>,
-) -> io::Result<Result<(), thawbox_snapshot::Error>> {
-    while !pages.is_empty() {
-        let room = match writer.room_for(pages.clone()) {
-            Ok(room) => room,
-            Err(error) => return Ok(Err(error)),
-        };
-        control.read_exact(room.as_flattened_mut())?;
-        pages.start += room.len() as u64;
-    }
-    Ok(Ok(()))
 }
 
 struct Writers {

@@ -23,8 +23,8 @@ pub fn pieces(run: Range<u64>, length: u64) -> impl Iterator<Item = Range<u64>> 
 
 /// Receives, in rising order, the pages that differ from a parent snapshot.
 pub trait ChangeSink {
-    /// The pages from `first` on now hold `content`.
-    fn changed(&mut self, first: u64, content: &[Page]) -> io::Result<()>;
+    /// Page `number` now holds `content`.
+    fn changed(&mut self, number: u64, content: &Page) -> io::Result<()>;
     /// These pages now hold only zeros.
     fn zeroed(&mut self, pages: Range<u64>) -> io::Result<()>;
 }

@@ -11,7 +11,7 @@ use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, Subscrib
 use thawbox_protocol::link::Channel;
 use thawbox_protocol::message::{self, CHUNK};
 use thawbox_protocol::monitor::{Answer, Command, Space};
-use thawbox_snapshot::{ChangeSink, Page, Pages};
+use thawbox_snapshot::{ChangeSink, PAGE, Page, Pages};
 
 use crate::devices::Doorbell;
 use crate::error::{Error, HostContext};
@@ -98,45 +98,53 @@ fn save(machine: &Machine, control: &Channel) -> Result<(), Error> {
     send(control, &Answer::State(state.into()))
 }
 
-/// Joins neighbouring zeros into one answer, and small answers into large writes. Long runs are not buffered.
+/// Joins neighbouring changes into answers, and small answers into large writes.
 struct ChangeStream<'a> {
     output: io::BufWriter<&'a Channel>,
     space: Space,
-    /// Zeros that have yet to be sent.
-    zeros: Range<u64>,
+    run: Range<u64>,
+    /// The content of `run`. It is empty for a run of zeros.
+    content: Vec<u8>,
 }
 
 impl<'a> ChangeStream<'a> {
     fn new(control: &'a Channel, space: Space) -> Self {
-        Self { output: io::BufWriter::with_capacity(CHUNK, control), space, zeros: 0..0 }
+        Self { output: io::BufWriter::with_capacity(CHUNK, control), space, run: 0..0, content: Vec::new() }
     }
 
-    fn send_zeros(&mut self) -> io::Result<()> {
-        match std::mem::take(&mut self.zeros) {
-            zeros if zeros.is_empty() => Ok(()),
-            zeros => message::send(&mut self.output, &Answer::Zeros(self.space, zeros)),
+    /// Ends the current run, and starts an empty one at `next`.
+    fn restart(&mut self, next: u64) -> io::Result<()> {
+        let run = std::mem::replace(&mut self.run, next..next);
+        if !run.is_empty() {
+            let answer = if self.content.is_empty() { Answer::Zeros } else { Answer::Pages };
+            message::send(&mut self.output, &answer(self.space, run))?;
+            self.output.write_all(&self.content)?;
+            self.content.clear();
         }
+        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.send_zeros()?;
+        self.restart(0)?;
         self.output.flush()
     }
 }
 
 impl ChangeSink for ChangeStream<'_> {
-    fn changed(&mut self, first: u64, content: &[Page]) -> io::Result<()> {
-        self.send_zeros()?;
-        message::send(&mut self.output, &Answer::Pages(self.space, first..first + content.len() as u64))?;
-        self.output.write_all(content.as_flattened())
+    fn changed(&mut self, number: u64, content: &Page) -> io::Result<()> {
+        if number != self.run.end || self.content.is_empty() || self.content.len() + PAGE > 2 * CHUNK {
+            self.restart(number)?;
+        }
+        self.content.extend_from_slice(content);
+        self.run.end += 1;
+        Ok(())
     }
 
     fn zeroed(&mut self, pages: Range<u64>) -> io::Result<()> {
-        if pages.start != self.zeros.end {
-            self.send_zeros()?;
-            self.zeros.start = pages.start;
+        if pages.start != self.run.end || !self.content.is_empty() {
+            self.restart(pages.start)?;
         }
-        self.zeros.end = pages.end;
+        self.run.end = pages.end;
         Ok(())
     }
 }

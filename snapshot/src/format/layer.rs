@@ -5,9 +5,8 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -22,10 +21,7 @@ const KIND: Kind = Kind { name: "snapshot layer", magic: *b"THAWLAYR", version: 
 pub(super) const CHUNK_PAGES: u64 = 4;
 /// The bytes of a chunk. Only the last of a layer can have fewer.
 pub const CHUNK: usize = CHUNK_PAGES as usize * PAGE;
-/// So many pages are hashed and written at once. It is a whole number of chunks, and fits in a CPU's cache.
-const BATCH_PAGES: usize = 64;
-/// The disk is given work each time that so many more bytes have been written.
-const WRITE_BEHIND: u64 = 2 << 20;
+pub(super) const WRITE_BUFFER: usize = 1 << 20;
 
 /// A page that is in neither set is inherited from the layer below.
 #[derive(Default, Serialize, Deserialize)]
@@ -159,11 +155,9 @@ impl Index {
 /// Writes a layer. Pages must come in rising order, and their source is not trusted to keep to that.
 pub struct LayerWriter {
     blobs: Blobs,
-    output: Draft,
+    output: BufWriter<Draft>,
     index: Index,
-    /// The first `filled` of these have yet to be written.
-    batch: Vec<Page>,
-    filled: usize,
+    chunk: Vec<u8>,
     /// The pages that may still be written.
     open: Range<u64>,
 }
@@ -173,29 +167,19 @@ impl LayerWriter {
     pub fn new(blobs: &Blobs, bytes: u64) -> Result<Self, Error> {
         Ok(Self {
             blobs: blobs.clone(),
-            output: blobs.draft()?,
+            output: BufWriter::with_capacity(WRITE_BUFFER, blobs.draft()?),
             index: Index::default(),
-            batch: vec![[0; PAGE]; BATCH_PAGES],
-            filled: 0,
+            chunk: Vec::with_capacity(CHUNK),
             open: 0..bytes / PAGE as u64,
         })
     }
 
     /// Records the new content of page `number`.
     pub fn change(&mut self, number: u64, content: &Page) -> Result<(), Error> {
-        self.room_for(number..number.saturating_add(1)).map(|room| room[0] = *content)
-    }
-
-    /// Records that the first few of `pages` have changed, and returns the place to put their content.
-    pub fn room_for(&mut self, pages: Range<u64>) -> Result<&mut [Page], Error> {
-        if self.filled == BATCH_PAGES {
-            self.write_batch()?;
-        }
-        let end = pages.end.min(pages.start.saturating_add((BATCH_PAGES - self.filled) as u64));
-        let (run, first) = (self.advance(pages.start..end)?, self.filled);
-        self.filled += (run.end - run.start) as usize;
+        let run = self.advance(number..number.saturating_add(1))?;
         self.index.changed.add(run);
-        Ok(&mut self.batch[first..self.filled])
+        self.chunk.extend_from_slice(content);
+        if self.chunk.len() == CHUNK { self.end_chunk() } else { Ok(()) }
     }
 
     /// Records that `pages` hold only zeros.
@@ -210,10 +194,13 @@ impl LayerWriter {
         if self.open.start == 0 {
             return Ok(None);
         }
-        self.write_batch()?;
+        if !self.chunk.is_empty() {
+            self.end_chunk()?;
+        }
         let (trailer, digest) = KIND.trailer(&self.index);
-        self.output.write_all(&trailer).doing("write a layer in", self.blobs.folder())?;
-        Ok(Some(self.blobs.add_as(self.output, digest)?))
+        let written = self.output.write_all(&trailer).and_then(|()| Ok(self.output.into_inner()?));
+        let draft = written.doing("write a layer in", self.blobs.folder())?;
+        Ok(Some(self.blobs.add_as(draft, digest)?))
     }
 
     fn advance(&mut self, run: Range<u64>) -> Result<Range<u64>, Error> {
@@ -224,20 +211,10 @@ impl LayerWriter {
         Ok(run)
     }
 
-    fn write_batch(&mut self) -> Result<(), Error> {
-        let bytes = self.batch[..std::mem::take(&mut self.filled)].as_flattened();
-        bytes.chunks(CHUNK).for_each(|chunk| self.index.digests.extend(Digest::of(chunk).0));
-        self.output.write_all(bytes).doing("write a layer in", self.blobs.folder())?;
-        if (self.index.chunks() * CHUNK as u64).is_multiple_of(WRITE_BEHIND) {
-            write_behind(self.output.file());
-        }
+    fn end_chunk(&mut self) -> Result<(), Error> {
+        self.index.digests.extend(Digest::of(&self.chunk).0);
+        self.output.write_all(&self.chunk).doing("write a layer in", self.blobs.folder())?;
+        self.chunk.clear();
         Ok(())
     }
-}
-
-/// Has the disk begin on what has been written, so that the sync at the end finds little left to do.
-#[expect(unsafe_code, reason = "sync_file_range has no safe binding")]
-fn write_behind(file: &File) {
-    // SAFETY: it takes no pointer. It does not wait, so any error is still there for the sync to report.
-    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }

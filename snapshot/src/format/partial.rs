@@ -15,7 +15,7 @@ use std::time::SystemTime;
 use thawbox_store::{Blob, Blobs, Digest, IoContext, create_private, in_parallel};
 
 use super::envelope::read_trailer;
-use super::layer::{CHUNK, Index, Supplier};
+use super::layer::{CHUNK, Index, Supplier, WRITE_BUFFER};
 use crate::{Error, Layer, PAGE, Pages, pieces};
 
 /// The least that is fetched at once, in chunks. A request costs far more than these 256 KiB do.
@@ -25,7 +25,6 @@ const LONGEST_FETCH: u64 = 16 * PIECE;
 /// [`Partial::trim`] leaves this many bytes and files.
 const BUDGET: u64 = 8 << 30;
 const MAX_COPIES: usize = 1024;
-const WRITE_BUFFER: usize = 1 << 20;
 
 /// The original of a [`Partial`]. It displays as its address, and nothing that it says is trusted.
 pub trait Original: Display + Send + Sync {

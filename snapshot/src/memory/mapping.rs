@@ -18,7 +18,7 @@ const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Private memory, aligned for huge pages. It reads as zeros until something is mapped over it.
-/// No Rust reference points into it while a guest runs, since that changes it at will.
+/// No Rust reference ever points into it, since a guest changes it at will.
 pub struct Mapping {
     reservation: usize,
     start: usize,
@@ -100,15 +100,11 @@ impl Mapping {
         let _ = unsafe { mm::madvise(address, bytes, advice) };
     }
 
-    /// The content of `pages`, in place.
-    ///
-    /// # Safety
-    ///
-    /// For as long as it is borrowed, nothing may write to them or map anything over them.
-    pub(super) unsafe fn view(&self, pages: Range<u64>) -> &[Page] {
-        let (address, bytes) = self.span(pages);
-        // SAFETY: the span is mapped and readable, any bytes are a valid page, and the caller keeps them still.
-        unsafe { std::slice::from_raw_parts(address.cast(), bytes / PAGE) }
+    /// Copies a page out. The result is only meaningful while the guest is paused.
+    pub(super) fn read(&self, number: u64, page: &mut Page) {
+        let (address, bytes) = self.span(number..number + 1);
+        // SAFETY: the source is mapped and readable, and any bytes are a valid page.
+        unsafe { ptr::copy_nonoverlapping(address.cast(), page.as_mut_ptr(), bytes) };
     }
 
     /// The pages that are mapped at present.

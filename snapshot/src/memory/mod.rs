@@ -15,7 +15,6 @@ pub mod staging;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::mem::discriminant;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -52,15 +51,6 @@ struct Ledger {
 struct Found {
     changed: Vec<(u64, u64)>,
     zeroed: Pages,
-}
-
-/// What has become of a private page.
-enum Fate {
-    /// It is known to be the parent's.
-    Inherited,
-    Zeroed,
-    /// It has this fingerprint now.
-    Changed(u64),
 }
 
 impl Memory {
@@ -189,6 +179,7 @@ impl Memory {
     /// started. It touches no page that has not arrived.
     pub fn save(&self, sink: &mut impl ChangeSink) -> Result<(), Error> {
         let mut found = Found::default();
+        let mut content = [0; PAGE];
         let sent = failed("send the guest's memory");
         self.mapping.survey(|run, residence| {
             if residence != Residence::Private {
@@ -198,22 +189,14 @@ impl Memory {
                 }
                 return Ok(());
             }
-            let (mut next, mut content) = (run.start, self.while_paused(run.clone()));
-            let fates: Vec<_> = run.zip(content).map(|(number, page)| self.fate(number, page)).collect();
-            for alike in fates.chunk_by(|left, right| discriminant(left) == discriminant(right)) {
-                let pages = next..next + alike.len() as u64;
-                let (part, rest) = content.split_at(alike.len());
-                (next, content) = (pages.end, rest);
-                match alike[0] {
-                    Fate::Inherited => {}
-                    Fate::Zeroed => {
-                        found.zeroed.add(pages.clone());
-                        sink.zeroed(pages).map_err(&sent)?;
-                    }
-                    Fate::Changed(_) => {
-                        sink.changed(pages.start, part).map_err(&sent)?;
-                        found.changed.extend(pages.zip(alike.iter().filter_map(Fate::fingerprint)));
-                    }
+            for number in run {
+                self.mapping.read(number, &mut content);
+                if is_zero(&content) {
+                    found.zeroed.add(number..number + 1);
+                    sink.zeroed(number..number + 1).map_err(&sent)?;
+                } else if let Some(fingerprint) = self.new_fingerprint(number, &content) {
+                    found.changed.push((number, fingerprint));
+                    sink.changed(number, &content).map_err(&sent)?;
                 }
             }
             Ok(())
@@ -233,51 +216,30 @@ impl Memory {
     /// The pages that a paused guest has only read since it was restored, and those that it has changed.
     pub fn touched(&self) -> Result<(Pages, Pages), Error> {
         let (mut read, mut written) = (Pages::default(), Pages::default());
+        let mut content = [0; PAGE];
         self.mapping.survey(|run, residence| {
             match residence {
                 Residence::Absent => {}
                 Residence::Shared => read.add(run),
-                Residence::Private => {
-                    for (number, page) in run.clone().zip(self.while_paused(run)) {
-                        // A page of zeros is only ever touched in order to be used.
-                        let is_read = matches!(self.fate(number, page), Fate::Inherited);
-                        if is_read { &mut read } else { &mut written }.add(number..number + 1);
-                    }
-                }
+                Residence::Private => run.for_each(|number| {
+                    self.mapping.read(number, &mut content);
+                    // A page of zeros is only ever touched in order to be used.
+                    let changed = is_zero(&content) || self.new_fingerprint(number, &content).is_some();
+                    if changed { &mut written } else { &mut read }.add(number..number + 1);
+                }),
             }
             Ok(())
         })?;
         Ok((read, written))
     }
 
-    /// The content of private pages.
-    #[expect(unsafe_code, reason = "reads guest memory in place, which saves a copy of every page")]
-    fn while_paused(&self, pages: Range<u64>) -> &[Page] {
-        // SAFETY: the guest and its devices are paused, as whoever has lent them the mapping must see to, and
-        // the pager only fills pages that are missing.
-        unsafe { self.mapping.view(pages) }
-    }
-
-    fn fate(&self, number: u64, content: &Page) -> Fate {
-        if is_zero(content) {
-            return Fate::Zeroed;
-        }
-        let now = xxh3_64(content);
-        if self.ledger().fingerprints.get(&number) == Some(&now) {
-            Fate::Inherited
-        } else {
-            Fate::Changed(now)
-        }
+    /// The fingerprint of `content`, unless it is known to be the parent's.
+    fn new_fingerprint(&self, number: u64, content: &Page) -> Option<u64> {
+        Some(xxh3_64(content)).filter(|now| self.ledger().fingerprints.get(&number) != Some(now))
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
         lock(&self.ledger)
-    }
-}
-
-impl Fate {
-    fn fingerprint(&self) -> Option<u64> {
-        if let Self::Changed(fingerprint) = *self { Some(fingerprint) } else { None }
     }
 }
 

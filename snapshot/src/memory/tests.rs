@@ -18,8 +18,8 @@ struct Changes {
 }
 
 impl ChangeSink for Changes {
-    fn changed(&mut self, first: u64, content: &[Page]) -> io::Result<()> {
-        self.changed.extend((first..).zip(content.iter().map(|page| page[0])));
+    fn changed(&mut self, number: u64, content: &Page) -> io::Result<()> {
+        self.changed.push((number, content[0]));
         Ok(())
     }
 
@@ -42,7 +42,9 @@ fn write(memory: &Memory, page: u64, fill: u8) {
 }
 
 fn read(memory: &Memory, page: u64) -> u8 {
-    memory.while_paused(page..page + 1)[0][0]
+    let mut content = [0; PAGE];
+    memory.mapping().read(page, &mut content);
+    content[0]
 }
 
 #[test]

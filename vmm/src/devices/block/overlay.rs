@@ -11,7 +11,6 @@ use rustix::fs::{FallocateFlags, fallocate};
 use thawbox_snapshot::{ChangeSink, PAGE, Page, Stack, is_zero};
 use thawbox_store::IoContext;
 
-use super::BATCH_PAGES;
 use super::bitmap::Bitmap;
 use crate::error::Error;
 use crate::failure::fail;
@@ -91,7 +90,7 @@ impl Overlay {
         Ok(())
     }
 
-    pub fn discard(&mut self, pages: Range<u64>) {
+    pub fn discard(&mut self, pages: Range<u64>) -> io::Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // Where the host cannot punch holes the space stays in use, but the pages still read as zeros.
         let _ =
@@ -100,27 +99,22 @@ impl Overlay {
         self.discarded.set(pages.clone(), true);
         self.unsaved.set(pages, true);
         self.used = None;
+        Ok(())
     }
 
     /// Tells `sink` how the disk differs from the last save that was kept, or else from how it started.
     pub fn save(&mut self, sink: &mut impl ChangeSink) -> io::Result<()> {
         mem::take(&mut self.unsaved).iter().for_each(|number| self.unkept.set(number..number + 1, true));
-        let (mut numbers, mut buffer) = (self.unkept.iter().peekable(), vec![[0; PAGE]; BATCH_PAGES]);
-        while let Some(mut first) = numbers.next() {
-            if !self.written.contains(first) {
-                // It is neither if a write to it has failed.
-                if self.discarded.contains(first) {
-                    sink.zeroed(first..first + 1)?;
-                }
-                continue;
+        let mut page = [0; PAGE];
+        for number in self.unkept.iter() {
+            let written = self.written.contains(number);
+            if written {
+                self.file.read_exact_at(&mut page, number * PAGE_BYTES)?;
             }
-            let joins = |next: &u64| self.written.contains(*next) && numbers.next_if_eq(next).is_some();
-            let batch = &mut buffer[..1 + (first + 1..).take(BATCH_PAGES - 1).take_while(joins).count()];
-            self.file.read_exact_at(batch.as_flattened_mut(), first * PAGE_BYTES)?;
-            for alike in batch.chunk_by(|left, right| is_zero(left) == is_zero(right)) {
-                let end = first + alike.len() as u64;
-                if is_zero(&alike[0]) { sink.zeroed(first..end) } else { sink.changed(first, alike) }?;
-                first = end;
+            if written && !is_zero(&page) {
+                sink.changed(number, &page)?;
+            } else if written || self.discarded.contains(number) {
+                sink.zeroed(number..number + 1)?;
             }
         }
         Ok(())

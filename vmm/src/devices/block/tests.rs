@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use tempfile::TempDir;
-use thawbox_protocol::lock;
 use thawbox_snapshot::{ChangeSink, LayerWriter, PAGE, Page};
 use thawbox_store::Blobs;
 use virtio_bindings::virtio_blk::*;
 
 use super::{Block, MAX_DISCARD_SECTORS, MAX_TRANSFER, Overlay};
+use crate::devices::lock;
 use crate::devices::virtio::driver::{Driver, NEEDS_RESET, RUNNING, UNTOUCHED, Used};
 
 /// Over 2^32 sectors. It is sparse, and the tests touch little of it.
@@ -31,8 +31,8 @@ struct Disk {
 struct Changes(Vec<(u64, Option<u8>)>);
 
 impl ChangeSink for Changes {
-    fn changed(&mut self, first: u64, content: &[Page]) -> io::Result<()> {
-        self.0.extend((first..).zip(content.iter().map(|page| Some(filling(page)))));
+    fn changed(&mut self, number: u64, content: &Page) -> io::Result<()> {
+        self.0.push((number, Some(filling(content))));
         Ok(())
     }
 
