@@ -54,7 +54,7 @@ impl Template {
             return Ok(Self { snapshot, is_new: true, key, cache });
         }
         (platform.progress)("booting once to build a template for this kind of sandbox");
-        let snapshot = build(platform, blueprint, lock.work_folder()?, console).await?;
+        let snapshot = Box::pin(build(platform, blueprint, lock.work_folder()?, console)).await?;
         let mut draft = cache.blobs().draft()?;
         draft.write_all(&snapshot.manifest.encode()).doing("write", cache.blobs().folder())?;
         cache.set(KIND, &key, &cache.blobs().add(draft)?.digest)?;

@@ -112,7 +112,7 @@ impl Workspace {
         tokio::select! {
             biased;
             _ = is_closing.wait_for(|is_closing| *is_closing) => Err(Error::Closing),
-            started = Box::pin(self.host.start(config)) => Ok(started),
+            started = self.host.start(config) => Ok(started),
         }
     }
 

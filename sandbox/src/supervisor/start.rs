@@ -70,7 +70,18 @@ struct Launch<'a> {
 }
 
 /// Starts a sandbox that this process supervises. It is woken by the first request to its agent.
-pub async fn start(host: &Host, origin: Origin, program: &str) -> Result<Arc<Supervisor>, Error> {
+///
+/// The future is large. Every caller would copy it on its stack, whose pages a supervisor then keeps.
+#[inline(never)]
+pub fn start(
+    host: &Host,
+    origin: Origin,
+    program: &str,
+) -> impl Future<Output = Result<Arc<Supervisor>, Error>> {
+    Box::pin(start_unboxed(host, origin, program))
+}
+
+async fn start_unboxed(host: &Host, origin: Origin, program: &str) -> Result<Arc<Supervisor>, Error> {
     let began = Instant::now();
     let launch = |config: Config, shape, image: &str, place| {
         Launch::new(host, config, shape, image, place, program, began)

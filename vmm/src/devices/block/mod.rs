@@ -13,13 +13,13 @@ use std::sync::{Arc, Mutex};
 use std::task::Context;
 
 pub use overlay::Overlay;
+use thawbox_protocol::lock;
 use thawbox_protocol::monitor::Usage;
 use thawbox_snapshot::{PAGE, Page};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 
-use super::lock;
 use super::virtio::{Broken, Device, Identity, Queue, Request};
 use crate::error::Error;
 use crate::layout::PAGE_BYTES;
