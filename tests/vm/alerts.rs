@@ -42,9 +42,11 @@ fn stats_follow_what_the_guest_does_and_each_threshold_raises_its_alert() {
     let stats = || host.call("stats --json").rows().remove(0);
     let before = stats();
 
+    // The greeting is read, since a close with unread input is a reset, which drops what is still unsent.
     let script = format!(
         "head -c 20M /dev/zero >/dev/shm/ballast; head -c 8M /dev/zero >big; sync; head -c 1M big >/out/part
-         head -c 200K big >/dev/tcp/api.test/{}; true >/dev/tcp/other.test/80; while :; do :; done",
+         exec 3<>/dev/tcp/api.test/{}; read -r <&3; head -c 200K big >&3; exec 3>&-
+         true >/dev/tcp/other.test/80; while :; do :; done",
         raw.raw
     );
     let client = vm.exec("").args(["--", "bash", "-c", &script]).start();
