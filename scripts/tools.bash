@@ -1,8 +1,23 @@
-# Sourced by scripts/test after prepare.bash: installs the tools that only the checks need.
+# Sourced by scripts/test and scripts/test-upgrade after prepare.bash: provides what only the checks need.
 # What Debian lacks goes into folders under target/. Delete one to get the newest releases again.
 
 readonly requirements=$root/tests/clients/requirements
 readonly node_version=22.19
+
+# The user's XDG_CACHE_HOME.
+caches=${XDG_CACHE_HOME:-}
+[[ $caches == /* ]] || caches=$HOME/.cache
+readonly caches
+
+# Prints the path of a new folder on the file system of the user's cache.
+make_scratch_folder() { mkdir -p -- "$caches" && mktemp --directory "$caches/thawbox-test-XXXXXX"; }
+
+# Makes the given folder another XDG_CACHE_HOME, of hard links to what thawbox has in the user's.
+copy_cache() {
+    mkdir -- "$1"
+    (cd -- "$caches" && find thawbox -maxdepth 2 \( -type l -o -path 'thawbox/blobs/*' -type f \) \
+        -exec cp --archive --link --parents --target-directory "$1" {} +)
+}
 
 # Gets rustfmt and clippy from wherever the compiler came from.
 install_linters() {
@@ -16,6 +31,9 @@ install_linters() {
         install_packages rustfmt rust-clippy
     fi
 }
+
+# QEMU includes it in Debian 12, and it is a package of its own in Debian 13.
+install_virtiofsd() { [[ -x /usr/lib/qemu/virtiofsd ]] || install_packages virtiofsd; }
 
 # Only unpacks the package: installing it would start a registry that listens on every address.
 provide_registry() {

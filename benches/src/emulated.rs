@@ -8,7 +8,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use thawbox_client::Agent;
 use thawbox_emulator::{SCRATCH_FOLDER, immutable_path};
+use thawbox_protocol::guest::agent::AttachMode;
 use thawbox_sandbox::{Accel, Command, Event, Host, Stream};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 
@@ -19,40 +21,43 @@ const INSTALL: &str = r#"set -e; mkdir -p "$4"
     cp -f "$1" "$4/thawbox"; cp -f "$2" "$4/thawbox-vmm"; [ -z "$3" ] || cp -f "$3" "$4/firecracker"
     sync; exec "$4/thawbox" bench --inside "$5""#;
 
+/// What the part on the emulated host is told.
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct InsideRequest {
     plan: Plan,
     /// The real cache, and the default image in it if that is used.
     cache: PathBuf,
     image: Option<Digest>,
 }
 
-pub(crate) async fn run_there(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
-    let (platform, blueprint) = (host.platform(Accel::Emulated)?, host.blueprint(&plan.config).await?);
-    let copy = |program: &Path| platform.cache.copy_of(program).map(|blob: Blob| immutable_path(&blob.path));
+pub(crate) async fn run_on_emulated_host(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
+    let launcher = host.as_ref().launcher(Accel::Emulated)?;
+    let boot_spec = crate::boot_spec(host, &plan.config).await?;
+    let copy = |program: &Path| launcher.cache.copy_of(program).map(|blob: Blob| immutable_path(&blob.path));
     let folder = Path::new(SCRATCH_FOLDER).join("bench");
     let programs = folder.join(std::process::id().to_string());
 
     let mut inner = plan.clone();
     inner.firecracker = plan.firecracker.as_ref().map(|_| programs.join("firecracker"));
-    inner.config.kernel = Some(immutable_path(&blueprint.kernel.path));
-    inner.config.kernel_args = Some(blueprint.arguments.clone());
-    inner.config.boot_timeout = Some(thawbox_sandbox::Time(blueprint.patience));
+    inner.config.kernel = Some(immutable_path(&boot_spec.kernel.path));
+    inner.config.kernel_args = Some(boot_spec.arguments.clone());
+    inner.config.boot_timeout = Some(thawbox_sandbox::Time(boot_spec.boot_timeout));
     inner.config.accel = Some(Accel::Kvm);
-    let image = blueprint.image.path.starts_with(platform.cache.folder()).then_some(blueprint.image.digest);
-    let order = Order { plan: inner, cache: immutable_path(platform.cache.folder()), image };
-    let order = serde_json::to_string(&order).map_err(Error::system("pass on the plan"))?;
+    let image = boot_spec.image.path.starts_with(launcher.cache.folder()).then_some(boot_spec.image.digest);
+    let request = InsideRequest { plan: inner, cache: immutable_path(launcher.cache.folder()), image };
+    let request = serde_json::to_string(&request).map_err(Error::system("pass on the plan"))?;
 
     let own = copy(&env::current_exe().map_err(Error::system("find this program"))?)?;
     let firecracker = plan.firecracker.as_deref().map(copy).transpose()?.unwrap_or_default();
-    let paths = [own, copy(&platform.monitor)?, firecracker, programs, order.into()];
+    let paths = [own, copy(&launcher.monitor)?, firecracker, programs, request.into()];
     let argv = ["sh", "-c", INSTALL, "sh"].map(PathBuf::from).into_iter().chain(paths);
-    let mut process = host
-        .emulate(
+    let mut process = Agent::of_emulated_host(host.as_ref(), false)
+        .exec(
             &Command::new(argv)
                 .env("XDG_CACHE_HOME", folder)
                 .env("THAWBOX_HOME", host.home())
                 .dir(env::current_dir().unwrap_or_default()),
+            AttachMode::Owned,
         )
         .await?;
     let mut rows = Vec::new();
@@ -70,13 +75,16 @@ pub(crate) async fn run_there(host: &Host, plan: &Plan) -> Result<Vec<Row>, Erro
 }
 
 /// The part that runs on the emulated host. Returns what to print.
-pub async fn run_inside(host: &Host, order: &str) -> Result<String, Error> {
-    let Order { plan, cache, image } = serde_json::from_str(order).map_err(Error::system("read the plan"))?;
-    let platform = host.platform(Accel::Kvm)?;
-    image.map_or(Ok(()), |image| platform.cache.import(&Cache::new(cache), &image))?;
-    let rows = scenarios::with_guests(host, &plan).await;
-    if let Some(programs) = platform.monitor.parent().filter(|folder| folder.starts_with(SCRATCH_FOLDER)) {
-        fs::remove_dir_all(programs).doing("remove", programs)?;
+pub async fn run_inside(host: &Host, request: &str) -> Result<String, Error> {
+    let InsideRequest { plan, cache, image } =
+        serde_json::from_str(request).map_err(Error::system("read the plan"))?;
+    let launcher = host.as_ref().launcher(Accel::Kvm)?;
+    if let Some(image) = image {
+        launcher.cache.import(&Cache::new(cache), &image)?;
+    }
+    let rows = scenarios::measure_on_kvm(host, &plan).await;
+    if let Some(programs) = launcher.monitor.parent().filter(|folder| folder.starts_with(SCRATCH_FOLDER)) {
+        fs::remove_dir_all(programs).io_context("remove", programs)?;
     }
     serde_json::to_string(&rows?).map_err(Error::system("pass on the results"))
 }

@@ -1,8 +1,8 @@
 //! `thawbox bench`: times starts, saves, transfers and mounts, beside Firecracker, QEMU and rclone if given.
 //!
 //! Everything runs where monitors run. So under emulation the benchmark moves itself into the emulated host,
-//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3, the network
-//! and the server's pool.
+//! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3, the network,
+//! the server's pool and the stored sandboxes.
 
 mod emulated;
 mod firecracker;
@@ -12,6 +12,7 @@ mod rclone;
 mod report;
 mod rounds;
 mod scenarios;
+mod server;
 
 use std::io;
 
@@ -19,7 +20,9 @@ pub use emulated::run_inside;
 pub use plan::{Plan, QemuPrograms, Scenario};
 pub use report::Report;
 use report::{Machine, Row};
-use thawbox_sandbox::{Accel, Host};
+use thawbox_sandbox::{Accel, Config, Host};
+use thawbox_supervisor::boot::resolve_boot_inputs;
+use thawbox_vmm_client::BootSpec;
 
 /// Why a benchmark could not be finished.
 #[derive(Debug, thiserror::Error)]
@@ -29,14 +32,14 @@ pub enum Error {
     Sandbox(#[from] thawbox_sandbox::Error),
     /// A monitor failed.
     #[error(transparent)]
-    Machine(#[from] thawbox_machine::Error),
+    Monitor(#[from] thawbox_vmm_client::Error),
     /// A file could not be used.
     #[error(transparent)]
     Store(#[from] thawbox_store::Error),
     /// A disk could not be made.
     #[error(transparent)]
     Rootfs(#[from] thawbox_rootfs::Error),
-    /// The system refused.
+    /// A system call failed.
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
     /// Firecracker failed.
@@ -48,10 +51,10 @@ pub enum Error {
     /// rclone ended before it had mounted anything.
     #[error("rclone failed: {0}")]
     Rclone(String),
-    /// The server has failed, with this to say.
+    /// The server failed.
     #[error("the server failed: {0}")]
     Server(String),
-    /// A request to it has failed.
+    /// A request to the server failed.
     #[error("a request to the server failed: {0}")]
     Request(#[from] ureq::Error),
     /// A command that was being timed failed, so its time would mean nothing.
@@ -71,26 +74,30 @@ impl Error {
     }
 }
 
+/// What a VM with these settings boots from. It is built if need be.
+async fn boot_spec(host: &Host, config: &Config) -> Result<BootSpec, Error> {
+    Ok(resolve_boot_inputs(host.as_ref(), &host.as_ref().resolve(config)?.machine).await?.0)
+}
+
 /// Runs a benchmark. Its sandboxes and snapshots are kept apart from the user's.
 pub async fn run(host: &Host, mut plan: Plan) -> Result<Report, Error> {
     plan.check()?;
-    let accel = host.choose_accel(plan.config.accel)?;
+    let accel = host.as_ref().choose_accel(plan.config.accel.unwrap_or(Accel::Auto))?;
     plan.config.accel = Some(accel);
     let mut rows = Vec::new();
-    if plan.scenarios.iter().any(|scenario| {
-        ![Scenario::Native, Scenario::Network, Scenario::Pool, Scenario::S3].contains(scenario)
-    }) {
-        let mut plan = plan.clone();
-        (plan.config.s3, plan.config.secrets) = Default::default();
-        plan.config.network.ports.clear();
+    if plan.scenarios.iter().any(|scenario| scenario.runs_beside_monitors()) {
+        let plan = Plan { config: plan.local_config(), ..plan.clone() };
         rows = match accel {
-            Accel::Emulated => emulated::run_there(host, &plan).await?,
-            _ => scenarios::with_guests(host, &plan).await?,
+            Accel::Emulated => emulated::run_on_emulated_host(host, &plan).await?,
+            _ => scenarios::measure_on_kvm(host, &plan).await?,
         };
     }
     let mut omissions = Vec::new();
     if plan.scenarios.contains(&Scenario::Pool) {
         rows.extend(scenarios::pool::measure(host, &plan).await?);
+    }
+    if plan.scenarios.contains(&Scenario::Stored) {
+        rows.extend(scenarios::stored::measure(host, &plan).await?);
     }
     if plan.scenarios.contains(&Scenario::Network) {
         rows.extend(scenarios::network::measure(host, &plan).await?);
@@ -102,7 +109,7 @@ pub async fn run(host: &Host, mut plan: Plan) -> Result<Report, Error> {
         }
     }
     if plan.scenarios.contains(&Scenario::Native) {
-        match scenarios::native::refusal(host).await {
+        match scenarios::native::kvm_unavailable_reason(host).await {
             None => rows.extend(scenarios::native::measure(host, &plan).await?),
             Some(cause) => omissions.push(format!("native: {cause}")),
         }

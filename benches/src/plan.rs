@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use thawbox_sandbox::Config;
+use thawbox_sandbox::{Config, S3};
 
 use crate::Error;
 
-/// The first two are what templates record working sets for. The third they have never seen.
+/// Base snapshots have working sets for the first two, and none for the third.
 const USUAL_COMMANDS: [&[&str]; 3] = [ECHO, &["python3", "-c", "print('ready')"], &["git", "--version"]];
 pub(crate) const ECHO: &[&str] = &["echo", "ready"];
 
@@ -22,6 +22,12 @@ pub struct Plan {
     pub runs: usize,
     /// How many sandboxes start at once in [`Scenario::Concurrent`].
     pub concurrency: usize,
+    /// The most sandboxes that run at once in [`Scenario::Memory`].
+    pub idle: usize,
+    /// How many paused sandboxes, and as many snapshots, the larger home folder has in [`Scenario::Stored`].
+    pub stored: usize,
+    /// How many small files [`Scenario::Shares`] creates and reads.
+    pub small_files: usize,
     /// A command to time instead of the usual three, unless it is empty.
     pub command: Vec<String>,
     /// Firecracker's program, to compare with.
@@ -71,6 +77,8 @@ pub enum Scenario {
     Teardown,
     /// The host's memory for each idle sandbox.
     Memory,
+    /// Operations on one sandbox while few and many are stored, and the tail of an audit log.
+    Stored,
     /// Large and small files, written and read in a shared folder.
     Shares,
     /// The same on an S3 mount, and a listing.
@@ -83,7 +91,7 @@ pub enum Scenario {
 
 impl Scenario {
     /// Every scenario.
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 18] = [
         Self::Warm,
         Self::File,
         Self::Cold,
@@ -97,6 +105,7 @@ impl Scenario {
         Self::Fork,
         Self::Teardown,
         Self::Memory,
+        Self::Stored,
         Self::Shares,
         Self::S3,
         Self::Network,
@@ -105,6 +114,11 @@ impl Scenario {
 
     pub(crate) fn name(self) -> String {
         format!("{self:?}").to_lowercase()
+    }
+
+    /// Whether it moves into the emulated host, if the monitors run there.
+    pub(crate) fn runs_beside_monitors(self) -> bool {
+        !matches!(self, Self::Pool | Self::Stored | Self::S3 | Self::Network | Self::Native)
     }
 }
 
@@ -118,15 +132,24 @@ impl Plan {
             (*cold == Some(true), "--cold; use --scenario cold"),
             (memory_backend.is_some(), "memory backend; use --scenario warm or file"),
         ];
-        refused.into_iter().find(|(is_set, _)| *is_set).map_or(Ok(()), |(_, what)| Err(Error::Setting(what)))
+        match refused.into_iter().find(|(is_set, _)| *is_set) {
+            Some((_, setting)) => Err(Error::Setting(setting)),
+            None => Ok(()),
+        }
+    }
+
+    /// The settings without S3 mounts, secrets and forwarded ports.
+    pub(crate) fn local_config(&self) -> Config {
+        let mut config = self.config.clone();
+        config.s3 = S3::default();
+        config.secrets.clear();
+        config.network.ports.clear();
+        config
     }
 
     /// The commands that starts are timed with. Scenarios that need only one take the first.
     pub(crate) fn commands(&self) -> Vec<Vec<String>> {
-        match self.command.is_empty() {
-            true => USUAL_COMMANDS.map(owned).into(),
-            false => vec![self.command.clone()],
-        }
+        if self.command.is_empty() { USUAL_COMMANDS.map(owned).into() } else { vec![self.command.clone()] }
     }
 }
 

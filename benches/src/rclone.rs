@@ -1,10 +1,10 @@
 //! `rclone mount` on this machine, with its defaults: no cache on disk, and a close that waits for the upload.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
+use std::{env, fs};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -14,6 +14,7 @@ use tokio::process::{Child, Command};
 
 use crate::Error;
 
+const CA_BUNDLE_VARIABLE: &str = "AWS_CA_BUNDLE";
 const POLL: Duration = Duration::from_millis(20);
 
 pub struct Rclone {
@@ -27,7 +28,8 @@ impl Rclone {
     /// It signs with the credentials in the environment.
     pub async fn mount(program: &Path, store: &S3, prefix: &str) -> Result<Self, Error> {
         let folder = || TempDir::with_prefix("rclone-").map_err(Error::system("create a folder"));
-        let (mount_point, log_folder) = (folder()?.keep(), folder()?);
+        let mount_point = folder()?.keep();
+        let log_folder = folder()?;
         let source = format!(":s3:{}/{prefix}", store.bucket.as_deref().unwrap_or_default());
         let provider = if store.endpoint.is_some() { "Other" } else { "AWS" };
         let mut command = Command::new(program);
@@ -36,7 +38,11 @@ impl Rclone {
         command.arg(log_folder.path().join("log")).env("AWS_EC2_METADATA_DISABLED", "true");
         command.args(store.endpoint.iter().map(|endpoint| format!("--s3-endpoint={endpoint}")));
         command.args(store.region.iter().map(|region| format!("--s3-region={region}")));
-        let process = command.stdin(Stdio::null()).spawn().doing("run", program)?;
+        // rclone 1.60 fails if this variable is set.
+        if let Some(bundle) = env::var_os(CA_BUNDLE_VARIABLE) {
+            command.env_remove(CA_BUNDLE_VARIABLE).arg("--ca-cert").arg(bundle);
+        }
+        let process = command.stdin(Stdio::null()).spawn().io_context("run", program)?;
         let mut rclone = Self { process, mount_point, log_folder };
         let device = |path: &Path| fs::metadata(path).ok().map(|folder| folder.dev());
         while device(rclone.path()) == device(rclone.log_folder.path()) {

@@ -9,7 +9,7 @@ use crate::report::{Row, Sample, Subject, Unit};
 use crate::{Error, Scenario};
 
 /// Lets the kernel finish what the last sample left to its workers.
-const PAUSE: Duration = Duration::from_millis(30);
+const SETTLING_TIME: Duration = Duration::from_millis(30);
 
 type Take<'a> = Box<dyn Fn() -> LocalBoxFuture<'a, Result<Vec<Sample>, Error>> + 'a>;
 
@@ -44,9 +44,9 @@ impl<'a> Rounds<'a> {
         }
         let count = self.0.len();
         for round in 0..=runs {
-            for index in (0..count).map(|place| (place + round) % count) {
+            for index in (0..count).map(|turn| (turn + round) % count) {
                 let (row, take) = &mut self.0[index];
-                tokio::time::sleep(PAUSE).await;
+                tokio::time::sleep(SETTLING_TIME).await;
                 let samples = take().await?;
                 if round > 0 {
                     row.samples.extend(samples);

@@ -7,19 +7,20 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::Signal;
-use thawbox_sandbox::{Controls, Event, Exit, Process, Scope, Stdin, Stream};
+use thawbox_sandbox::{Controls, Error, Event, Exit, Process, Scope, Stdin, Stream};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::signals::{self, Signals};
 use crate::stdio::{self, say};
 use crate::terminal::{self, DetachKeys, Raw};
 
-/// A command that ignores Ctrl-C, or a guest that has hung, cannot keep the user for longer than this.
+/// A command that ignores Ctrl-C cannot keep the user for longer than this.
 const INTERRUPTS_TO_LEAVE: u32 = 3;
-const SIGPIPE_PATIENCE: Duration = Duration::from_secs(5);
+const SIGPIPE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-pub struct Manner {
+pub struct AttachOptions {
     /// Whether stdin is passed on.
     pub interactive: bool,
     /// Whether the command lives on without this process, so that the user may detach from it.
@@ -33,11 +34,16 @@ pub enum Outcome {
 }
 
 /// Stays with a command until it ends, or the user leaves.
-pub async fn follow(mut process: Process, signals: &mut Signals, manner: Manner) -> anyhow::Result<Outcome> {
-    let (controls, on_terminal) = (process.controls(), process.is_on_terminal());
-    let raw = (on_terminal && manner.interactive).then(Raw::enter).flatten();
-    let stdin = process.take_stdin().filter(|_| manner.interactive);
-    let keys = (raw.is_some() && manner.detachable).then(DetachKeys::default);
+pub async fn follow(
+    mut process: Process,
+    signals: &mut Signals,
+    attach_options: AttachOptions,
+) -> anyhow::Result<Outcome> {
+    let controls = process.controls();
+    let on_terminal = process.is_on_terminal();
+    let raw = (on_terminal && attach_options.interactive).then(Raw::enter).flatten();
+    let stdin = process.take_stdin().filter(|_| attach_options.interactive);
+    let keys = (raw.is_some() && attach_options.detachable).then(DetachKeys::default);
     let outcome = tokio::select! {
         biased;
         exit = show_output(&mut process) => Outcome::Exited(exit?),
@@ -52,7 +58,9 @@ pub async fn follow(mut process: Process, signals: &mut Signals, manner: Manner)
                 "the sandbox ran out of memory, and killed {count} of the command's processes (see --memory)"
             ));
         }
-        Outcome::Left(_) if manner.detachable => say(&format!("leaving command {} running", process.pid())),
+        Outcome::Left(_) if attach_options.detachable => {
+            say(&format!("leaving command {} running", process.pid()))
+        }
         _ => {}
     }
     Ok(outcome)
@@ -65,7 +73,7 @@ async fn show_output(process: &mut Process) -> anyhow::Result<Exit> {
                 let written = stdio::write(stream, bytes).await;
                 if written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
                     // The command would have got this from a pipe of its own.
-                    let _ = timeout(SIGPIPE_PATIENCE, send(process.controls(), Signal::PIPE)).await;
+                    let _ = timeout(SIGPIPE_TIMEOUT, send(process.controls(), Signal::PIPE)).await;
                 }
                 written.context("cannot write the command's output")?;
             }
@@ -79,22 +87,31 @@ async fn show_output(process: &mut Process) -> anyhow::Result<Exit> {
     }
 }
 
-/// Returns an exit status if the user insists on leaving.
+/// Returns an exit status if the user insists on leaving, or the guest is too hung to take a signal.
 async fn pass_signals(signals: &mut Signals, controls: &Controls) -> u8 {
     let mut interrupts = 0;
+    let mut sends = JoinSet::new();
     loop {
-        let signal = signals.next().await;
-        interrupts += u32::from(signal == Signal::INT);
-        if interrupts == INTERRUPTS_TO_LEAVE {
-            return signals::status(signal);
+        tokio::select! {
+            signal = signals.next() => {
+                interrupts += u32::from(signal == Signal::INT);
+                if interrupts == INTERRUPTS_TO_LEAVE {
+                    return signals::status(signal);
+                }
+                let sent = send(controls.clone(), signal);
+                sends.spawn(async move { (signal, sent.await) });
+            }
+            // After any other failure the command or its sandbox has ended, which its output will tell.
+            Some(Ok((signal, sent))) = sends.join_next() => if let Err(error @ Error::GuestUnresponsive(_)) = sent {
+                say(&format!("cannot pass on the signal: {error}"));
+                return signals::status(signal);
+            },
         }
-        tokio::spawn(send(controls.clone(), signal));
     }
 }
 
-/// If this fails, the command or its sandbox has ended, which its output will tell.
-pub async fn send(controls: Controls, signal: Signal) {
-    let _ = controls.signal(signal.as_raw() as u8, Scope::Group).await;
+pub async fn send(controls: Controls, signal: Signal) -> Result<(), Error> {
+    controls.signal(signal.as_raw() as u8, Scope::Group).await
 }
 
 /// Returns only if the user detaches, or stdin fails.

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use clap::Args;
 use serde_json::{Map, Value};
-use thawbox_sandbox::{AuditVerdict, Host, defuse};
+use thawbox_audit::json;
+use thawbox_sandbox::{AuditVerdict, Host};
 
 use crate::args::Format;
 use crate::listings;
@@ -36,6 +37,9 @@ pub struct AuditOptions {
     /// Go on printing records until the sandbox is gone
     #[arg(short, long, requires = "id")]
     follow: bool,
+    /// Begin with the last N records
+    #[arg(short = 'n', long, value_name = "N", requires = "id", conflicts_with = "verify")]
+    tail: Option<u64>,
     /// Check that no record has been edited, removed or moved, and print the last one's hash
     #[arg(long, requires = "id", conflicts_with = "follow")]
     verify: bool,
@@ -43,17 +47,21 @@ pub struct AuditOptions {
 
 pub async fn audit(
     host: &Host,
-    AuditOptions { id, format, follow, verify }: AuditOptions,
+    AuditOptions { id, format, follow, tail, verify }: AuditOptions,
 ) -> anyhow::Result<()> {
     let Some(id) = id else { return listings::audit_logs(&host.audit_logs()?, format) };
     if verify {
         let AuditVerdict { records, hash, .. } = host.verify_audit(&id).await?;
-        return Ok(print_line(&match format.json {
-            true => serde_json::json!({ "records": records, "hash": hash }).to_string(),
-            false => format!("{records} records are whole and in order; the last has the hash {hash}"),
+        return Ok(print_line(&if format.json {
+            json::to_line(&serde_json::json!({ "records": records, "hash": hash }))
+        } else {
+            format!("{records} records are whole and in order; the last has the hash {hash}")
         })?);
     }
     let mut log = host.audit(&id)?;
+    if let Some(count) = tail {
+        log.seek_to_last(count)?;
+    }
     while let Some(line) = if follow { log.follow().await? } else { log.next_line()? } {
         print_line(&if format.json {
             line
@@ -82,5 +90,5 @@ fn shown(value: &Value) -> String {
     let is_plain = |text: &&str| {
         !text.is_empty() && text.chars().all(|next| next.is_alphanumeric() || "/._-:~*@+".contains(next))
     };
-    value.as_str().filter(is_plain).map_or_else(|| defuse(&value.to_string()), str::to_owned)
+    value.as_str().filter(is_plain).map_or_else(|| json::to_line(value), str::to_owned)
 }

@@ -16,7 +16,7 @@ use crate::stdio::print_line;
 #[derive(Args)]
 pub struct BenchOptions {
     /// Any of warm, file, cold, uncached, concurrent, size, pool, exec, stream, save, fork, teardown,
-    /// memory, shares, s3, network and native, with commas between [default: all]
+    /// memory, stored, shares, s3, network and native, with commas between [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = word::<Scenario>)]
     scenario: Vec<Scenario>,
     /// How many samples of each measurement to take
@@ -25,6 +25,15 @@ pub struct BenchOptions {
     /// How many sandboxes start at once in the concurrent scenario
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u8).range(1..=64))]
     concurrency: u8,
+    /// How many idle sandboxes the memory scenario starts
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..))]
+    idle: u16,
+    /// How many paused sandboxes, and as many snapshots, the stored scenario compares with 5
+    #[arg(long, value_name = "N", default_value_t = 5000, value_parser = clap::value_parser!(u16).range(1..))]
+    stored: u16,
+    /// How many small files the shares scenario creates and reads
+    #[arg(long, value_name = "N", default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
+    small_files: u16,
     /// Firecracker's program, to measure side by side
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
@@ -62,6 +71,9 @@ pub async fn bench(host: &Host, options: BenchOptions) -> anyhow::Result<u8> {
         scenarios: if options.scenario.is_empty() { Scenario::ALL.into() } else { options.scenario },
         runs: options.runs.into(),
         concurrency: options.concurrency.into(),
+        idle: options.idle.into(),
+        stored: options.stored.into(),
+        small_files: options.small_files.into(),
         command: options.command,
         firecracker: options.firecracker.map(path::absolute).transpose()?,
         rclone: options.rclone.map(program).transpose()?,
@@ -78,7 +90,11 @@ pub async fn bench(host: &Host, options: BenchOptions) -> anyhow::Result<u8> {
     if let Some(mut file) = chart {
         file.write_all(report.chart().as_bytes()).context("cannot write the chart")?;
     }
-    print_line(&if options.format.json { format!("{:#}", report.json()) } else { report.table()? })?;
+    print_line(&if options.format.json {
+        thawbox_audit::json::to_pretty(&report.json())?
+    } else {
+        report.table()?
+    })?;
     Ok(0)
 }
 

@@ -1,13 +1,13 @@
-//! `cp` and `diff`.
+//! `cp`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::bail;
-use thawbox_sandbox::{Error, Host, Sandbox};
+use thawbox_sandbox::Host;
 
-use crate::stdio::{Stdout, say};
+use crate::stdio::say;
 
 pub async fn copy(
     host: &Host,
@@ -29,22 +29,9 @@ pub async fn copy(
     };
     if copied.skipped_count > 0 {
         let more = if copied.skipped_count > copied.skipped.len() as u64 { ", ..." } else { "" };
-        let (count, names) = (copied.skipped_count, copied.skipped.join(", "));
+        let count = copied.skipped_count;
+        let names = copied.skipped.join(", ");
         say(&format!("left out {count} sockets, devices or FIFOs: {names}{more}"));
-    }
-    Ok(())
-}
-
-pub async fn diff(sandbox: &Sandbox, target: Option<&Path>) -> anyhow::Result<()> {
-    let patched = match sandbox.diff(target, Stdout).await {
-        Err(Error::System(action, cause)) => {
-            return Err(anyhow::Error::new(cause).context(format!("cannot {action}")));
-        }
-        patched => patched?,
-    };
-    if patched.left_out > 0 {
-        let (count, names) = (patched.left_out, patched.left_out_examples.join(", "));
-        say(&format!("left out {count} changes to .git or to protected paths, such as {names}"));
     }
     Ok(())
 }

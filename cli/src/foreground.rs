@@ -1,10 +1,12 @@
 //! `create --foreground`: one sandbox as one process, for a service manager to supervise.
 
-use anyhow::Context;
 use sd_notify::NotifyState;
 use serde_json::json;
+use thawbox_api::Cause;
 use thawbox_sandbox::{Config, Error, Host, OnExpiry, Sandbox};
+use thawbox_supervisor::{StartReport, Supervisor};
 
+use crate::run::{await_end, supervisor_of};
 use crate::signals::Signals;
 use crate::stdio::{print_line, say};
 
@@ -14,17 +16,24 @@ pub async fn foreground(host: &Host, config: &Config) -> anyhow::Result<u8> {
         Ok(started) => started?,
         Err(status) => return Ok(status),
     };
-    announce(&sandbox).await?;
-    if signals.interrupt(sandbox.ended()).await.is_ok() {
-        return conclude(&sandbox).await;
+    let supervisor = supervisor_of(&sandbox)?;
+    announce(&sandbox, &supervisor.start_report).await?;
+    let mut action = OnExpiry::Remove;
+    if signals.interrupt(sandbox.ended()).await.is_err() {
+        notify(NotifyState::Stopping);
+        action = config.on_expiry.unwrap_or(action);
     }
-    notify(NotifyState::Stopping);
-    let stopping = stop(&sandbox, config.on_expiry == Some(OnExpiry::Pause));
-    signals.interrupt(stopping).await.unwrap_or_else(Ok)
+    let stopping = async {
+        // Even after its end, this fails if the sandbox was to be removed, and is paused for its unsent writes.
+        let stopped = supervisor.shut_down(action, Cause::Terminated).await;
+        let status = conclude(supervisor).await?;
+        Ok(stopped.map(|()| status)?)
+    };
+    await_end(supervisor, &mut signals, stopping).await.unwrap_or_else(Ok)
 }
 
-async fn announce(sandbox: &Sandbox) -> anyhow::Result<()> {
-    let (config, start) = (sandbox.config().await?, sandbox.start().context("the sandbox is not ours")?);
+async fn announce(sandbox: &Sandbox, start: &StartReport) -> anyhow::Result<()> {
+    let config = sandbox.config().await?;
     let ports = config
         .network
         .ports
@@ -39,7 +48,7 @@ async fn announce(sandbox: &Sandbox) -> anyhow::Result<()> {
         "memory_backend": start.memory_backend,
         "accel": start.accel,
     });
-    print_line(&line.to_string())?;
+    print_line(&thawbox_audit::json::to_line(&line))?;
     notify(NotifyState::Ready);
     Ok(())
 }
@@ -50,25 +59,12 @@ fn notify(state: NotifyState) {
     }
 }
 
-/// Ends the sandbox because this process has been told to end.
-async fn stop(sandbox: &Sandbox, keep: bool) -> anyhow::Result<u8> {
-    let stopped = if keep { sandbox.pause().await } else { sandbox.remove().await };
-    if !sandbox.has_ended() {
-        // It cannot outlive this process, but its open files can still reach S3.
-        sandbox.remove().await?;
-        let failure = "the sandbox is removed, because it could not be paused";
-        return if keep { stopped.map(|()| 0).context(failure) } else { Ok(0) };
-    }
-    let status = conclude(sandbox).await?;
-    // A pause fails if a client has ended the sandbox first, and a removal only if files were lost.
-    Ok(if keep { status } else { stopped.map(|()| status)? })
-}
-
 /// Waits until the VM is gone and every client has its answer, and says why the sandbox has ended.
-async fn conclude(sandbox: &Sandbox) -> anyhow::Result<u8> {
-    sandbox.finished().await;
-    let news = Error::Stopped(sandbox.id().into(), sandbox.ended().await);
-    if sandbox.has_crashed() {
+async fn conclude(supervisor: &Supervisor) -> anyhow::Result<u8> {
+    supervisor.finished().await;
+    let reason = supervisor.ended().await;
+    let news = Error::Stopped(supervisor.id().into(), reason.to_string());
+    if reason.is_crash() {
         return Err(news.into());
     }
     say(&news.to_string());

@@ -8,6 +8,8 @@ mod attach;
 mod audit;
 mod bench;
 mod copy;
+mod cow;
+mod doctor;
 mod emulate;
 mod foreground;
 mod listings;
@@ -15,6 +17,7 @@ mod policy;
 mod report;
 mod run;
 mod serve;
+mod setup;
 mod signals;
 mod stats;
 mod stdio;
@@ -26,7 +29,10 @@ use args::{Action, ImageAction, SnapshotAction};
 use clap::{CommandFactory, Parser};
 use signals::Signals;
 use stdio::{print_line, say};
-use thawbox_sandbox::{Error, Health, Host, KernelRecipe, Moved, Scope};
+use thawbox_kernel::Recipe;
+use thawbox_sandbox::{Error, Host, Moved, Scope};
+use thawbox_supervisor::process::{COLLECT_GARBAGE, SUPERVISE, collect_garbage, detach};
+use thawbox_supervisor::{Node, diagnostics};
 use tokio::runtime::Builder;
 
 /// The exit status when thawbox itself fails.
@@ -40,17 +46,33 @@ pub fn command_line() -> clap::Command {
 /// Does what this process's arguments ask for, and exits.
 pub fn main() -> ! {
     // A supervisor lives long, and would keep the memory that the parser and the other commands' futures take.
-    let is_supervisor = env::args_os().skip(1).eq(["supervise"]);
-    let status = if is_supervisor { drive(Builder::new_current_thread(), supervise()) } else { obey() };
+    let is = |subcommand| env::args_os().skip(1).eq([subcommand]);
+    let status = if is(SUPERVISE) {
+        detach();
+        drive(Builder::new_current_thread(), supervise())
+    } else if is(COLLECT_GARBAGE) {
+        detach();
+        let collected = Node::of_this_program().and_then(|node| collect_garbage(&node));
+        collected.inspect_err(|error| tracing::error!(%error)).map_or(FAILURE, |()| 0)
+    } else {
+        parse_and_run()
+    };
+    stdio::flush_messages();
     process::exit(status.into())
 }
 
 #[inline(never)]
-fn obey() -> u8 {
+fn parse_and_run() -> u8 {
     match Action::try_parse() {
         // Only a server has work for more threads, and they would slow the start of every other command.
-        Ok(action @ Action::Serve(_)) => drive(Builder::new_multi_thread(), perform(action)),
-        Ok(action) => drive(Builder::new_current_thread(), perform(action)),
+        Ok(action @ Action::Serve(_)) => drive(Builder::new_multi_thread(), dispatch(action)),
+        Ok(action) => {
+            match &action {
+                Action::Emulate(options) if options.broker.is_some() => diagnostics::install_on_stderr(),
+                _ => diagnostics::install(),
+            }
+            drive(Builder::new_current_thread(), dispatch(action))
+        }
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { FAILURE } else { 0 }
@@ -71,9 +93,9 @@ fn drive(mut runtime: Builder, work: impl Future<Output = anyhow::Result<u8>>) -
 }
 
 async fn supervise() -> anyhow::Result<u8> {
-    let _ = rustix::thread::set_name(c"thawbox");
-    Host::of_this_program()?.supervise(Signals::catch()?.next()).await?;
-    Ok(0)
+    let mut signals = Signals::catch()?;
+    let supervised = thawbox_supervisor::process::supervise(Node::of_this_program()?, signals.next()).await;
+    Ok(supervised.inspect_err(|error| tracing::error!(%error)).map(|()| 0)?)
 }
 
 /// Reports an error, and returns the exit status for it.
@@ -94,8 +116,8 @@ fn status_of(error: &anyhow::Error) -> u8 {
     }
 }
 
-async fn perform(action: Action) -> anyhow::Result<u8> {
-    let host = Host::of_this_program()?.with_progress(say);
+async fn dispatch(action: Action) -> anyhow::Result<u8> {
+    let host = Host::from(Node::of_this_program()?.with_progress(say));
     match action {
         Action::Run { sandbox, exec, command } => {
             return run::run(&host, &sandbox.into_config()?, &exec, &command.argv).await;
@@ -105,8 +127,9 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
         Action::Serve(options) => return serve::serve(host, options).await,
         Action::Bench(options) => return bench::bench(&host, options).await,
         Action::Emulate(options) => return emulate::emulate(&host, options).await,
-        Action::Doctor(format) => return listings::checks(&host.check().await, format),
-        Action::Rm { ids } => return Ok(each(&ids, async |id| host.remove(id).await).await),
+        Action::Doctor(format) => return listings::checks(&doctor::check(host.as_ref()).await, format),
+        Action::Rm { ids, discard: true } => return Ok(each(&ids, async |id| host.discard(id).await).await),
+        Action::Rm { ids, discard: false } => return Ok(each(&ids, async |id| host.remove(id).await).await),
         Action::Snapshot(SnapshotAction::Rm { names }) => {
             return Ok(each(&names, async |name| host.remove_snapshot(name).await).await);
         }
@@ -118,22 +141,19 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
             return Signals::catch()?.interrupt(copy).await.map_or_else(Ok, |copied| copied.map(|()| 0));
         }
         Action::Setup { kernel_config, kernel_source, default_kernel, sandbox } => {
-            let recipe = KernelRecipe { source: kernel_source, fragment: kernel_config };
-            let recipe = (default_kernel || recipe != KernelRecipe::default()).then_some(recipe);
-            host.setup(recipe, &sandbox.into_config()?).await?;
-            let checks = host.check().await.into_iter();
-            checks
-                .filter(|check| check.name != "kvm" && check.health != Health::Ok)
-                .for_each(|check| say(&check.detail));
-            say("ready");
+            let recipe = Recipe { source: kernel_source, fragment: kernel_config };
+            let recipe = (default_kernel || recipe != Recipe::default()).then_some(recipe);
+            setup::setup(&host, recipe, &sandbox.into_config()?).await?;
         }
         Action::Create { foreground: true, sandbox } => {
+            stdio::queue_messages();
             return foreground::foreground(&host, &sandbox.into_config()?).await;
         }
         Action::Create { foreground: false, sandbox } => {
             print_line(host.create(&sandbox.into_config()?).await?.id())?
         }
         Action::Mcp(sandbox) => {
+            stdio::queue_messages();
             thawbox_mcp::serve(host, sandbox.into_config()?, Signals::catch()?.next(), say).await?
         }
         Action::Ps { id, format } => listings::processes(&host.open(&id).await?.processes().await?, format)?,
@@ -172,7 +192,8 @@ async fn perform(action: Action) -> anyhow::Result<u8> {
             host.import_image(&name, &source, force).await?
         }
         Action::Image(ImageAction::Ls(format)) => listings::images(&host.images()?, format)?,
-        Action::Diff { id, target } => copy::diff(&host.open(&id).await?, target.as_deref()).await?,
+        Action::Diff(options) => cow::diff(&host, options).await?,
+        Action::Fetch(options) => cow::fetch(&host, options).await?,
     }
     Ok(0)
 }

@@ -7,12 +7,12 @@ use serde::Serialize;
 use serde_json::json;
 use tabwriter::TabWriter;
 use thawbox_sandbox::{
-    AuditInfo, Check, Health, ImageInfo, ProcessInfo, Reason, SandboxInfo, Size, SnapshotInfo, State, Stats,
-    Time, printable,
+    AuditInfo, ImageInfo, ProcessInfo, Reason, SandboxInfo, Size, SnapshotInfo, State, Stats, Time, printable,
 };
 
 use crate::FAILURE;
 use crate::args::Format;
+use crate::doctor::{Check, Health};
 use crate::stdio::{print_line, say};
 
 pub fn sandboxes(sandboxes: &[SandboxInfo], format: Format) -> anyhow::Result<()> {
@@ -30,7 +30,16 @@ pub fn sandboxes(sandboxes: &[SandboxInfo], format: Format) -> anyhow::Result<()
         ]
     };
     let header = ["ID", "NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "LEASE", "CREATED"];
-    if format.json { print_json(&sandboxes) } else { print_table(header, sandboxes.iter().map(row)) }
+    if format.json {
+        return print_json(&sandboxes);
+    }
+    print_table(header, sandboxes.iter().map(row))?;
+    for SandboxInfo { id, rollback, .. } in sandboxes {
+        if let Some(rollback) = rollback {
+            say(&format!("sandbox {id} {rollback}"));
+        }
+    }
+    Ok(())
 }
 
 pub fn processes(processes: &[ProcessInfo], format: Format) -> anyhow::Result<()> {
@@ -53,9 +62,10 @@ pub fn processes(processes: &[ProcessInfo], format: Format) -> anyhow::Result<()
             process.argv.join(" "),
         ]
     };
-    match format.json {
-        true => print_json(&processes.iter().map(object).collect::<Vec<_>>()),
-        false => print_table(["PID", "USER", "STATE", "TIME", "COMMAND"], processes.iter().map(row)),
+    if format.json {
+        print_json(&processes.iter().map(object).collect::<Vec<_>>())
+    } else {
+        print_table(["PID", "USER", "STATE", "TIME", "COMMAND"], processes.iter().map(row))
     }
 }
 
@@ -75,7 +85,9 @@ pub fn snapshots(snapshots: &[SnapshotInfo], format: Format) -> anyhow::Result<(
     };
     print_table(["NAME", "IMAGE", "CPUS", "MEMORY", "ADDED", "CREATED"], snapshots.iter().map(row))?;
     for SnapshotInfo { name, damage, .. } in snapshots {
-        damage.iter().for_each(|damage| say(&format!("snapshot {name} cannot be used: {damage}")));
+        if let Some(damage) = damage {
+            say(&format!("snapshot {name} cannot be used: {damage}"));
+        }
     }
     Ok(())
 }
@@ -89,7 +101,9 @@ pub fn images(images: &[ImageInfo], format: Format) -> anyhow::Result<()> {
     };
     print_table(["NAME", "SIZE", "CREATED", "SOURCE"], images.iter().map(row))?;
     for ImageInfo { name, damage, .. } in images {
-        damage.iter().for_each(|damage| say(&format!("image {name} cannot be used: {damage}")));
+        if let Some(damage) = damage {
+            say(&format!("image {name} cannot be used: {damage}"));
+        }
     }
     Ok(())
 }
@@ -141,8 +155,8 @@ pub fn checks(checks: &[Check], format: Format) -> anyhow::Result<u8> {
     Ok(if checks.iter().any(|check| check.health == Health::Error) { FAILURE } else { 0 })
 }
 
-fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
-    Ok(print_line(&serde_json::to_string_pretty(value)?)?)
+pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
+    Ok(print_line(&thawbox_audit::json::to_pretty(value)?)?)
 }
 
 /// A cell may hold a guest's text.

@@ -3,9 +3,10 @@
 use clap::Args;
 use serde_json::json;
 use thawbox_sandbox::{Egress, Host};
+use thawbox_vmm_client::spawn_blocking;
 
 use crate::args::RuleOptions;
-use crate::stdio::print_line;
+use crate::listings::print_json;
 
 #[derive(Args)]
 pub struct PolicyOptions {
@@ -25,16 +26,25 @@ pub async fn policy(
     host: &Host,
     PolicyOptions { id, add, none, rules }: PolicyOptions,
 ) -> anyhow::Result<()> {
-    let (sandbox, given) = (host.open(&id).await?, rules.into_egress());
+    let sandbox = host.open(&id).await?;
+    let given = rules.into_egress();
+    let is_change = none || given != Egress::default();
+    let (dir, _) = host.as_ref().sandboxes().find(sandbox.id())?;
+    let lock = if is_change { Some(spawn_blocking(move || dir.lock_rules()).await?) } else { None };
     if none {
-        sandbox.cut_off().await?;
-    } else if add {
-        sandbox.set_egress(&sandbox.config().await?.network.egress.and(given)).await?;
-    } else if given != Egress::default() {
+        sandbox.as_ref().deny_all().await?;
+    } else if is_change && add {
+        let mut egress = sandbox.config().await?.network.egress;
+        // A server's client may change that meanwhile, and it stays if none is given.
+        egress.narrow = None;
+        sandbox.set_egress(&egress.and(given)).await?;
+    } else if is_change {
         sandbox.set_egress(&given).await?;
     }
+    drop(lock);
     let config = sandbox.config().await?;
-    let (network, egress) = (&config.network, &config.network.egress);
+    let network = &config.network;
+    let egress = &config.network.egress;
     let state = json!({
         "allow": egress.allow,
         "deny": egress.deny,
@@ -43,5 +53,5 @@ pub async fn policy(
         "hosts": network.hosts,
         "ports": network.ports,
     });
-    Ok(print_line(&format!("{state:#}"))?)
+    print_json(&state)
 }

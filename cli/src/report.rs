@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use serde_json::json;
-use thawbox_sandbox::{Reason, Sandbox, Start};
+use thawbox_sandbox::Reason;
+use thawbox_supervisor::{StartReport, Supervisor};
 
 use crate::attach::Outcome;
 use crate::{FAILURE, status_of};
@@ -16,7 +17,7 @@ pub struct Report {
     file: Option<(File, PathBuf)>,
     began: Instant,
     /// The id of the sandbox of `run`, and how it was started.
-    start: Option<(String, Start)>,
+    start: Option<(String, StartReport)>,
     /// How long it took until the command was known to run.
     launched: Option<Duration>,
 }
@@ -31,9 +32,9 @@ impl Report {
         Ok(Self { file: path.map(create).transpose()?, began: Instant::now(), start: None, launched: None })
     }
 
-    pub fn note_launch(&mut self, sandbox: Option<&Sandbox>) {
-        let start = sandbox.and_then(|sandbox| Some((sandbox.id().into(), sandbox.start()?.clone())));
-        (self.start, self.launched) = (start, Some(self.began.elapsed()));
+    pub fn note_launch(&mut self, supervisor: Option<&Supervisor>) {
+        self.start = supervisor.map(|supervisor| (supervisor.id().into(), supervisor.start_report.clone()));
+        self.launched = Some(self.began.elapsed());
     }
 
     /// Writes the report, and returns the exit status.
@@ -53,7 +54,7 @@ impl Report {
             if let Err(error) = &outcome {
                 report["error"] = json!(format!("{error:#}"));
             }
-            let text = format!("{report:#}\n");
+            let text = thawbox_audit::json::to_pretty(&report)? + "\n";
             (&*file)
                 .write_all(text.as_bytes())
                 .with_context(|| format!("cannot write {}", path.display()))?;
@@ -63,7 +64,8 @@ impl Report {
 
     fn timings(&self) -> serde_json::Value {
         let milliseconds = |time: Duration| json!(time.as_micros() as f64 / 1000.0);
-        let (total, mut before_launch) = (self.began.elapsed(), Duration::ZERO);
+        let total = self.began.elapsed();
+        let mut before_launch = Duration::ZERO;
         let mut report = json!({ "phases_ms": { "total": milliseconds(total) } });
         if let Some((id, start)) = &self.start {
             report["sandbox"] = json!(id);

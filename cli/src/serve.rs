@@ -1,14 +1,19 @@
 //! `serve`.
 
+use std::env;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use anyhow::anyhow;
 use clap::Args;
-use serde_json::json;
-use thawbox_sandbox::{Host, OnExpiry};
-use thawbox_server::{Settings, Tls, log};
+use thawbox_sandbox::Host;
+use thawbox_server::{OnShutdown, Settings, Tls, log};
+use thawbox_supervisor::Node;
 
 use crate::args::{SandboxOptions, word};
+
+/// Changes the default of `on_shutdown`, so that a unit can do that and still leave the choice to a config file.
+const ON_SHUTDOWN: &str = "THAWBOX_ON_SHUTDOWN";
 
 #[derive(Args)]
 pub struct ServeOptions {
@@ -24,9 +29,12 @@ pub struct ServeOptions {
     /// The most sandboxes that run at once [default: 64]
     #[arg(long, value_name = "N")]
     max_sandboxes: Option<usize>,
-    /// What SIGTERM does to the sandboxes that run [default: pause]
-    #[arg(long, value_name = "pause|remove", value_parser = word::<OnExpiry>)]
-    on_shutdown: Option<OnExpiry>,
+    /// What SIGTERM does to the sandboxes that run [default: $THAWBOX_ON_SHUTDOWN, or pause]
+    #[arg(long, value_name = "pause|remove|keep", value_parser = word::<OnShutdown>)]
+    on_shutdown: Option<OnShutdown>,
+    /// Do not serve: pause the sandboxes that a server has left running, and exit
+    #[arg(long, exclusive = true)]
+    pause_all: bool,
     /// What follows PORT-ID. in the host names of sandboxes [default: localhost:PORT]
     #[arg(long, value_name = "NAME")]
     domain: Option<String>,
@@ -42,38 +50,43 @@ pub struct ServeOptions {
 
 /// All that it writes is JSON, even why it has failed.
 pub async fn serve(host: Host, options: ServeOptions) -> anyhow::Result<u8> {
-    let host = host.with_progress(|line| log::info("progress", json!({ "message": line })));
-    Ok(run(host, options).await.map_or_else(
-        |error| {
-            log::error("failed", json!({ "error": error.to_string() }));
-            crate::FAILURE
-        },
-        |()| 0,
-    ))
+    let _log = log::start();
+    let report = |text: &str| tracing::info!(target: log::TARGET, text, "progress");
+    let Err(error) = run(host.as_ref().clone().with_progress(report), options).await else { return Ok(0) };
+    tracing::error!(target: log::TARGET, %error, "failed");
+    Ok(crate::FAILURE)
 }
 
-async fn run(host: Host, options: ServeOptions) -> anyhow::Result<()> {
+async fn run(node: Node, options: ServeOptions) -> anyhow::Result<()> {
     let ServeOptions {
         listen,
         keys,
         pool,
         max_sandboxes,
         on_shutdown,
+        pause_all,
         domain,
         tls_certificate,
         tls_key,
         sandbox,
     } = options;
+    if pause_all {
+        return Ok(thawbox_server::pause_left_running(&node).await?);
+    }
+    let default_on_shutdown =
+        env::var(ON_SHUTDOWN).ok().filter(|text| !text.is_empty()).map(|text| word(&text));
+    let default_on_shutdown =
+        default_on_shutdown.transpose().map_err(|error| anyhow!("{ON_SHUTDOWN}: {error}"))?;
     let mut settings = sandbox.config.as_deref().map(Settings::load).transpose()?.unwrap_or_default();
     settings.listen = listen.or(settings.listen);
     settings.keys = keys.or(settings.keys);
     settings.pools.extend(pool);
     settings.max_sandboxes = max_sandboxes.or(settings.max_sandboxes);
-    settings.on_shutdown = on_shutdown.or(settings.on_shutdown);
+    settings.on_shutdown = on_shutdown.or(settings.on_shutdown).or(default_on_shutdown);
     settings.domain = domain.or(settings.domain);
     settings.tls =
         tls_certificate.zip(tls_key).map(|(certificate, key)| Tls { certificate, key }).or(settings.tls);
-    Ok(thawbox_server::serve(host, sandbox.into_config()?, settings).await?)
+    Ok(thawbox_server::serve(node, sandbox.into_config()?, settings).await?)
 }
 
 fn pool(text: &str) -> Result<(String, usize), &'static str> {

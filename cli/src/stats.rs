@@ -8,15 +8,15 @@ use crate::listings;
 
 pub async fn stats(host: &Host, ids: Vec<String>, format: Format) -> anyhow::Result<()> {
     let is_for_all = ids.is_empty();
-    let ids = match is_for_all {
-        true => host
-            .list()
+    let ids = if is_for_all {
+        host.list()
             .await?
             .into_iter()
             .filter(|found| found.state == State::Running)
             .map(|found| found.id)
-            .collect(),
-        false => ids,
+            .collect()
+    } else {
+        ids
     };
     let measure = |(position, id): (usize, String)| {
         let host = host.clone();

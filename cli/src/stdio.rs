@@ -2,20 +2,45 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::pipe::PIPE_BUF;
 use rustix::stdio::{stderr, stdin, stdout};
 use thawbox_sandbox::Stream;
+use thawbox_server::log::{Queue, Stderr};
 use tokio::task::spawn_blocking;
 
 const READ_BYTES: usize = 64 << 10;
+/// How many bytes of queued messages may wait for their reader, and how long an exit waits for them.
+const QUEUE_BYTES: usize = 1 << 20;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+static MESSAGES: OnceLock<Arc<Queue>> = OnceLock::new();
 
 /// Tells the user something.
 pub fn say(message: &str) {
-    // There is nowhere left to report that this failed.
-    let _ = write_all(stderr(), format!("thawbox: {message}\n").as_bytes());
+    let line = format!("thawbox: {message}\n");
+    match MESSAGES.get() {
+        Some(queue) => queue.push(line, QUEUE_BYTES),
+        // There is nowhere left to report that this failed.
+        None => _ = write_all(stderr(), line.as_bytes()),
+    }
+}
+
+/// From now on, [`say`] does not wait for its reader. It is for a supervisor whose stderr another program collects.
+pub fn queue_messages() {
+    let report = |count| format!("thawbox: {count} messages were dropped while nobody read them\n");
+    MESSAGES.get_or_init(|| Queue::spawn(Stderr, report));
+}
+
+/// Waits for the messages that are queued, if any.
+pub fn flush_messages() {
+    if let Some(queue) = MESSAGES.get() {
+        queue.flush(FLUSH_TIMEOUT);
+    }
 }
 
 /// Prints a line of data.
@@ -49,7 +74,7 @@ pub async fn write(stream: Stream, bytes: Vec<u8>) -> io::Result<()> {
 pub async fn read() -> io::Result<Vec<u8>> {
     let read = || {
         let mut bytes = Vec::with_capacity(READ_BYTES);
-        patiently(stdin(), PollFlags::IN, || {
+        when_ready(stdin(), PollFlags::IN, || {
             rustix::io::read(stdin(), rustix::buffer::spare_capacity(&mut bytes))
         })?;
         Ok(bytes)
@@ -59,12 +84,12 @@ pub async fn read() -> io::Result<Vec<u8>> {
 
 fn write_all(target: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
-        bytes = &bytes[patiently(target, PollFlags::OUT, || rustix::io::write(target, bytes))?..];
+        bytes = &bytes[when_ready(target, PollFlags::OUT, || rustix::io::write(target, bytes))?..];
     }
     Ok(())
 }
 
-fn patiently(
+fn when_ready(
     file: BorrowedFd,
     ready: PollFlags,
     mut call: impl FnMut() -> Result<usize, Errno>,
@@ -77,6 +102,6 @@ fn patiently(
     }
 }
 
-fn wait(file: BorrowedFd, ready: PollFlags, patience: Option<&Timespec>) -> io::Result<bool> {
-    Ok(rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&file, ready)], patience))? > 0)
+fn wait(file: BorrowedFd, ready: PollFlags, timeout: Option<&Timespec>) -> io::Result<bool> {
+    Ok(rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&file, ready)], timeout))? > 0)
 }

@@ -13,28 +13,31 @@ use thawbox_sandbox::files::{Change, Kind, Watch, Watcher};
 use thawbox_sandbox::{Command, Config, Error, Host, Sandbox, Size, Volume};
 
 const MIB: usize = 1 << 20;
-/// Enough to wait for a template on a busy emulated host.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Enough to wait for a base snapshot on a busy emulated host.
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 type Outcome<T = ()> = Result<T, Error>;
 
 /// Starts a small sandbox whose `/shared` is the folder `shared` in `scratch`, with a quota of 1 MiB.
+/// `/cow` is that folder too, copy-on-write.
 async fn start(scratch: &TempDir, sudo: bool) -> Outcome<(Host, Sandbox)> {
     let programs = Path::new(env!("CARGO_BIN_EXE_thawbox")).parent().unwrap();
     let host = Host::with_programs_in(programs)?.with_home(&scratch.path().join("home"))?;
     let mut volume = Volume::new(scratch.path().join("shared"), "/shared");
     fs::create_dir(&volume.source).unwrap();
+    let mut cow = Volume::new(&volume.source, "/cow");
+    cow.cow = true;
     volume.quota = Some(Size(1 << 20));
     let mut config = Config::default();
     (config.memory, config.disk) = (Some(Size(64 << 20)), Some(Size(128 << 20)));
-    (config.volumes, config.sudo) = (vec![volume], Some(sudo));
+    (config.volumes, config.sudo) = (vec![volume, cow], Some(sudo));
     let sandbox = host.start(&config).await?;
     Ok((host, sandbox))
 }
 
 fn run(story: impl Future<Output = Outcome>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, story).await }).unwrap().unwrap();
+    runtime.block_on(async { tokio::time::timeout(TIMEOUT, story).await }).unwrap().unwrap();
 }
 
 async fn sh(sandbox: &Sandbox, script: &str) -> Outcome<String> {
@@ -94,6 +97,17 @@ fn nothing_is_privileged_without_sudo() {
             ErrorKind::PermissionDenied
         );
         Ok(())
+    });
+}
+
+#[test]
+fn a_cow_volume_is_watched_like_the_disk() {
+    run(async {
+        let scratch = TempDir::new().unwrap();
+        let (_host, sandbox) = start(&scratch, true).await?;
+        let mut watcher = sandbox.files().watch("/cow", Watch::default()).await?;
+        sh(&sandbox, "echo text >/cow/new").await?;
+        await_change(&mut watcher, "Write new").await
     });
 }
 

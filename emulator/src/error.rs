@@ -27,12 +27,12 @@ pub enum Error {
         package: &'static str,
     },
     /// A program failed.
-    #[error("{program} failed; {cure}:\n{output}")]
+    #[error("{program} failed; {hint}:\n{output}")]
     Program {
         /// Its name.
         program: &'static str,
         /// What to try.
-        cure: &'static str,
+        hint: &'static str,
         /// What it said.
         output: String,
     },
@@ -45,6 +45,16 @@ pub enum Error {
     /// The kernel is not in the cache.
     #[error("the emulated host's kernel has not been fetched: run `thawbox setup`")]
     NotPrepared,
+    /// QEMU could not be put in its jail, and so was not started.
+    #[error(
+        "cannot confine the emulated host: {0}. That takes Linux 5.12, and user namespaces or root with \
+         CAP_SYS_ADMIN. In Docker, pass `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`; \
+         on Ubuntu, run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+    )]
+    Jail(io::Error),
+    /// The broker could not mount a file for the confined host.
+    #[error("cannot give the emulated host its files: {0}")]
+    Grant(String),
     /// The broker would not serve what its caller expects.
     #[error("thawbox or QEMU has changed since this process started: run the command again")]
     OtherBuild,

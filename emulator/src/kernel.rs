@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use lzma_rust2::XzReader;
 use ruzstd::decoding::StreamingDecoder;
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::agent::Bytes;
+use thawbox_protocol::guest::agent::Bytes;
 use thawbox_store::{Blob, Cache, Digest, IoContext, Progress};
 
 use crate::Error;
 use crate::programs::{APT_CACHE, APT_GET, DPKG_DEB};
 
 const KIND: &str = "emulator-kernel";
-/// Changes with the layout of [`Bundle`].
+/// Changes with the layout of [`KernelBundle`].
 const FORMAT: &str = "1";
 /// The metapackages of Debian 12 and of Debian 13.
 const METAPACKAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
@@ -30,17 +30,17 @@ const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
 
 /// A kernel and its modules. They are cached as one file, so that they always match.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Bundle {
+pub(crate) struct KernelBundle {
     /// An ELF file, which QEMU enters through its PVH note.
     pub(crate) kernel: Bytes,
     /// In the order of loading.
     pub(crate) modules: Vec<Bytes>,
 }
 
-impl Bundle {
+impl KernelBundle {
     pub(crate) fn read(blob: &Blob) -> Result<Self, Error> {
         let mut bytes = Vec::new();
-        (&blob.file).read_to_end(&mut bytes).doing("read", &blob.path)?;
+        (&blob.file).read_to_end(&mut bytes).io_context("read", &blob.path)?;
         postcard::from_bytes(&bytes).map_err(|_| thawbox_store::Error::Damaged(blob.path.clone()).into())
     }
 }
@@ -49,20 +49,20 @@ fn key() -> Digest {
     Digest::of_parts(&[FORMAT, PACKAGE_PREFIX, &MODULES.join(" ")].map(str::as_bytes))
 }
 
-/// The [`Bundle`], if it has been fetched.
+/// The [`KernelBundle`], if it has been fetched.
 pub(crate) fn cached(cache: &Cache) -> Option<Blob> {
     cache.get(KIND, &key())
 }
 
-/// The [`Bundle`], fetched first if need be.
+/// The [`KernelBundle`], fetched first if need be.
 pub(crate) fn fetch(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
     cache.get_or_build(KIND, &key(), progress, |work| {
         let package = package_name()?;
         progress(&format!("downloading {package} for the emulated host"));
         let bundle = unpack(&download(&package, work)?, &package["linux-image-".len()..])?;
-        let draft = cache.blobs().draft()?;
+        let draft = cache.blobs().new_file()?;
         let bytes = postcard::to_stdvec(&bundle).expect("byte strings can be encoded");
-        draft.file().write_all(&bytes).doing("write", draft.path())?;
+        draft.file().write_all(&bytes).io_context("write", draft.path())?;
         Ok(cache.blobs().add(draft)?)
     })
 }
@@ -84,23 +84,23 @@ fn package_name() -> Result<String, Error> {
 
 /// Returns the folder that holds the package's files.
 fn download(package: &str, work: &Path) -> Result<PathBuf, Error> {
-    let cure = "check the network and run `apt-get update`";
-    APT_GET.run(cure, |command| command.args(["download", package]).current_dir(work))?;
-    let archive = fs::read_dir(work).doing("list", work)?.flatten().next();
+    let hint = "check the network and run `apt-get update`";
+    APT_GET.run(hint, |command| command.args(["download", package]).current_dir(work))?;
+    let archive = fs::read_dir(work).io_context("list", work)?.flatten().next();
     let archive = archive.ok_or_else(|| Error::UnusableKernel("archive".into()))?.file_name();
-    let cure = "check that the cache folder's disk has room";
-    DPKG_DEB.run(cure, |command| command.arg("--extract").arg(archive).arg("files").current_dir(work))?;
+    let hint = "check that the cache folder's disk has room";
+    DPKG_DEB.run(hint, |command| command.arg("--extract").arg(archive).arg("files").current_dir(work))?;
     Ok(work.join("files"))
 }
 
-fn unpack(files: &Path, release: &str) -> Result<Bundle, Error> {
+fn unpack(files: &Path, release: &str) -> Result<KernelBundle, Error> {
     let image = files.join(format!("boot/vmlinuz-{release}"));
-    let kernel = payload(&fs::read(&image).doing("read", &image)?).and_then(decompress);
+    let kernel = payload(&fs::read(&image).io_context("read", &image)?).and_then(decompress);
     let kernel = kernel.ok_or_else(|| Error::UnusableKernel("kernel image".into()))?;
 
     let merged = files.join("usr/lib/modules").join(release);
     let folder = if merged.is_dir() { merged } else { files.join("lib/modules").join(release) };
-    let list = |name| fs::read_to_string(folder.join(name)).doing("read", folder.join(name));
+    let list = |name| fs::read_to_string(folder.join(name)).io_context("read", folder.join(name));
     let mut modules = Modules {
         loadable: list("modules.order")?,
         present: list("modules.builtin")?.lines().map(module_name).collect(),
@@ -108,13 +108,15 @@ fn unpack(files: &Path, release: &str) -> Result<Bundle, Error> {
         chosen: Vec::new(),
     };
     MODULES.into_iter().try_for_each(|name| modules.choose(name))?;
-    Ok(Bundle { kernel: kernel.into(), modules: modules.chosen })
+    Ok(KernelBundle { kernel: kernel.into(), modules: modules.chosen })
 }
 
 /// The compressed kernel in a bzImage, found as the x86 boot protocol describes.
 fn payload(image: &[u8]) -> Option<&[u8]> {
     let field = |offset: usize| Some(u32::from_le_bytes(*image.get(offset..)?.first_chunk()?) as usize);
-    let (setup_sectors, offset, length) = (usize::from(*image.get(0x1f1)?), field(0x248)?, field(0x24c)?);
+    let setup_sectors = usize::from(*image.get(0x1f1)?);
+    let offset = field(0x248)?;
+    let length = field(0x24c)?;
     image.get((setup_sectors + 1) * 512 + offset..)?.get(..length)
 }
 

@@ -1,16 +1,24 @@
-//! The emulated host: one QEMU process whose kernel provides `/dev/kvm` on a machine that has none.
+//! The emulated host: a QEMU process whose kernel provides `/dev/kvm` on a machine that has none.
 //!
 //! A detached *broker* process owns QEMU and listens on a Unix socket. Each connection to it reaches the
-//! guest agent, which is the emulated host's init, and speaks [`thawbox_protocol::agent`]. The real machine's
-//! files appear there at the same paths, except for `/dev`, `/proc` and `/sys`.
+//! emulated host's init, which serves the operations on commands of [`thawbox_protocol::guest::agent`]. The real
+//! machine's files appear there at the same paths, except for `/dev`, `/proc` and `/sys`.
+//!
+//! There are two such hosts, each with a broker. Sandboxes run on the *confined* one, whose QEMU is jailed and has
+//! only the files that its open connections have granted. The *unconfined* one has all the user's files.
+//!
+//! A supervisor knows it only as a [`thawbox_vmm_client::MonitorHost`].
 
 mod broker;
+mod broker_dir;
 mod error;
+mod grant;
+mod jail;
 mod kernel;
+mod monitor_host;
 mod process;
 mod programs;
 mod qemu;
-mod rendezvous;
 mod scratch;
 mod start;
 mod tsc;
@@ -20,30 +28,40 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 pub use broker::run_broker;
+use broker_dir::BrokerDir;
 pub use error::Error;
+pub use grant::Grant;
 pub use process::detach;
 pub use programs::missing_packages;
 pub use qemu::FIXED_ADDRESSES;
-use qemu::Machine;
-use rendezvous::Rendezvous;
+use qemu::{HostKind, QemuSpec};
+use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_relay::layout::IMMUTABLE_FOLDER;
 pub use thawbox_relay::layout::SCRATCH_FOLDER;
-use thawbox_store::{Blob, Cache, Digest, Progress};
+use thawbox_store::{Blob, Cache, Progress};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
-/// The emulated host that belongs to this user and one cache folder, whether or not it is running.
+/// An emulated host that belongs to this user and one cache folder, whether or not it is running.
 #[derive(Clone, Debug)]
 pub struct Emulator {
     cache: Cache,
     broker: Vec<OsString>,
+    kind: HostKind,
 }
 
 impl Emulator {
+    /// The confined host.
+    ///
     /// `broker` is the program and arguments of a process that calls [`run_broker`] with the same cache. It
     /// must be of the same build as the caller, which `/proc/self/exe` is even after a rebuild.
     pub fn new(cache: Cache, broker: Vec<OsString>) -> Self {
-        Self { cache, broker }
+        Self { cache, broker, kind: HostKind::Confined }
+    }
+
+    /// The other host, which can read and write all the user's files. It is not for sandboxes.
+    pub fn unconfined(self) -> Self {
+        Self { kind: HostKind::Unconfined, ..self }
     }
 
     /// Fetches and caches what the emulated host boots. It blocks.
@@ -56,8 +74,24 @@ impl Emulator {
         kernel::cached(&self.cache).is_some()
     }
 
-    /// Opens a connection to the agent, after preparing and starting the emulated host if need be.
+    /// Opens a connection to the init, after preparing and starting the emulated host if need be.
     pub async fn connect(&self, progress: Progress<'_>) -> Result<UnixStream, Error> {
+        self.connect_with(&[], progress).await
+    }
+
+    /// As [`Self::connect`]. The confined host has `grants` from its return until the connection ends.
+    pub async fn connect_with(&self, grants: &[Grant], progress: Progress<'_>) -> Result<UnixStream, Error> {
+        let mut stream = self.connect_to_broker(progress).await?;
+        if self.kind == HostKind::Confined {
+            let action = "talk to the emulated host's broker";
+            send(&mut stream, &grants).await.map_err(Error::system(action))?;
+            let answer: Result<(), String> = receive(&mut stream).await.map_err(Error::system(action))?;
+            answer.map_err(Error::Grant)?;
+        }
+        Ok(stream)
+    }
+
+    async fn connect_to_broker(&self, progress: Progress<'_>) -> Result<UnixStream, Error> {
         if let Ok(socket) = self.socket()
             && let Ok(stream) = UnixStream::connect(socket).await
         {
@@ -71,23 +105,17 @@ impl Emulator {
 
     /// Whether [`Self::connect`] would find it running.
     pub fn is_running(&self) -> bool {
-        self.socket().is_ok_and(|socket| rendezvous::is_listening(&socket))
+        self.socket().is_ok_and(|socket| broker_dir::is_listening(&socket))
     }
 
-    /// Stops it, and any that other builds started for this cache folder. Returns once QEMU is gone.
+    /// Stops both hosts, and any that other builds started for this cache folder. Returns once they are gone.
     pub async fn stop(&self) -> Result<(), Error> {
-        let rendezvous = Rendezvous::of(&self.cache)?;
-        on_a_thread(&|_| {}, move |progress| rendezvous.lock(progress)?.stop_all()).await
-    }
-
-    /// Names the CPU that guests see: it changes with QEMU's binary, its CPU model and the host kernel.
-    /// It fails until [`Self::prepare`] has been called.
-    pub fn cpu_identity(&self) -> Result<Digest, Error> {
-        Ok(Machine::find(&self.cache)?.cpu_identity())
+        let broker_dir = BrokerDir::of(&self.cache)?;
+        on_a_thread(&|_| {}, move |progress| broker_dir.lock(progress)?.stop_all()).await
     }
 
     fn socket(&self) -> Result<PathBuf, Error> {
-        Ok(Rendezvous::of(&self.cache)?.socket(&Machine::find(&self.cache)?.identity()))
+        Ok(BrokerDir::of(&self.cache)?.socket(&QemuSpec::find(&self.cache)?.identity(self.kind)))
     }
 }
 

@@ -38,19 +38,19 @@ impl Program {
             .ok_or(Error::MissingProgram { program: self.name, package: self.package })
     }
 
-    /// Runs it to its end and returns its stdout. `cure` is the advice to give if it fails.
+    /// Runs it to its end and returns its stdout. `hint` is the advice to give if it fails.
     pub(crate) fn run(
         self,
-        cure: &'static str,
+        hint: &'static str,
         configure: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Result<String, Error> {
-        let failed = |output| Error::Program { program: self.name, cure, output };
+        let failed = |output| Error::Program { program: self.name, hint, output };
         let mut command = Command::new(self.find()?);
         configure(command.env("LC_ALL", "C").stdin(Stdio::null()));
         let output = command.output().map_err(|error| failed(error.to_string()))?;
         if !output.status.success() {
-            let said = String::from_utf8_lossy(&output.stderr);
-            return Err(failed(format!("{} ({})", said.trim_end(), output.status)));
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            return Err(failed(format!("{} ({})", stderr.trim_end(), output.status)));
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }

@@ -10,19 +10,24 @@ use std::process::{Command, Stdio};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
-use thawbox_relay::layout::{IMMUTABLE_TAG, MODULE_PREFIX, ROOT_TAG};
+use thawbox_relay::layout::{CONFINED_VARIABLE, IMMUTABLE_TAG, MODULE_PREFIX, ROOT_TAG};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::process::Child;
 
-use crate::kernel::{self, Bundle};
+use crate::jail::{self, Jail};
+use crate::kernel::{self, KernelBundle};
 use crate::{Error, process, programs, scratch, tsc};
+
+/// The program of `emulator/init`.
+static INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/program"));
+const INIT_DIGEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/program.digest"));
 
 /// Told that string instructions are fast, software copies with `rep movsb`, which QEMU runs a byte at a
 /// time. A fifth level of page tables would only lengthen each walk. Guests have no use for protection keys.
 const CPU: &str = "max,erms=off,fsrm=off,la57=off,pku=off";
 const MAX_MEMORY_MIB: u64 = 16 << 10;
-/// How many commands at once can have a mount of the root to themselves. Each mount takes a device.
-const VIEWS: usize = 12;
+/// How many commands at once can have a mount of the unconfined host's root to themselves. Each takes a device.
+const PRIVATE_MOUNTS: usize = 12;
 
 /// There is one CPU because the kernel's code patching crashes under multi-threaded emulation.
 const OPTIONS: &[&str] = &[
@@ -40,45 +45,66 @@ const OPTIONS: &[&str] = &[
 pub const FIXED_ADDRESSES: &str = "norandmaps";
 
 const KERNEL_ARGUMENTS: &[&str] = &[
-    "THAWBOX_HOST=1 console=ttyS0 quiet panic=-1 oops=panic",
+    "console=ttyS0 quiet panic=-1 oops=panic",
     // A busy real machine looks like faulty hardware.
     "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
-    // Emulation makes no promise of security, so these defences would only cost time.
+    // QEMU's jail is the boundary that counts, and these defences are slow under emulation.
     "mitigations=off init_on_alloc=0 randomize_kstack_offset=off audit=0 lsm=landlock",
     FIXED_ADDRESSES,
     "cryptomgr.notests=1 initcall_blacklist=jent_mod_init noresume transparent_hugepage=madvise",
 ];
 
+/// Which of the two emulated hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HostKind {
+    /// Runs sandboxes, in a [`Jail`].
+    Confined,
+    /// Runs the user's own commands, and has all the user's files.
+    Unconfined,
+}
+
 /// What an emulated host is made from.
-pub(crate) struct Machine {
+pub(crate) struct QemuSpec {
     qemu: PathBuf,
     /// Changes when QEMU's binary does.
     qemu_stamp: String,
     bundle: Blob,
 }
 
-impl Machine {
+impl QemuSpec {
     pub(crate) fn find(cache: &Cache) -> Result<Self, Error> {
         let qemu = programs::QEMU.find()?;
-        let binary = fs::metadata(&qemu).doing("inspect", &qemu)?;
+        let binary = fs::metadata(&qemu).io_context("inspect", &qemu)?;
         let qemu_stamp = format!("{} {} {}", binary.len(), binary.mtime(), binary.mtime_nsec());
         Ok(Self { qemu, qemu_stamp, bundle: kernel::cached(cache).ok_or(Error::NotPrepared)? })
+    }
+
+    /// QEMU's program, with no link in its path.
+    pub(crate) fn program(&self) -> Result<PathBuf, Error> {
+        Ok(self.qemu.canonicalize().io_context("locate", &self.qemu)?)
     }
 
     pub(crate) fn cpu_identity(&self) -> Digest {
         Digest::of_parts(&[self.qemu_stamp.as_bytes(), CPU.as_bytes(), &self.bundle.digest.0])
     }
 
-    /// Changes with anything that runs.
-    pub(crate) fn identity(&self) -> Digest {
-        let settings = [options(), KERNEL_ARGUMENTS.join(" ")].join(" ");
-        Digest::of_parts(&[&self.cpu_identity().0, &thawbox_initramfs::AGENT_DIGEST, settings.as_bytes()])
+    /// Changes with QEMU, its options, the kernel and the init. It names the broker's socket, so a client never
+    /// reaches a host that runs another init: it starts one of its own.
+    pub(crate) fn identity(&self, kind: HostKind) -> Digest {
+        let settings = [options(kind), kernel_arguments(kind)].join(" ");
+        Digest::of_parts(&[&self.cpu_identity().0, INIT_DIGEST, settings.as_bytes()])
     }
 
     /// Starts QEMU, which dies with this thread. Returns it and the stream to the emulated host's init.
-    pub(crate) fn launch(&self, cache: &Cache, log: &File) -> Result<(Child, UnixStream), Error> {
+    pub(crate) fn launch(
+        &self,
+        cache: &Cache,
+        log: &File,
+        jail: Option<Jail>,
+    ) -> Result<(Child, UnixStream), Error> {
+        let kind = if jail.is_some() { HostKind::Confined } else { HostKind::Unconfined };
         let disk = scratch::create(cache.folder())?;
-        let Bundle { kernel, modules } = Bundle::read(&self.bundle)?;
+        let KernelBundle { kernel, modules } = KernelBundle::read(&self.bundle)?;
         let names: Vec<_> = (0..modules.len()).map(|index| format!("{MODULE_PREFIX}{index}")).collect();
         let files: Vec<_> = names.iter().zip(&modules).map(|(name, code)| (&**name, &code[..])).collect();
         let (ours, theirs) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
@@ -86,7 +112,7 @@ impl Machine {
         // Files are passed as descriptors, so no path needs quoting in QEMU's options.
         let inherited: [OwnedFd; 4] = [
             in_memory(&kernel)?,
-            in_memory(&thawbox_initramfs::archive(&files))?,
+            in_memory(&thawbox_initramfs::archive(INIT, &files))?,
             disk.into(),
             theirs.into(),
         ];
@@ -100,25 +126,42 @@ impl Machine {
              -drive if=none,id=scratch,format=raw,discard=unmap,file.locking=off,file=/proc/self/fd/{disk}",
             memory_mib(),
         );
-        let arguments = format!("{} tsc_early_khz={}", KERNEL_ARGUMENTS.join(" "), tsc::kilohertz());
+        let arguments = format!("{} tsc_early_khz={}", kernel_arguments(kind), tsc::kilohertz());
 
         let output = || log.try_clone().map_err(Error::system("duplicate a descriptor"));
-        let mut command = Command::new(&self.qemu);
-        command.args(resources.split(' ')).args(options().split(' ')).args(["-append", &arguments]);
-        command.stdin(Stdio::null()).stdout(output()?).stderr(output()?);
+        let mut command = Command::new(self.program()?);
+        command.args(resources.split(' ')).args(options(kind).split(' ')).args(["-append", &arguments]);
+        // Given `/dev/null`, root's QEMU could change that device's mode.
+        command.env_clear().stdin(Stdio::piped()).stdout(output()?).stderr(output()?);
         process::die_with_parent(&mut command);
-        Ok((tokio::process::Command::from(command).spawn().doing("run", &self.qemu)?, ours))
+        if let Some(jail) = jail {
+            jail.confine(&mut command).map_err(Error::Jail)?;
+        }
+        Ok((tokio::process::Command::from(command).spawn().io_context("run", &self.qemu)?, ours))
     }
 }
 
-fn options() -> String {
+fn kernel_arguments(kind: HostKind) -> String {
+    let common = KERNEL_ARGUMENTS.join(" ");
+    match kind {
+        HostKind::Confined => format!("{common} {CONFINED_VARIABLE}=1"),
+        HostKind::Unconfined => common,
+    }
+}
+
+fn options(kind: HostKind) -> String {
+    let (folder, private_mounts) = match kind {
+        HostKind::Confined => (jail::EXPORT, 0),
+        HostKind::Unconfined => ("/", PRIVATE_MOUNTS),
+    };
     let export = |id: &str, tag: &str, extra: &str| {
         format!(
-            " -fsdev local,id={id},path=/,security_model=none,multidevs=remap{extra} \
+            " -fsdev local,id={id},path={folder},security_model=none,multidevs=remap{extra} \
              -device virtio-9p-pci,fsdev={id},mount_tag={tag}"
         )
     };
-    let roots: String = (0..=VIEWS).map(|index| export(&format!("root{index}"), ROOT_TAG, "")).collect();
+    let roots: String =
+        (0..=private_mounts).map(|index| export(&format!("root{index}"), ROOT_TAG, "")).collect();
     format!("-cpu {CPU} {}{roots}{}", OPTIONS.join(" "), export("immutable", IMMUTABLE_TAG, ",readonly=on"))
 }
 

@@ -10,8 +10,9 @@ use std::process::{Command, Stdio};
 
 use thawbox_store::{IoContext, Progress};
 
-use crate::rendezvous::{Locked, Rendezvous, means_absent};
-use crate::{Emulator, Error, process, programs};
+use crate::broker_dir::{BrokerDir, BrokerDirLock, means_absent};
+use crate::qemu::HostKind;
+use crate::{Emulator, Error, jail, process, programs};
 
 /// Tells the broker where its caller expects it to listen.
 pub(crate) const SOCKET_VARIABLE: &str = "THAWBOX_BROKER_SOCKET";
@@ -22,37 +23,46 @@ pub(crate) fn connect(emulator: &Emulator, progress: Progress) -> Result<UnixStr
     programs::QEMU.find()?;
     emulator.prepare(progress)?;
     let socket = emulator.socket()?;
-    let rendezvous = Rendezvous::of(&emulator.cache)?;
-    let locked = rendezvous.lock(progress)?;
+    let broker_dir = BrokerDir::of(&emulator.cache)?;
+    let locked = broker_dir.lock(progress)?;
     match UnixStream::connect(&socket) {
         Err(error) if means_absent(&error) => {}
-        connected => return Ok(connected.doing("connect to", &socket)?),
+        connected => return Ok(connected.io_context("connect to", &socket)?),
     }
     progress("starting the emulated host");
-    locked.sweep();
+    locked.remove_stale_files();
     start_broker(emulator, &socket, &locked)?;
-    Ok(UnixStream::connect(&socket).doing("connect to", &socket)?)
+    Ok(UnixStream::connect(&socket).io_context("connect to", &socket)?)
 }
 
-fn start_broker(emulator: &Emulator, socket: &Path, locked: &Locked) -> Result<(), Error> {
+fn start_broker(emulator: &Emulator, socket: &Path, locked: &BrokerDirLock) -> Result<(), Error> {
     let program = Path::new(emulator.broker.first().map_or("".as_ref(), |program| program.as_os_str()));
     // The broker starts in another folder. A bare name is left for the search of `PATH`.
     let has_folder = program.components().count() > 1;
-    let program = if has_folder { path::absolute(program).doing("locate", program)? } else { program.into() };
+    let program =
+        if has_folder { path::absolute(program).io_context("locate", program)? } else { program.into() };
 
     let mut command = Command::new(&program);
-    // Monitors run under the broker, and must find no credential and no secret there.
-    let is_needed = |name: &str| ["HOME", "PATH", "TMPDIR"].contains(&name) || name.starts_with("XDG_");
+    // The broker outlives its caller, and must keep none of the caller's credentials.
+    let is_needed =
+        |name: &str| ["HOME", "PATH", "THAWBOX_LOG", "TMPDIR"].contains(&name) || name.starts_with("XDG_");
     command.env_clear().envs(env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_needed)));
     command.args(emulator.broker.iter().skip(1)).env(SOCKET_VARIABLE, socket);
-    process::detach(command.stdin(locked.share()?).stdout(Stdio::piped()).stderr(Stdio::piped()));
-    let output = command.output().doing("run the emulated host's broker", &program)?;
+    if emulator.kind == HostKind::Confined {
+        jail::allow_mounts(&mut command);
+    }
+    process::detach(command.stdin(locked.duplicate()?).stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let output = command.output();
+    if let Some(cause) = output.as_ref().err().and_then(jail::namespace_error) {
+        return Err(Error::Jail(cause));
+    }
+    let output = output.io_context("run the emulated host's broker", &program)?;
     match &*String::from_utf8_lossy(&output.stdout) {
         READY => Ok(()),
         "" => {
-            let said = String::from_utf8_lossy(&output.stderr);
+            let stderr = String::from_utf8_lossy(&output.stderr);
             Err(Error::Broker(
-                format!("the emulated host's broker died while starting\n{said}").trim().into(),
+                format!("the emulated host's broker died while starting\n{stderr}").trim().into(),
             ))
         }
         cause => Err(Error::Broker(cause.to_owned())),

@@ -9,11 +9,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// Long enough for an error of a few parts per million.
-const SPAN: Duration = Duration::from_millis(50);
+const SAMPLE_TIME: Duration = Duration::from_millis(50);
 
 pub(crate) fn kilohertz() -> u128 {
     let (start, first) = reading();
-    thread::sleep(SPAN);
+    thread::sleep(SAMPLE_TIME);
     let (end, last) = reading();
     u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
 }

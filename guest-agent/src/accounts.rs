@@ -43,13 +43,13 @@ impl User {
 
     /// Runs `work` on a thread that becomes this user and ends with it, so no thread has to regain its
     /// privileges. If it is `privileged`, permission bits do not stop it.
-    pub fn act<T: Send>(
+    pub fn run_as<T: Send>(
         &self,
         privileged: bool,
         work: impl FnOnce() -> io::Result<T> + Send,
     ) -> io::Result<T> {
         let assume = if privileged { Credentials::assume_privileged } else { Credentials::assume };
-        threads::aside(|| {
+        threads::run_and_join(|| {
             assume(&self.credentials).cannot(format_args!("act as {}", self.name))?;
             work()
         })
@@ -108,20 +108,20 @@ type Stamp = Option<(u64, i64, i64, u64)>;
 /// The guest's accounts.
 pub struct Accounts {
     default_name: &'static str,
-    remembered: Mutex<Option<([Stamp; 2], Arc<Tables>)>>,
+    cache: Mutex<Option<([Stamp; 2], Arc<Tables>)>>,
 }
 
 impl Accounts {
     /// The default user is `default_name` where that account exists, and otherwise root.
     pub fn new(default_name: &'static str) -> Self {
-        Self { default_name, remembered: Mutex::default() }
+        Self { default_name, cache: Mutex::default() }
     }
 
     /// Saves reading the files until they change. Two changes within one tick of the clock can have the same
     /// stamp, so this is only for moments when no command runs.
-    pub fn remember(&self) {
+    pub fn cache_tables(&self) {
         let copy = (FILES.map(stamp), Arc::new(Tables::read()));
-        *lock(&self.remembered) = Some(copy);
+        *lock(&self.cache) = Some(copy);
     }
 
     /// Looks up `NAME` or `UID`, optionally followed by `:GROUP` or `:GID`.
@@ -134,7 +134,8 @@ impl Accounts {
     }
 
     pub fn names(&self) -> Names {
-        let (tables, mut names) = (self.tables(), Names::default());
+        let tables = self.tables();
+        let mut names = Names::default();
         let shorten = |name: &str| name.chars().take(MAX_NAME_LENGTH).collect();
         for account in tables.passwd.lines().chain([ROOT]).filter_map(Account::parse) {
             names.users.entry(account.uid).or_insert_with(|| shorten(account.name));
@@ -146,8 +147,8 @@ impl Accounts {
     }
 
     fn tables(&self) -> Arc<Tables> {
-        let remembered = lock(&self.remembered).clone();
-        match remembered {
+        let cache = lock(&self.cache).clone();
+        match cache {
             Some((stamps, tables)) if stamps == FILES.map(stamp) => tables,
             _ => Arc::new(Tables::read()),
         }

@@ -3,214 +3,118 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
+use std::time::Instant;
 
-use thawbox_protocol::agent::{FailureKind, Op, Reply, Request, Tie, VERSION, Wake};
+use thawbox_protocol::guest::agent::{GuestInit, Op, Reply, Request, VERSION};
 use thawbox_protocol::message;
 
-use crate::accounts::Accounts;
-use crate::cgroup::Cgroups;
-use crate::command::{Client, Command, Launcher, Registry};
+use crate::command::{CommandService, Outcome};
 use crate::connection::Connection;
-use crate::failure::Refusal;
-use crate::limits::{self, Budget};
-use crate::names::NameFiles;
-use crate::objects::Prefixes;
-use crate::shares::Shares;
-use crate::wake::Waker;
-use crate::{copy, files, network, reaper, splice};
-
-/// An offset that no output reaches.
-const NO_LIMIT: u64 = u64::MAX;
-
-/// The kind of machine whose init the agent is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// A sandbox.
-    Sandbox,
-    /// The emulated host: root is the default user, commands have no limits, and `Op::Splice` is allowed.
-    Host,
-}
+use crate::etc_files::HostnameFiles;
+use crate::failure::{RequestError, unsupported};
+use crate::guest_init::GuestInitializer;
+use crate::s3fs::S3Mounts;
+use crate::volumes::Volumes;
+use crate::{copy, files, network};
 
 /// The state that all connections share.
 pub struct Agent {
-    role: Role,
-    accounts: Accounts,
-    cgroups: Arc<Cgroups>,
-    waker: Waker,
-    launcher: Launcher,
-    registry: Registry,
-    shares: Option<Shares>,
-    prefixes: Option<Prefixes>,
+    commands: CommandService,
+    initializer: GuestInitializer,
+    hostname_files: HostnameFiles,
+    volumes: Volumes,
+    s3_mounts: S3Mounts,
 }
 
 impl Agent {
-    /// Call it once, after `system::mount_kernel_filesystems`. From then on the agent reaps every child.
-    pub fn start(role: Role, mounts: Option<(Shares, Prefixes)>) -> io::Result<Arc<Self>> {
-        let (shares, prefixes) = mounts.unzip();
-        let sandbox = role == Role::Sandbox;
-        limits::set_rlimits()?;
-        reaper::start()?;
-        let budget = Budget::measure();
-        let cgroups = Arc::new(Cgroups::open(sandbox.then_some(budget))?);
-        Ok(Arc::new(Self {
-            role,
-            accounts: Accounts::new(if sandbox { "user" } else { "root" }),
-            waker: Waker::new(sandbox.then(NameFiles::mount).transpose()?)?,
-            launcher: Launcher::new(cgroups.clone())?,
-            registry: Registry::new(budget.history),
-            cgroups,
-            shares,
-            prefixes,
-        }))
+    pub fn start(volumes: Volumes, s3_mounts: S3Mounts) -> io::Result<Self> {
+        Ok(Self {
+            commands: CommandService::start("user", true)?,
+            initializer: GuestInitializer::new()?,
+            hostname_files: HostnameFiles::mount()?,
+            volumes,
+            s3_mounts,
+        })
     }
 
     /// Serves a blocking stream socket on this thread, and then the command that it started, for as long as
     /// that lives. The peer's shutdown, even of its sending half alone, ends the connection.
-    pub fn serve_here(&self, socket: OwnedFd) {
+    pub fn serve(&self, socket: OwnedFd) {
         // A panic has been printed, and has closed the connection.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| {
             let mut connection = Connection::new(socket);
-            match self.receive(&mut connection).and_then(|request| self.perform(request, &mut connection)) {
-                Ok(Outcome::Reply(reply)) => drop(connection.send(&reply)),
-                Ok(Outcome::Answered) => {}
-                Ok(Outcome::Attach { command, offsets, limit, owner }) => {
-                    let client = Client::new(connection, &command, offsets, limit, owner);
-                    self.follow(&command, Some(client));
-                }
-                Ok(Outcome::Detach(command)) => {
-                    // The command runs whether or not the host is still there.
-                    let _ = connection.send(&command.started());
-                    drop(connection);
-                    self.follow(&command, None);
-                }
-                Err(refusal) => connection.refuse(refusal),
-            }
+            let outcome = self.dispatch(&mut connection);
+            self.commands.finish(connection, outcome);
         }));
     }
 
-    fn receive(&self, connection: &mut Connection) -> Result<Request, Refusal> {
-        let body = match self.role {
-            Role::Sandbox => connection.receive()?,
-            // What follows the request may be for a spliced program, so it must stay in the socket.
-            Role::Host => message::receive_body(connection)?,
-        };
-        decode(&body)
-    }
-
-    fn perform(&self, request: Request, connection: &mut Connection) -> Result<Outcome, Refusal> {
-        if let Some(wake) = &request.wake {
-            self.waker.apply(wake, &self.cgroups, || self.mount(wake))?;
+    fn dispatch(&self, connection: &mut Connection) -> Result<Outcome, RequestError> {
+        let request = decode(&connection.receive()?)?;
+        if let Some(init) = &request.init {
+            self.initializer.apply(init, || self.set_up_sandbox(init))?;
         }
+        let CommandService { accounts, cgroups, .. } = &self.commands;
         match request.op {
-            Op::Exec(exec) => {
-                let user = self.accounts.resolve(exec.user.as_deref())?;
-                let command = self.launcher.launch(&exec, &user, self.waker.allows_sudo())?;
-                self.registry.add(command.clone());
-                return Ok(match exec.tie {
-                    Tie::Detached => Outcome::Detach(command),
-                    tie => Outcome::Attach {
-                        command,
-                        offsets: [0, 0],
-                        limit: NO_LIMIT,
-                        owner: tie == Tie::Owned,
-                    },
-                });
-            }
-            Op::Attach { pid, stdout, stderr } => {
-                let command = self.registry.find(pid)?;
-                return Ok(Outcome::Attach {
-                    command,
-                    offsets: [stdout, stderr],
-                    limit: NO_LIMIT,
-                    owner: false,
-                });
-            }
-            Op::Observe { pid, offsets, limit } => {
-                let command = self.registry.find(pid)?;
-                return Ok(Outcome::Attach { command, offsets, limit, owner: false });
-            }
-            Op::List => return Ok(Outcome::Reply(Reply::Processes(self.registry.list()))),
             Op::Download(location) => {
-                copy::download(
-                    connection,
-                    &location.path,
-                    &self.accounts.resolve(location.user.as_deref())?,
-                )?;
+                copy::download(connection, &location.path, &accounts.resolve(location.user.as_deref())?)?;
                 return Ok(Outcome::Answered);
             }
-            Op::Changes(share) => {
-                let shares = self.shares.as_ref().ok_or_else(|| unsupported("only a sandbox has shares"))?;
-                shares.send_changes(&share, connection, |connection| connection.send(&Reply::Done))?;
+            Op::Changes(volume) => {
+                self.volumes.send_changes(&volume, connection, |connection| connection.send(&Reply::Done))?;
                 return Ok(Outcome::Answered);
             }
-            Op::Splice { program } if self.role == Role::Host => {
-                splice::splice(connection, &program)?;
-                return Ok(Outcome::Answered);
-            }
-            Op::Splice { .. } => return Err(unsupported("only the emulated host splices programs")),
-            Op::Connect(port) => {
-                network::admit(connection, port)?;
+            Op::Connect(_) => return Err(unsupported("this agent carries connections only in frames")),
+            Op::ConnectFramed(port) => {
+                network::connect_inbound(connection, port)?;
                 return Ok(Outcome::Answered);
             }
             Op::File(request) => {
-                files::serve(connection, &request, &self.accounts, self.waker.allows_sudo());
+                files::serve(connection, &request, accounts, self.initializer.allows_sudo());
                 return Ok(Outcome::Answered);
             }
-            Op::Trust(certificate) => network::trust::install(&certificate)?,
+            Op::InstallCa(certificate) => network::ca::install(&certificate)?,
             Op::Upload(location) => {
-                copy::upload(connection, &location.path, &self.accounts.resolve(location.user.as_deref())?)?;
+                copy::upload(connection, &location.path, &accounts.resolve(location.user.as_deref())?)?;
             }
-            Op::Signal { pid, signal, scope } => self.registry.find(pid)?.signal(signal, scope)?,
-            Op::Resize { pid, size } => self.registry.find(pid)?.resize(size)?,
-            Op::Freeze => self.cgroups.set_frozen(true)?,
-            Op::Thaw => self.cgroups.set_frozen(false)?,
-            Op::Settle => self.settle()?,
-            Op::Flush => self.prefixes.as_ref().map_or(Ok(()), Prefixes::flush)?,
-            Op::Ping => {}
+            Op::Freeze => {
+                cgroups.set_frozen(true)?;
+                self.volumes.write_back();
+            }
+            Op::Thaw => cgroups.set_frozen(false)?,
+            Op::PrepareSnapshot => self.prepare_snapshot()?,
+            Op::Flush => self.s3_mounts.flush()?,
+            Op::CheckWrites(pid) => {
+                self.s3_mounts.check(self.commands.start_time(pid).unwrap_or_else(Instant::now))?;
+            }
+            op => return self.commands.perform(op, self.initializer.allows_sudo()),
         }
         Ok(Outcome::Reply(Reply::Done))
     }
 
-    fn mount(&self, wake: &Wake) -> io::Result<()> {
-        let Some((shares, prefixes)) = self.shares.as_ref().zip(self.prefixes.as_ref()) else {
-            return Ok(());
-        };
-        let owner = || Ok(self.accounts.resolve(wake.owner.as_deref())?.credentials);
+    /// Gives the guest its name and its mounts, and only then lets frozen commands run again.
+    fn set_up_sandbox(&self, init: &GuestInit) -> io::Result<()> {
+        // What root has done to these files must not keep a snapshot from being restored.
+        let _ = self.hostname_files.rename(&init.hostname);
+        let owner = || Ok(self.commands.accounts.resolve(init.owner.as_deref())?.credentials);
         // Either kind of mount may take the place of the other.
-        prefixes.retain(&wake.prefixes);
-        shares.apply(&wake.mounts, owner)?;
-        prefixes.apply(&wake.prefixes, owner)
+        self.s3_mounts.retain(&init.s3_mounts);
+        self.volumes.apply(&init.mounts, owner)?;
+        self.s3_mounts.apply(&init.s3_mounts, owner)?;
+        self.commands.cgroups.set_frozen(false)
     }
 
-    fn follow(&self, command: &Arc<Command>, client: Option<Client>) {
-        if self.registry.follow(command, client) {
-            // If this fails, the next command tries again and reports why.
-            let _ = self.launcher.prepare();
-        }
-    }
-
-    fn settle(&self) -> io::Result<()> {
-        self.registry.forget_finished();
-        self.accounts.remember();
+    fn prepare_snapshot(&self) -> io::Result<()> {
+        self.commands.prepare_snapshot()?;
         // A kernel that lacks a kind of mount is at fault only once such a mount is asked for.
-        let _ = self.shares.as_ref().map(Shares::prepare);
-        let _ = self.prefixes.as_ref().map(Prefixes::prepare);
-        network::trust::prepare();
+        let _ = self.volumes.prepare();
+        let _ = self.s3_mounts.prepare();
+        network::ca::prepare();
         rustix::fs::sync();
-        self.launcher.prepare()
+        Ok(())
     }
 }
 
-/// What remains to be done with a connection whose operation has succeeded.
-enum Outcome {
-    Reply(Reply),
-    Answered,
-    Attach { command: Arc<Command>, offsets: [u64; 2], limit: u64, owner: bool },
-    Detach(Arc<Command>),
-}
-
-fn decode(body: &[u8]) -> Result<Request, Refusal> {
+fn decode(body: &[u8]) -> Result<Request, RequestError> {
     match message::decode::<u16>(body)? {
         VERSION => message::decode(body).map_err(|error| unsupported(format!("unknown request: {error}"))),
         other => {
@@ -219,19 +123,17 @@ fn decode(body: &[u8]) -> Result<Request, Refusal> {
     }
 }
 
-fn unsupported(message: impl Into<String>) -> Refusal {
-    Refusal::new(FailureKind::Unsupported, message)
-}
-
 #[cfg(test)]
 mod tests {
+    use thawbox_protocol::guest::agent::FailureKind;
+
     use super::*;
 
     #[test]
     fn other_versions_and_unknown_operations_are_unsupported() {
-        assert_eq!(decode(&[1, 0, 0]).unwrap(), Request { version: VERSION, wake: None, op: Op::Ping });
+        assert_eq!(decode(&[1, 0, 0]).unwrap(), Request { version: VERSION, init: None, op: Op::Ping });
         for (body, cause) in [([9, 0, 0], "version 1, not 9"), ([1, 0, 99], "unknown request")] {
-            let Refusal(failure) = decode(&body).unwrap_err();
+            let RequestError(failure) = decode(&body).unwrap_err();
             assert_eq!(failure.kind, FailureKind::Unsupported);
             assert!(failure.message.contains(cause), "{}", failure.message);
         }

@@ -9,27 +9,28 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::mount::MountFlags;
-use thawbox_protocol::agent::READY_PORT;
+use thawbox_protocol::guest::agent::READY_PORT;
 
-use crate::agent::{Agent, Role};
+use crate::agent::Agent;
 use crate::failure::Context;
 use crate::listener::Listener;
-use crate::objects::Prefixes;
-use crate::shares::Shares;
-use crate::system::{self, INERT, mount};
+use crate::s3fs::S3Mounts;
+use crate::system::{self, NOSUID_NODEV_NOEXEC, mount};
+use crate::volumes::Volumes;
 use crate::{limits, network, sys};
 
 const IMAGE: &str = "/dev/pmem0";
 const DISK: &str = "/dev/vda";
 /// How long a device may take to appear. The kernel probes some in the background.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Returns only if the boot fails.
 pub fn run() -> io::Result<()> {
     system::mount_devices()?;
     mount_root("/merged")?;
     let disk = || fs::File::open("/disk").map(OwnedFd::from).cannot("open the disk");
-    let mounts = (Shares::new(disk()?), Prefixes::new(disk()?));
+    let volumes = Volumes::new(disk()?);
+    let s3_mounts = S3Mounts::new(disk()?);
     system::switch_root("/merged")?;
     system::mount_kernel_filesystems()?;
     mount_scratch_space()?;
@@ -38,7 +39,7 @@ pub fn run() -> io::Result<()> {
     // A short command then runs to its end before the agent looks, and one packet reports all about it.
     sys::scheduling::stop_preempting()?;
 
-    let agent = Agent::start(Role::Sandbox, Some(mounts))?;
+    let agent = Agent::start(volumes, s3_mounts)?;
     // A kernel without tunnels still runs commands.
     if let Err(error) = network::start() {
         eprintln!("thawbox-agent: there will be no network: {error}");
@@ -62,7 +63,7 @@ fn mount_root(target: &str) -> io::Result<()> {
 }
 
 fn mount_device(device: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> io::Result<()> {
-    let deadline = Instant::now() + DEVICE_PATIENCE;
+    let deadline = Instant::now() + DEVICE_TIMEOUT;
     // The node is created a moment before the device can be opened.
     while let Err(error) = fs::File::open(device) {
         if Instant::now() > deadline {
@@ -80,7 +81,7 @@ fn mount_scratch_space() -> io::Result<()> {
     create_folder("/run/lock", 0o1777)?;
     create_folder("/tmp", 0o1777)?;
     if Path::new("/proc/sys/fs/mqueue").exists() {
-        mount("mqueue", "/dev/mqueue", "mqueue", INERT, "")?;
+        mount("mqueue", "/dev/mqueue", "mqueue", NOSUID_NODEV_NOEXEC, "")?;
     }
     Ok(())
 }

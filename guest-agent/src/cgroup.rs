@@ -132,9 +132,9 @@ impl Cgroup {
     }
 
     /// A watch on its processes, if it has any.
-    pub fn occupancy(&self) -> Option<Occupancy> {
-        Some(Occupancy(open(&self.folder, "cgroup.events", OFlags::RDONLY).ok()?.into()))
-            .filter(Occupancy::lasts)
+    pub fn watch_populated(&self) -> Option<PopulatedWatch> {
+        Some(PopulatedWatch(open(&self.folder, "cgroup.events", OFlags::RDONLY).ok()?.into()))
+            .filter(PopulatedWatch::is_populated)
     }
 }
 
@@ -151,16 +151,16 @@ impl Drop for Cgroup {
 }
 
 /// Polls as `POLLPRI` when a cgroup may have become empty.
-pub struct Occupancy(File);
+pub struct PopulatedWatch(File);
 
-impl Occupancy {
+impl PopulatedWatch {
     /// Whether the cgroup still has processes.
-    pub fn lasts(&self) -> bool {
+    pub fn is_populated(&self) -> bool {
         counter(&self.0, "populated") == Some(1)
     }
 }
 
-impl AsFd for Occupancy {
+impl AsFd for PopulatedWatch {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -185,7 +185,9 @@ fn remove_tree(parent: &OwnedFd, name: &str, depth: usize) {
     if remove() == Err(Errno::BUSY)
         && let Ok(folder) = open(parent, name, OFlags::DIRECTORY)
     {
-        children(&folder, depth).for_each(|child| remove_tree(&folder, &child, depth - 1));
+        for child in children(&folder, depth) {
+            remove_tree(&folder, &child, depth - 1);
+        }
         let _ = remove();
     }
 }

@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
-use thawbox_protocol::agent::Reply;
+use thawbox_protocol::guest::agent::Reply;
 use thawbox_protocol::message::{self, MAX_BODY};
 
-use crate::failure::{Refusal, invalid};
+use crate::failure::{RequestError, invalid};
 
 const PREFIX: usize = size_of::<u32>();
 /// The least that a read asks for: more than a usual request.
@@ -82,8 +82,8 @@ impl Connection {
     }
 
     /// Reports a failure, and lingers.
-    pub fn refuse(mut self, refusal: Refusal) {
-        if self.send(&Reply::Failed(refusal.0)).is_ok() {
+    pub fn fail(mut self, error: RequestError) {
+        if self.send(&Reply::Failed(error.0)).is_ok() {
             self.linger();
         }
     }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-use thawbox_protocol::agent::{Failure, FailureKind};
+use thawbox_protocol::guest::agent::{Failure, FailureKind};
 
 /// Adds the action to an error from the system.
 pub trait Context<T> {
@@ -20,17 +20,17 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     }
 }
 
-/// Why a request is refused: a [`Failure`] to which `?` can convert.
+/// Why a request has failed: a [`Failure`] to which `?` can convert.
 #[derive(Debug)]
-pub struct Refusal(pub Failure);
+pub struct RequestError(pub Failure);
 
-impl Refusal {
+impl RequestError {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         Self(Failure { kind, message: message.into() })
     }
 }
 
-impl From<io::Error> for Refusal {
+impl From<io::Error> for RequestError {
     fn from(error: io::Error) -> Self {
         let full = error.kind() == io::ErrorKind::StorageFull;
         Self::new(if full { FailureKind::DiskFull } else { FailureKind::Other }, error.to_string())
@@ -40,4 +40,9 @@ impl From<io::Error> for Refusal {
 /// An error in what the host asked for.
 pub fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message.into())
+}
+
+/// For an operation or a version that this agent does not serve.
+pub fn unsupported(message: impl Into<String>) -> RequestError {
+    RequestError::new(FailureKind::Unsupported, message)
 }

@@ -7,35 +7,27 @@ use std::os::unix::fs::MetadataExt;
 use std::{env, fs, io};
 
 use crate::reaper::Child;
-use crate::sys::spawn::Plan;
-use crate::{network, objects};
+use crate::sys::spawn::SpawnPlan;
 
-/// What a helper does, until it is no longer needed.
-type Work = fn() -> io::Result<()>;
-
-const ALL: [(&CStr, Work); 2] =
-    [(network::capture::NAME, network::capture::run), (objects::server::NAME, objects::server::run)];
+/// A helper's name, and what it does until it is no longer needed.
+pub type Helper = (&'static CStr, fn() -> io::Result<()>);
 
 /// Starts one outside the commands' cgroup, with the console as its stderr.
-pub fn start(name: &CStr, input: BorrowedFd, output: BorrowedFd, folder: CString) -> io::Result<()> {
-    let plan = Plan {
-        programs: &[c"/proc/self/exe".into()],
+pub fn start(name: &CStr, input: BorrowedFd, folder: CString) -> io::Result<()> {
+    let program = [c"/proc/self/exe".into()];
+    let plan = SpawnPlan {
         argv: &[name.into()],
-        env: &[],
         folders: &[folder],
-        stdio: [input, output, rustix::stdio::stderr()],
-        terminal: false,
-        credentials: None,
         no_new_privileges: true,
-        cgroup: None,
+        ..SpawnPlan::new(&program, input, rustix::stdio::stderr())
     };
     Child::spawn(&plan).map(drop).map_err(|(_, errno)| errno.into())
 }
 
-/// Does a helper's work, if this process was started as one where process 1 runs the same program.
-pub fn run() -> Option<io::Result<()>> {
+/// Runs a helper, if this process was started under its name and process 1 runs the same program.
+pub fn run_if_called(helpers: &[Helper]) -> Option<io::Result<()>> {
     let called = env::args_os().next()?;
-    let (name, work) = ALL.into_iter().find(|(name, _)| name.to_bytes() == called.as_bytes())?;
+    let (name, work) = helpers.iter().find(|(name, _)| name.to_bytes() == called.as_bytes())?;
     let program =
         |pid: &str| fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()));
     (program("1")? == program("self")?).then(|| {

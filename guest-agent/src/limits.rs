@@ -1,4 +1,4 @@
-//! Shares the guest's resources between the agent and commands.
+//! Divides the guest's resources between the agent and commands.
 //!
 //! The agent needs no `oom_score_adj`: the kernel never picks process 1 as a victim, and commands that
 //! inherited an adjustment would each have to undo it.
@@ -13,7 +13,7 @@ use crate::failure::Context;
 const MIB: u64 = 1 << 20;
 /// About the least memory that a process takes, the kernel's share included.
 const PROCESS_BYTES: u64 = 128 << 10;
-const MOST_PROCESSES: u64 = 16384;
+const MAX_PROCESSES: u64 = 16384;
 
 const SYSCTLS: [(&str, &str); 13] = [
     // These three scale with memory. The commands' cgroup should be what refuses, or the agent is refused too.
@@ -58,7 +58,7 @@ impl Budget {
     fn of(free: u64) -> Self {
         let reserve = (free / 16).clamp(10 * MIB, 128 * MIB).min(free / 2);
         let memory = free - reserve;
-        let processes = (memory / PROCESS_BYTES).min(MOST_PROCESSES);
+        let processes = (memory / PROCESS_BYTES).min(MAX_PROCESSES);
         Self { memory, processes, processes_each: processes * 3 / 4, history: (reserve / 4) as usize }
     }
 }
@@ -92,7 +92,7 @@ mod tests {
         let small = Budget::of(40 * MIB);
         assert_eq!((small.memory, small.processes, small.processes_each), (30 * MIB, 240, 180));
         let large = Budget::of(8192 * MIB);
-        assert_eq!((large.memory, large.processes), (8064 * MIB, MOST_PROCESSES));
+        assert_eq!((large.memory, large.processes), (8064 * MIB, MAX_PROCESSES));
         assert_eq!(Budget::of(8 * MIB).memory, 4 * MIB);
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use thawbox_protocol::agent::PORT;
+use thawbox_protocol::guest::agent::PORT;
 
 use crate::agent::Agent;
 use crate::failure::Context;
@@ -24,14 +24,14 @@ const ONE_CONNECTION: EventFlags = EventFlags::IN.union(EventFlags::ONESHOT);
 
 /// The listening socket and its threads.
 pub struct Listener {
-    agent: Arc<Agent>,
+    agent: Agent,
     socket: OwnedFd,
     epoll: OwnedFd,
     idle: AtomicUsize,
 }
 
 impl Listener {
-    pub fn start(agent: Arc<Agent>) -> io::Result<()> {
+    pub fn start(agent: Agent) -> io::Result<()> {
         let socket = vsock::listen(PORT).cannot(format_args!("listen on vsock port {PORT}"))?;
         let epoll = epoll::create(CreateFlags::CLOEXEC).cannot("create an epoll set")?;
         epoll::add(&epoll, &socket, EventData::new_u64(0), ONE_CONNECTION).cannot("watch the vsock port")?;
@@ -52,11 +52,11 @@ impl Listener {
         loop {
             let Ok(connection) = self.accept() else { continue };
             let was_last = self.idle.fetch_sub(1, Ordering::SeqCst) == 1;
-            // Without a successor the connection is still served: it may be the one that frees memory.
+            // Without another listening thread the connection is still served: it may be the one that frees memory.
             if was_last && let Err(error) = self.add_thread() {
                 eprintln!("thawbox-agent: {error}");
             }
-            self.agent.serve_here(connection);
+            self.agent.serve(connection);
             let rejoin = |idle| (idle < IDLE_THREADS).then_some(idle + 1);
             if self.idle.fetch_update(Ordering::SeqCst, Ordering::SeqCst, rejoin).is_err() {
                 return;
@@ -72,7 +72,7 @@ impl Listener {
     }
 }
 
-/// Maps the stack that a request needs, so that no clone of a template has to.
+/// Maps the stack that a request needs, so that no restored guest has to.
 #[inline(never)]
 fn touch_stack() {
     black_box(&mut [0_u8; 12 << 10]);

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::process::{self, WaitOptions};
-use thawbox_protocol::agent::Status;
+use thawbox_protocol::guest::agent::Status;
 use thawbox_protocol::lock;
 
 use crate::sys::signals;
-use crate::sys::spawn::{self, Fault, Plan};
+use crate::sys::spawn::{self, SpawnError, SpawnPlan};
 use crate::threads;
 
 /// Process 1 has one set of children, so this is global. The lock is held from a wait until its status is
@@ -30,7 +30,8 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(plan: &Plan) -> Result<Self, Fault> {
+    /// Returns once the program runs.
+    pub fn spawn(plan: &SpawnPlan) -> Result<Self, SpawnError> {
         // The child may end before this thread runs again, so it is watched before it exists.
         let record = Arc::<Record>::default();
         let mut watched = lock(&WATCHED);
@@ -40,12 +41,12 @@ impl Child {
         Ok(Self { pidfd: spawn::spawn(plan, &record.pid)?, record })
     }
 
-    pub fn pid(&self) -> u32 {
+    pub(crate) fn pid(&self) -> u32 {
         self.record.pid.load(Ordering::Relaxed) as u32
     }
 
     /// How it ended, if it has. This does not wait for the reaper's thread to get its turn.
-    pub fn status(&self) -> Option<Status> {
+    pub(crate) fn status(&self) -> Option<Status> {
         if self.record.status.get().is_none() {
             reap();
         }

@@ -1,17 +1,38 @@
-//! The steps of a boot that a sandbox and the emulated host have in common.
+//! The steps of a boot that any init takes.
 
 use std::ffi::CString;
+use std::process::ExitCode;
 use std::{fs, io};
 
 use rustix::mount::{self, MountFlags};
 use rustix::process;
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
-use crate::devices;
 use crate::failure::Context;
 pub use crate::sys::interfaces::bring_up_loopback;
+use crate::{devices, sys};
 
 /// For a file system that holds neither programs nor devices.
-pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+pub const NOSUID_NODEV_NOEXEC: MountFlags =
+    MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+
+/// Runs `boot` if this is process 1, and refuses otherwise. `name` introduces the errors.
+pub fn run_as_init(name: &str, boot: fn() -> io::Result<()>) -> ExitCode {
+    if std::process::id() != 1 {
+        eprintln!("{name}: this program is a guest's init, and runs only as process 1");
+        return ExitCode::FAILURE;
+    }
+    // Threads inherit these settings, so they come before the first one.
+    sys::memory::tune_allocator(sys::memory::LARGE);
+    sys::signals::block_child_signal();
+    let restricted = remove_capability_from_bounding_set(CapabilitySet::SYS_BOOT);
+    if let Err(error) = restricted.cannot("keep commands from rebooting").and_then(|()| boot()) {
+        eprintln!("{name}: {error}");
+    }
+    // The kernel panics as soon as its first process exits, without waiting for the console.
+    let _ = rustix::termios::tcdrain(io::stderr());
+    ExitCode::FAILURE
+}
 
 /// Mounts a file system of type `kind`, and first creates `target` if it is missing.
 pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> io::Result<()> {
@@ -31,9 +52,9 @@ pub fn mount_kernel_filesystems() -> io::Result<()> {
     devices::populate()?;
     let terminals = "gid=5,mode=0620,ptmxmode=0666";
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
-    mount("proc", "/proc", "proc", INERT, "")?;
-    mount("sysfs", "/sys", "sysfs", INERT, "")?;
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", INERT, "")
+    mount("proc", "/proc", "proc", NOSUID_NODEV_NOEXEC, "")?;
+    mount("sysfs", "/sys", "sysfs", NOSUID_NODEV_NOEXEC, "")?;
+    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", NOSUID_NODEV_NOEXEC, "")
 }
 
 /// Makes the mount at `new_root` the root. It has to cover the initramfs: after a bare `chroot`, the kernel

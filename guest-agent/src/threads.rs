@@ -15,7 +15,7 @@ pub fn start(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
 }
 
 /// Does `work` on a new thread with a deep stack, and waits for it.
-pub fn aside<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+pub(crate) fn run_and_join<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().stack_size(DEEP_STACK_BYTES).spawn_scoped(scope, work);
         thread.cannot("start a thread")?.join().unwrap_or_else(|panic| panic::resume_unwind(panic))

@@ -15,7 +15,7 @@ use crate::config::{self, Config};
 use crate::source::Source;
 use crate::tools;
 
-/// These also stand in for the facts about a build that Linux would otherwise record.
+/// The build's environment. It fixes the user, host and time that Linux would otherwise record.
 const VARIABLES: [(&str, &str); 5] = [
     ("ARCH", "x86_64"),
     ("KBUILD_BUILD_USER", "thawbox"),
@@ -25,7 +25,7 @@ const VARIABLES: [(&str, &str); 5] = [
 ];
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(20);
 
-/// Stands for all that this crate contributes to a kernel.
+/// A digest of this crate's own inputs to a build, for cache keys.
 pub(crate) fn identity() -> Digest {
     let variables = VARIABLES.into_iter().flat_map(|(name, value)| [name, value]);
     Digest::of_parts(&variables.chain(config::own_lines()).map(str::as_bytes).collect::<Vec<_>>())
@@ -43,8 +43,8 @@ pub(crate) fn build(
     if !missing.is_empty() {
         return Err(Error::MissingPackages(missing));
     }
-    let substitute = substitute_for(work)?;
-    let tree = source.unpack(substitute.as_ref().map_or(work, TempDir::path), progress)?;
+    let fallback = fallback_folder(work)?;
+    let tree = source.unpack(fallback.as_ref().map_or(work, TempDir::path), progress)?;
     progress("configuring the kernel");
     check_known(&tree, extra)?;
     configure(&tree, &Config::own_with(extra)?)?;
@@ -55,12 +55,13 @@ pub(crate) fn build(
     Ok(blobs.add_copy(&tree.join("vmlinux"))?)
 }
 
-/// A temporary folder, if `work` will not do: Linux's makefiles paste their own path into shell commands.
-fn substitute_for(work: &Path) -> Result<Option<TempDir>, Error> {
+/// A temporary folder to build in, if the path of `work` has special characters: Linux's makefiles paste their own
+/// path into shell commands.
+fn fallback_folder(work: &Path) -> Result<Option<TempDir>, Error> {
     let is_plain = |folder: &Path| {
         let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-".contains(byte);
         fs::canonicalize(folder)
-            .doing("locate", folder)
+            .io_context("locate", folder)
             .map(|path| path.as_os_str().as_bytes().iter().all(plain))
     };
     if is_plain(work)? {
@@ -68,9 +69,12 @@ fn substitute_for(work: &Path) -> Result<Option<TempDir>, Error> {
     }
     let temporary = env::temp_dir();
     if !is_plain(&temporary)? {
-        return Err(Error::AwkwardFolder(temporary));
+        return Err(Error::UnsafeBuildPath(temporary));
     }
-    Ok(Some(TempDir::with_prefix_in("thawbox-kernel-", &temporary).doing("create a folder in", &temporary)?))
+    Ok(Some(
+        TempDir::with_prefix_in("thawbox-kernel-", &temporary)
+            .io_context("create a folder in", &temporary)?,
+    ))
 }
 
 /// Kconfig ignores a misspelt option, and one that was to be turned off would even seem to have worked.
@@ -91,16 +95,18 @@ fn check_known(tree: &Path, extra: &Config) -> Result<(), Error> {
 
 fn configure(tree: &Path, wanted: &Config) -> Result<(), Error> {
     let path = tree.join(".config");
-    let read = || fs::read_to_string(&path).doing("read", &path);
+    let read = || fs::read_to_string(&path).io_context("read", &path);
     tools::run(make(tree, "tinyconfig"), "configure the kernel")?;
-    fs::write(&path, Config::parse(&format!("{}\n{wanted}", read()?))?.to_string()).doing("write", &path)?;
+    fs::write(&path, Config::parse(&format!("{}\n{wanted}", read()?))?.to_string())
+        .io_context("write", &path)?;
     tools::run(make(tree, "olddefconfig"), "configure the kernel")?;
-    wanted.check_kept_in(&Config::parse(&read()?)?)
+    wanted.check_applied_in(&Config::parse(&read()?)?)
 }
 
 fn compile(tree: &Path, progress: Progress) -> Result<(), Error> {
     progress("compiling the kernel, which takes some minutes");
-    let (mut files, mut reported) = (0, Instant::now());
+    let mut files = 0;
+    let mut reported = Instant::now();
     tools::run_watching(make(tree, "vmlinux"), "compile the kernel", |line| {
         files += u32::from(line.starts_with("  CC "));
         if reported.elapsed() >= PROGRESS_INTERVAL {

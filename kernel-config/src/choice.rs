@@ -6,10 +6,10 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, PathBuf};
 
-use thawbox_store::{Cache, Digest, Draft, IoContext};
+use thawbox_store::{AtomicFile, Cache, Digest, IoContext};
 
 use crate::config::Config;
-use crate::{Error, KIND, Recipe, build};
+use crate::{CACHE_KIND, Error, Recipe, build};
 
 /// The file holds this, the tarball's path if any, and the options, separated by zero bytes.
 const HEADER: &[u8] = b"thawbox kernel choice 1";
@@ -25,8 +25,9 @@ pub(crate) struct Choice {
 impl Choice {
     pub fn of(recipe: &Recipe) -> Result<Self, Error> {
         let Recipe { source, fragment } = recipe;
-        let tarball = source.as_ref().map(|path| path::absolute(path).doing("locate", path)).transpose()?;
-        let fragment = fragment.as_ref().map(|path| fs::read(path).doing("read", path)).transpose()?;
+        let tarball =
+            source.as_ref().map(|path| path::absolute(path).io_context("locate", path)).transpose()?;
+        let fragment = fragment.as_ref().map(|path| fs::read(path).io_context("read", path)).transpose()?;
         let options = Config::parse(&String::from_utf8_lossy(&fragment.unwrap_or_default()))?.to_string();
         Ok(Self { tarball, options })
     }
@@ -35,15 +36,15 @@ impl Choice {
         let path = location(cache);
         match fs::read(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            bytes => Self::decode(&bytes.doing("read", &path)?).ok_or(Error::DamagedChoice(path)),
+            bytes => Self::decode(&bytes.io_context("read", &path)?).ok_or(Error::DamagedChoice(path)),
         }
     }
 
     pub fn save(&self, cache: &Cache) -> Result<(), Error> {
-        Ok(Draft::write_whole(&location(cache), &self.encode())?)
+        Ok(AtomicFile::write_whole(&location(cache), &self.encode())?)
     }
 
-    /// Finds this choice's kernel without a look at the source.
+    /// The cache key of this choice's kernel. It does not depend on the source's content, so it is cheap.
     pub fn key(&self) -> Digest {
         Digest::of_parts(&[&build::identity().0, &self.encode()])
     }
@@ -64,5 +65,5 @@ impl Choice {
 }
 
 fn location(cache: &Cache) -> PathBuf {
-    cache.folder().join(KIND).join("choice")
+    cache.folder().join(CACHE_KIND).join("choice")
 }

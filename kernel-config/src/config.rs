@@ -46,7 +46,7 @@ impl Config {
     }
 
     /// Checks that each of these options has its value in `result`, where one that is absent is off.
-    pub fn check_kept_in(&self, result: &Self) -> Result<(), Error> {
+    pub fn check_applied_in(&self, result: &Self) -> Result<(), Error> {
         let overruled = self.0.iter().filter_map(|(name, wanted)| {
             let actual = result.0.iter().find(|(other, _)| other == name).map_or(OFF, |(_, value)| value);
             (actual != wanted).then(|| format!("{name}={wanted} became {actual}"))
@@ -125,7 +125,7 @@ mod tests {
     fn every_overruled_option_is_named() {
         let wanted = parse("CONFIG_KEPT=y\nCONFIG_HIDDEN=n\nCONFIG_LOST=y\nCONFIG_FORCED=n\nCONFIG_SIZE=9");
         let result = parse("CONFIG_KEPT=y\nCONFIG_FORCED=y\nCONFIG_SIZE=8\nCONFIG_OTHER=y");
-        let Err(Error::Overruled(list)) = wanted.check_kept_in(&result) else { panic!("accepted") };
+        let Err(Error::Overruled(list)) = wanted.check_applied_in(&result) else { panic!("accepted") };
         assert_eq!(list, ["CONFIG_LOST=y became n", "CONFIG_FORCED=n became y", "CONFIG_SIZE=9 became 8"]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::source::PACKAGE;
+use crate::PACKAGE;
 
 /// Why there is no kernel.
 #[derive(Debug, thiserror::Error)]
@@ -13,7 +13,7 @@ pub enum Error {
     /// The host lacks these Debian packages.
     #[error("the kernel's build lacks some packages: run `sudo apt-get install {}`", .0.join(" "))]
     MissingPackages(Vec<&'static str>),
-    /// Debian's source package is not on offer.
+    /// apt does not know Debian's source package.
     #[error(
         "apt knows no package {PACKAGE}: run `sudo apt-get update` (on Debian 12 it is in bookworm-security), \
          or give `thawbox setup --kernel-source` a tarball of Linux 6.12"
@@ -54,7 +54,7 @@ pub enum Error {
     },
     /// Neither the cache nor the temporary folder has a path that Linux's makefiles can work in.
     #[error("cannot build Linux in {}: set TMPDIR to a path without spaces or punctuation", .0.display())]
-    AwkwardFolder(PathBuf),
+    UnsafeBuildPath(PathBuf),
     /// The record of the last [`crate::setup`] is unreadable.
     #[error("{} is damaged: choose a kernel again, as with `thawbox setup --default-kernel`", .0.display())]
     DamagedChoice(PathBuf),

@@ -20,7 +20,9 @@ use source::Source;
 pub use tools::missing_packages;
 
 /// The cache's folder for kernels.
-const KIND: &str = "kernel";
+const CACHE_KIND: &str = "kernel";
+/// The Debian package that holds the default source.
+const PACKAGE: &str = "linux-source-6.12";
 
 /// What to build a kernel from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,23 +37,23 @@ pub struct Recipe {
 /// is missing, or if thawbox's own options have changed. Otherwise this takes a few system calls.
 pub fn current(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
     let choice = Choice::load(cache)?;
-    match cache.find(KIND, &choice.key())? {
+    match cache.find(CACHE_KIND, &choice.key())? {
         Some(kernel) => Ok(kernel),
-        None if choice == Choice::default() => provide(cache, &choice, progress),
-        None => provide(cache, &choice, progress).map_err(|cause| Error::Rebuild(Box::new(cause))),
+        None if choice == Choice::default() => find_or_build(cache, &choice, progress),
+        None => find_or_build(cache, &choice, progress).map_err(|cause| Error::Rebuild(Box::new(cause))),
     }
 }
 
 /// What [`current`] would return, if that takes no build.
 pub fn cached(cache: &Cache) -> Option<Blob> {
-    cache.get(KIND, &Choice::load(cache).ok()?.key())
+    cache.get(CACHE_KIND, &Choice::load(cache).ok()?.key())
 }
 
 /// Builds the kernel for `recipe`, unless its source and options have been built before, and makes it the
 /// [`current`] one. If that fails, the earlier choice stands.
 pub fn setup(cache: &Cache, recipe: &Recipe, progress: Progress) -> Result<Blob, Error> {
     let choice = Choice::of(recipe)?;
-    let kernel = match (provide(cache, &choice, progress), cache.get(KIND, &choice.key())) {
+    let kernel = match (find_or_build(cache, &choice, progress), cache.get(CACHE_KIND, &choice.key())) {
         // Container images often drop apt's lists once they are built.
         (Err(Error::NoPackage), Some(kernel)) => {
             progress("apt cannot tell whether there is a newer kernel source, so the kernel stays as it is");
@@ -70,17 +72,18 @@ pub fn setup(cache: &Cache, recipe: &Recipe, progress: Progress) -> Result<Blob,
 
 /// Thawbox's own kernel, of the source that apt offers now, whatever [`setup`] has chosen.
 pub fn newest_default(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
-    provide(cache, &Choice::default(), progress)
+    find_or_build(cache, &Choice::default(), progress)
 }
 
-/// Finds or builds the kernel for what `choice` refers to now, and files it under the choice's key too.
-fn provide(cache: &Cache, choice: &Choice, progress: Progress) -> Result<Blob, Error> {
+/// Finds or builds the kernel for the current content of the source that `choice` names. Also caches it under the
+/// choice's own key.
+fn find_or_build(cache: &Cache, choice: &Choice, progress: Progress) -> Result<Blob, Error> {
     let extra = Config::parse(&choice.options)?;
     let source = Source::resolve(choice.tarball.as_deref())?;
     let key = Digest::of_parts(&[&build::identity().0, &source.identity().0, choice.options.as_bytes()]);
-    let kernel = cache.get_or_build(KIND, &key, progress, |work| {
+    let kernel = cache.get_or_build(CACHE_KIND, &key, progress, |work| {
         build::build(&source, &extra, work, &cache.blobs(), progress)
     })?;
-    cache.set(KIND, &choice.key(), &kernel.digest)?;
+    cache.set(CACHE_KIND, &choice.key(), &kernel.digest)?;
     Ok(kernel)
 }

@@ -6,9 +6,7 @@ use std::process::Command;
 
 use thawbox_store::{Digest, IoContext, Progress};
 
-use crate::{Error, tools};
-
-pub(crate) const PACKAGE: &str = "linux-source-6.12";
+use crate::{Error, PACKAGE, tools};
 
 pub(crate) enum Source {
     Debian { version: String },
@@ -16,14 +14,14 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    /// Learns what `tarball` holds now, or without one, which version apt offers.
+    /// Hashes `tarball`, or without one, asks apt which version it offers.
     pub fn resolve(tarball: Option<&Path>) -> Result<Self, Error> {
         match tarball {
             Some(path) => {
-                let digest = File::open(path).and_then(Digest::of_reader).doing("read", path)?;
+                let digest = File::open(path).and_then(Digest::of_reader).io_context("read", path)?;
                 Ok(Self::Tarball { path: path.to_owned(), digest })
             }
-            None => Ok(Self::Debian { version: offered_version().ok_or(Error::NoPackage)? }),
+            None => Ok(Self::Debian { version: apt_version().ok_or(Error::NoPackage)? }),
         }
     }
 
@@ -46,7 +44,7 @@ impl Source {
         };
         progress("unpacking the kernel's source");
         let tree = work.join("linux");
-        fs::create_dir(&tree).doing("create", &tree)?;
+        fs::create_dir(&tree).io_context("create", &tree)?;
         let mut tar = tools::command("tar", &tree);
         tar.args(["--extract", "--no-same-owner", "--strip-components=1", "--file"]).arg(&tarball);
         tools::run(tar, "unpack the kernel's source")?;
@@ -54,8 +52,9 @@ impl Source {
     }
 }
 
-fn offered_version() -> Option<String> {
-    let output = Command::new("apt-cache").args(["show", "--no-all-versions", PACKAGE]).output().ok()?;
+fn apt_version() -> Option<String> {
+    let output = Command::new("apt-cache").args(["show", "--no-all-versions", PACKAGE]).output();
+    let output = output.inspect_err(|error| tracing::debug!(%error, "cannot run apt-cache")).ok()?;
     let record = String::from_utf8_lossy(&output.stdout);
     record.lines().find_map(|line| line.strip_prefix("Version: ")).map(str::to_owned)
 }

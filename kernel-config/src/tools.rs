@@ -54,9 +54,9 @@ pub(crate) fn run_watching(
     mut consume: impl FnMut(&str) -> bool,
 ) -> Result<(), Error> {
     let program = PathBuf::from(command.get_program());
-    let (reader, writer) = io::pipe().doing("run", &program)?;
-    command.stdin(Stdio::null()).stdout(writer.try_clone().doing("run", &program)?).stderr(writer);
-    let mut child = command.spawn().doing("run", &program)?;
+    let (reader, writer) = io::pipe().io_context("run", &program)?;
+    command.stdin(Stdio::null()).stdout(writer.try_clone().io_context("run", &program)?).stderr(writer);
+    let mut child = command.spawn().io_context("run", &program)?;
     // It holds the pipe's other end.
     drop(command);
 
@@ -70,7 +70,7 @@ pub(crate) fn run_watching(
             tail.push_back(format!("  {line}"));
         }
     }
-    let status = child.wait().doing("wait for", &program)?;
+    let status = child.wait().io_context("wait for", &program)?;
     if status.success() {
         return Ok(());
     }

@@ -29,9 +29,11 @@ impl Clip {
             return String::from_utf8_lossy(&[head, tail].concat()).into_owned();
         }
         let partial = tail.iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count();
-        let (head, tail) = (whole_characters(&head), &tail[partial..]);
+        let head = whole_characters(&head);
+        let tail = &tail[partial..];
         let missing = total - (head.len() + tail.len()) as u64;
-        let (head, tail) = (String::from_utf8_lossy(head), String::from_utf8_lossy(tail));
+        let head = String::from_utf8_lossy(head);
+        let tail = String::from_utf8_lossy(tail);
         format!("{head}\n[output cut: {missing} of {total} bytes are missing here]\n{tail}")
     }
 }
@@ -60,7 +62,8 @@ mod tests {
 
     #[test]
     fn a_cut_splits_no_character_and_counts_every_byte() {
-        let (text, end) = ("€".repeat(100_000), "€".repeat(END_BYTES / 3));
+        let text = "€".repeat(100_000);
+        let end = "€".repeat(END_BYTES / 3);
         let missing = text.len() - 2 * end.len();
         for piece in [1, 1000, text.len()] {
             let expected = format!("{end}\n[output cut: {missing} of 300000 bytes are missing here]\n{end}");

@@ -31,6 +31,9 @@ pub enum Error {
     /// Another sandbox has taken the place of the one that a call was using.
     #[error("the call was cut short, because a rollback or a fresh start has replaced the sandbox")]
     Replaced,
+    /// This many calls are under way, which is the limit.
+    #[error("{0} calls are under way already; wait for one to end, or cancel it")]
+    TooManyCalls(usize),
     /// The argument with this name has this fault.
     #[error("bad argument `{0}`: {1}")]
     Argument(String, String),

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod clip;
 mod error;
+mod output;
 mod server;
 mod tools;
 mod workspace;
@@ -10,6 +11,7 @@ mod workspace;
 use std::sync::Arc;
 
 pub use error::Error;
+use output::Escaping;
 use rmcp::ServiceExt;
 use rmcp::service::ServerInitializeError;
 use server::Server;
@@ -38,7 +40,7 @@ pub async fn serve(host: Host, mut config: Config, stop: impl Future, report: fn
         }
     });
     let served = tokio::select! {
-        served = converse(Server(Arc::clone(&workspace))) => served,
+        served = converse(Server::new(Arc::clone(&workspace))) => served,
         _ = stop => Ok(()),
     };
     let closed = workspace.close().await;
@@ -47,7 +49,7 @@ pub async fn serve(host: Host, mut config: Config, stop: impl Future, report: fn
 }
 
 async fn converse(server: Server) -> Result<(), Error> {
-    match server.serve((tokio::io::stdin(), tokio::io::stdout())).await {
+    match server.serve((tokio::io::stdin(), Escaping::new(tokio::io::stdout()))).await {
         Ok(service) => service.waiting().await.map(drop).map_err(|cause| Error::Protocol(cause.into())),
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(cause) => Err(Error::Protocol(cause.into())),

@@ -8,7 +8,9 @@ use rmcp::model::{
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
+use tokio::sync::Semaphore;
 
+use crate::Error;
 use crate::tools::Kind;
 use crate::workspace::Workspace;
 
@@ -16,7 +18,19 @@ const INSTRUCTIONS: &str = "These tools act on one disposable Linux virtual mach
     processes last from call to call until this client disconnects. It reaches only the network hosts and \
     the folders that its operator has allowed. Call checkpoint before a risky step, and rollback to undo it.";
 
-pub struct Server(pub Arc<Workspace>);
+/// How many tool calls may be under way. Each holds its arguments, and a connection to the guest.
+const MAX_CALLS: usize = 128;
+
+pub struct Server {
+    workspace: Arc<Workspace>,
+    calls: Semaphore,
+}
+
+impl Server {
+    pub fn new(workspace: Arc<Workspace>) -> Self {
+        Self { workspace, calls: Semaphore::new(MAX_CALLS) }
+    }
+}
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
@@ -41,7 +55,11 @@ impl ServerHandler for Server {
         let unknown = || ErrorData::invalid_params(format!("there is no tool {:?}", request.name), None);
         let kind =
             Kind::ALL.into_iter().find(|kind| kind.describe().name == request.name).ok_or_else(unknown)?;
-        let result = kind.call(&self.0, request.arguments.unwrap_or_default(), context.ct.cancelled()).await;
+        let arguments = request.arguments.unwrap_or_default();
+        let result = match self.calls.try_acquire() {
+            Ok(_permit) => kind.call(&self.workspace, arguments, context.ct.cancelled()).await,
+            Err(_) => Err(Error::TooManyCalls(MAX_CALLS)),
+        };
         Ok(result
             .unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error.to_string())]))
             .into())

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use thawbox_api::Cause;
+use thawbox_api::config::{for_snapshot, forbid_writes};
 use thawbox_sandbox::{Alerts, Config, Egress, Error as SandboxError, Host, Sandbox};
 use tokio::sync::{Mutex, watch};
 
@@ -76,13 +78,14 @@ impl Workspace {
         let mut removal = Ok(());
         if let Some(present) = state.sandbox.clone() {
             // The present sandbox holds the name and the ports, and is not given up until the checkpoint is
-            // known to start.
+            // known to start and its own writes are in S3.
+            present.flush().await.map_err(Error::NotRolledBack)?;
             let settings = present.config().await.map_err(Error::NotRolledBack)?;
-            let trial = self.launch(&harmless(settings.restoring(&checkpoint.snapshot))).await?;
+            let trial = self.launch(&harmless(for_snapshot(settings, &checkpoint.snapshot))).await?;
             trial.map_err(Error::NotRolledBack)?.remove().await.map_err(Error::NotRolledBack)?;
             removal = self.remove(&mut state).await;
         }
-        let restored = self.launch(&state.config.clone().restoring(&checkpoint.snapshot)).await?;
+        let restored = self.launch(&for_snapshot(state.config.clone(), &checkpoint.snapshot)).await?;
         state.sandbox = Some(Arc::new(restored.map_err(Error::NotRestored)?));
         Ok((checkpoint.name, removal.err()))
     }
@@ -116,14 +119,19 @@ impl Workspace {
         }
     }
 
-    /// Uploads the sandbox's open files, and waits until its name and its ports are free.
+    /// Uploads the sandbox's unsent writes, and waits until its name and its ports are free.
     async fn remove(&self, state: &mut State) -> Result<(), SandboxError> {
         let Some(sandbox) = state.take().await else { return Ok(()) };
-        let removed = sandbox.remove().await;
-        if sandbox.has_ended() {
-            sandbox.finished().await;
+        let client = Sandbox::as_ref(&sandbox);
+        let removed = client.remove_running(Cause::Requested).await;
+        if let Some(supervisor) = client.supervisor().filter(|_| client.has_ended()) {
+            supervisor.finished().await;
         }
-        removed
+        match removed {
+            // Whoever has paused it wants it kept.
+            Err(SandboxError::Paused(_)) => Ok(()),
+            removed => removed,
+        }
     }
 }
 
@@ -156,6 +164,6 @@ fn harmless(mut config: Config) -> Config {
     (config.name, config.console, config.alerts) = (None, None, Alerts::default());
     (config.network.egress, config.network.ports, config.secrets) =
         (Egress::default(), Vec::new(), Vec::new());
-    config.forbid_writes();
+    forbid_writes(&mut config);
     config
 }

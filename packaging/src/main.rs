@@ -20,16 +20,16 @@ fn main() -> anyhow::Result<()> {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut thawbox::command_line(), "thawbox", &mut script);
         let path = created(&share, folder)?.join(name);
-        fs::write(&path, script).doing("write", &path)?;
+        fs::write(&path, script).io_context("write", &path)?;
     }
     let manual = created(&share, "man/man1")?;
-    clap_mangen::generate_to(thawbox::command_line(), &manual).doing("write to", &manual)?;
+    clap_mangen::generate_to(thawbox::command_line(), &manual).io_context("write to", &manual)?;
     export_seed(&Cache::new(created(&share, "thawbox/seed")?))
 }
 
 fn created(share: &Path, name: &str) -> anyhow::Result<PathBuf> {
     let folder = share.join(name);
-    fs::create_dir_all(&folder).doing("create", &folder)?;
+    fs::create_dir_all(&folder).io_context("create", &folder)?;
     Ok(folder)
 }
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::agent::{self, Bytes, Failure, FailureKind, Location};
-use crate::{files, message, network, objects, shares};
+use crate::guest::agent::{self, Bytes, Failure, FailureKind, Location};
+use crate::guest::{files, network, s3, volumes};
+use crate::message;
 
 const TIME: Duration = Duration::new(5, 6);
 
@@ -41,28 +42,31 @@ fn failure() -> Failure {
 
 #[test]
 fn ports_and_names() {
-    assert_eq!([agent::PORT, agent::READY_PORT, objects::PORT, network::PORT], [1024, 1025, 1026, 1027]);
-    assert_eq!([shares::TAG, shares::WAITING, shares::INTERRUPT_PREFIX], ["shares", "waiting", "interrupt-"]);
+    assert_eq!([agent::PORT, agent::READY_PORT, s3::PORT, network::PORT], [1024, 1025, 1026, 1027]);
+    assert_eq!(
+        [volumes::TAG, volumes::WAITING, volumes::INTERRUPT_PREFIX],
+        ["shares", "waiting", "interrupt-"]
+    );
 }
 
 #[test]
 fn requests_to_the_agent() {
-    use agent::{Exec, Mount, MountMode, Op, Prefix, Request, Scope, TerminalSize, Tie, Wake};
+    use agent::{AttachMode, Exec, GuestInit, Mount, MountMode, Op, Request, S3Mount, Scope, TerminalSize};
 
     let mode = MountMode::CopyOnWrite;
-    let wake = Wake {
+    let init = GuestInit {
         id: 300,
         time: TIME,
         entropy: [7; 32],
         hostname: "h".into(),
         sudo: true,
-        mounts: vec![Mount { share: "s".into(), file: Some(bytes("f")), target: bytes("t"), mode }],
+        mounts: vec![Mount { volume: "s".into(), file: Some(bytes("f")), target: bytes("t"), mode }],
         owner: Some("o".into()),
-        prefixes: vec![Prefix { name: "n".into(), target: bytes("t"), writable: true }],
+        s3_mounts: vec![S3Mount { name: "n".into(), target: bytes("t"), writable: true }],
     };
     let rest = b"\x01h\x01\x01\x01s\x01\x01f\x01t\x02\x01\x01o\x01\x01n\x01t\x01\x00";
     pin(
-        Request { version: agent::VERSION, wake: Some(wake), op: Op::Ping },
+        Request { version: agent::VERSION, init: Some(init), op: Op::Ping },
         &[&b"\x01\x01\xac\x02\x05\x06"[..], &[7; 32], rest].concat(),
     );
 
@@ -75,7 +79,7 @@ fn requests_to_the_agent() {
         stdin: true,
         terminal: Some(size),
         timeout: Some(TIME),
-        tie: Tie::Owned,
+        attach: AttachMode::Owned,
     };
     pin(Op::Exec(exec), b"\x01\x01\x01a\x01\x01k\x01v\x01\x01d\x01\x01u\x01\x01\x18\x50\x01\x05\x06\x02");
     pin(Op::Attach { pid: 7, stdout: 8, stderr: 9 }, &[2, 7, 8, 9]);
@@ -86,18 +90,20 @@ fn requests_to_the_agent() {
     pin(Op::Download(location()), b"\x07\x01p\x01\x01u");
     pin(Op::Freeze, &[8]);
     pin(Op::Thaw, &[9]);
-    pin(Op::Settle, &[10]);
+    pin(Op::PrepareSnapshot, &[10]);
     pin(Op::Splice { program: bytes("p") }, b"\x0b\x01p");
     pin(Op::Changes("s".into()), b"\x0c\x01s");
     pin(Op::Flush, &[13]);
     pin(Op::Connect(443), &[14, 0xbb, 3]);
-    pin(Op::Trust("c".into()), b"\x0f\x01c");
+    pin(Op::InstallCa("c".into()), b"\x0f\x01c");
     pin(Op::Observe { pid: 7, offsets: [8, 9], limit: 10 }, &[16, 7, 8, 9, 10]);
     let request = files::Request { location: location(), privileged: true, action: files::Action::Stat };
     pin(Op::File(request), b"\x11\x01p\x01\x01u\x01\x00");
+    pin(Op::ConnectFramed(443), &[18, 0xbb, 3]);
+    pin(Op::CheckWrites(7), &[19, 7]);
     pin(agent::Input::Stdin(bytes("i")), b"\x00\x01i");
     pin(agent::Input::CloseStdin, &[1]);
-    pin_order([Tie::Attached, Tie::Detached, Tie::Owned]);
+    pin_order([AttachMode::Attached, AttachMode::Detached, AttachMode::Owned]);
     pin_order([Scope::Group, Scope::Tree]);
     pin_order([MountMode::Writable, MountMode::ReadOnly, MountMode::CopyOnWrite]);
 }
@@ -174,7 +180,7 @@ fn operations_on_files() {
 
 #[test]
 fn operations_on_objects() {
-    use objects::{Attributes, Entry, Op, Reply, Request};
+    use s3::{Attributes, Entry, Op, Reply, Request};
 
     let attributes = Attributes { executable: true, link: false, modified: Some(TIME) };
     pin(Request { mount: "m".into(), path: "p".into(), op: Op::Find }, b"\x01m\x01p\x00");
@@ -205,5 +211,6 @@ fn operations_on_objects() {
 fn connections_to_the_network() {
     pin(network::Request::Lookup("h".into()), b"\x00\x01h");
     pin(network::Request::Connect("h".into(), 443), b"\x01\x01h\xbb\x03");
+    pin(network::Request::ConnectFramed("h".into(), 443), b"\x02\x01h\xbb\x03");
     pin_order([network::Reply::Granted, network::Reply::Refused]);
 }

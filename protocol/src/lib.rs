@@ -1,18 +1,13 @@
 //! Wire types and framing between the supervisor, the monitor and the guest agent.
 //!
-//! A [`link`] carries many channels over one byte stream. A channel carries [`message`]s.
+//! A [`mux`] carries many channels over one byte stream. A channel carries [`message`]s.
 
-pub mod agent;
-pub mod files;
 #[cfg(test)]
 mod fixtures;
-pub mod jail;
-pub mod link;
+pub mod guest;
 pub mod message;
 pub mod monitor;
-pub mod network;
-pub mod objects;
-pub mod shares;
+pub mod mux;
 pub mod text;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

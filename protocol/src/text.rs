@@ -1,5 +1,7 @@
 //! Text from a peer that is not trusted.
 
+use std::path::Path;
+
 /// The most characters of it that are shown.
 const MAX_SHOWN: usize = 4096;
 
@@ -26,6 +28,11 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
+}
+
+/// As [`printable`], for a path. Bytes that are not UTF-8 become U+FFFD.
+pub fn printable_path(path: &Path) -> String {
+    printable(&path.to_string_lossy())
 }
 
 #[cfg(test)]

@@ -8,15 +8,15 @@ use thawbox_store::{Blob, Blobs};
 
 use crate::budget::Budget;
 use crate::erofs::{self, Writer};
-use crate::pax::{self, Records, Tap};
+use crate::pax::{self, HeaderRecorder, Records};
 use crate::tree::{Attributes, Content, Device, Node, Time, Tree};
 use crate::{Error, Problem};
 
 const MAX_SYMLINK_BYTES: usize = 4095;
 
-/// What a tar stream stands for.
+/// How a tar stream is interpreted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum TarKind {
     /// Files, and nothing else.
     Plain,
     /// Changes to the layers below. Some tools write no end marker, so only a digest shows that it is whole.
@@ -25,39 +25,39 @@ pub enum Kind {
 
 /// Stores the files of an uncompressed tar stream as an erofs image. The same stream gives the same bytes.
 pub fn image_from_tar(stream: impl Read, blobs: &Blobs) -> Result<Blob, Error> {
-    let draft = blobs.draft()?;
-    convert(stream, Writer::new(&draft))?;
-    Ok(blobs.add(draft)?)
+    let output = blobs.new_file()?;
+    convert(stream, Writer::new(&output))?;
+    Ok(blobs.add(output)?)
 }
 
 /// Makes a whole image of one stream.
 pub(crate) fn convert(stream: impl Read, mut image: Writer) -> Result<(), Error> {
     let mut tree = Tree::new();
-    unpack(stream, Kind::Plain, &mut tree, &mut image, &Budget::largest())?;
+    unpack(stream, TarKind::Plain, &mut tree, &mut image, &Budget::largest())?;
     image.finish(&tree)
 }
 
-/// Lays the members of `stream` over what `tree` already holds.
+/// Applies the members of `stream` on top of what `tree` already holds.
 pub fn unpack(
     stream: impl Read,
-    kind: Kind,
+    kind: TarKind,
     tree: &mut Tree,
     image: &mut Writer,
     budget: &Budget,
 ) -> Result<(), Error> {
     tree.begin_layer();
-    let tap = Tap::new(BufReader::new(budget.meter(stream)), kind == Kind::Plain);
-    let mut archive = tar::Archive::new(&tap);
+    let recorder = HeaderRecorder::new(BufReader::new(budget.meter(stream)), kind == TarKind::Plain);
+    let mut archive = tar::Archive::new(&recorder);
     let mut entries = archive.entries().map_err(Error::Archive)?;
-    while let Some((entry, records)) = tap.next_member(|| entries.next()).map_err(Error::Archive)? {
+    while let Some((entry, records)) = recorder.next_member(|| entries.next()).map_err(Error::Archive)? {
         let mut member = Member { entry, records };
-        budget.add_entry(member.entry.size(), member.description_bytes())?;
+        budget.add_entry(member.entry.size(), member.metadata_bytes())?;
         member.add_to(kind, tree, image)?;
         budget.check_tree(tree)?;
         io::copy(&mut member.entry, &mut io::sink()).map_err(Error::Archive)?;
     }
     // Its writer may still be sending the padding that ends an archive.
-    io::copy(&mut &tap, &mut io::sink()).map(drop).map_err(Error::Archive)
+    io::copy(&mut &recorder, &mut io::sink()).map(drop).map_err(Error::Archive)
 }
 
 struct Member<'a, R: Read> {
@@ -67,17 +67,17 @@ struct Member<'a, R: Read> {
 
 impl<R: Read> Member<'_, R> {
     /// Roughly how much memory its names and records take.
-    fn description_bytes(&self) -> usize {
+    fn metadata_bytes(&self) -> usize {
         let records =
             self.records.iter().map(|(key, value)| size_of::<[Vec<u8>; 2]>() + key.len() + value.len());
         self.entry.path_bytes().len() + self.link_target().len() + records.sum::<usize>()
     }
 
-    fn add_to(&mut self, kind: Kind, tree: &mut Tree, image: &mut Writer) -> Result<(), Error> {
+    fn add_to(&mut self, kind: TarKind, tree: &mut Tree, image: &mut Writer) -> Result<(), Error> {
         let path = self.record("path").map_or_else(|| self.entry.path_bytes().into_owned(), Vec::from);
         let refuse = |problem| Error::Member { path: String::from_utf8_lossy(&path).into_owned(), problem };
         self.check_extent().map_err(refuse)?;
-        if kind == Kind::Layer && tree.apply_whiteout(&path).map_err(refuse)? {
+        if kind == TarKind::Layer && tree.apply_whiteout(&path).map_err(refuse)? {
             return Ok(());
         }
         let content = match self.entry.header().entry_type() {
@@ -112,7 +112,25 @@ impl<R: Read> Member<'_, R> {
         }
     }
 
+    /// Refuses an ACL that would be dropped, which would give the file's group what the ACL gave to others.
+    fn check_acls(&self) -> Result<(), Problem> {
+        for kind in ["access", "default"] {
+            let text = self.record(&format!("SCHILY.acl.{kind}")).unwrap_or_default();
+            // An access ACL without a mask only repeats the mode.
+            let matters = if kind == "access" {
+                text.windows(5).any(|word| word == b"mask:")
+            } else {
+                !text.is_empty()
+            };
+            if matters && self.record(&format!("SCHILY.xattr.system.posix_acl_{kind}")).is_none() {
+                return Err(Problem::TextAcl);
+            }
+        }
+        Ok(())
+    }
+
     fn attributes(&self) -> Result<Attributes, Problem> {
+        self.check_acls()?;
         let header = self.entry.header();
         let id = |key, in_header: io::Result<u64>| {
             let id = self.record(key).map_or_else(|| in_header.ok()?.try_into().ok(), pax::number);

@@ -5,11 +5,16 @@ use std::io::{self, Read};
 
 use crate::tree::Tree;
 
-/// A source may unpack to [`FREE_BYTES`] and so many times its own size.
+/// A source may unpack to [`BASE_ALLOWANCE_BYTES`] and so many times its own size.
 const MAX_RATIO: u64 = 200;
-const FREE_BYTES: u64 = 1 << 30;
+const BASE_ALLOWANCE_BYTES: u64 = 1 << 30;
 const MAX_ENTRIES: u64 = 2_000_000;
-const MAX_DESCRIPTION_BYTES: u64 = 512 << 20;
+const MAX_METADATA_BYTES: u64 = 512 << 20;
+/// The size limit of a manifest, an index or a configuration.
+pub const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
+/// How deep indexes may be nested.
+pub const MAX_INDEXES: usize = 8;
+pub const MAX_LAYERS: usize = 256;
 
 /// The limit that a source went over.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,13 +25,13 @@ pub enum Limit {
     #[error(
         "the image looks like a decompression bomb: it unpacks to more than \
          {} GiB plus {MAX_RATIO} times its size",
-        FREE_BYTES >> 30
+        BASE_ALLOWANCE_BYTES >> 30
     )]
     Ratio,
     #[error("the image has more than the limit of {MAX_ENTRIES} entries")]
     Entries,
-    #[error("the image's names and attributes take more than the limit of {} MiB", MAX_DESCRIPTION_BYTES >> 20)]
-    Descriptions,
+    #[error("the image's names and attributes take more than the limit of {} MiB", MAX_METADATA_BYTES >> 20)]
+    Metadata,
 }
 
 /// What all layers of an image have used so far.
@@ -37,7 +42,7 @@ pub struct Budget {
     /// Counted apart from the stream, because a sparse file is larger than its place there.
     file_bytes: Cell<u64>,
     entries: Cell<u64>,
-    description_bytes: Cell<u64>,
+    metadata_bytes: Cell<u64>,
 }
 
 impl Budget {
@@ -47,7 +52,7 @@ impl Budget {
     /// For a source of this size.
     pub fn new(packed_bytes: u64) -> Self {
         let max_bytes =
-            packed_bytes.saturating_mul(MAX_RATIO).saturating_add(FREE_BYTES).min(Self::MAX_BYTES);
+            packed_bytes.saturating_mul(MAX_RATIO).saturating_add(BASE_ALLOWANCE_BYTES).min(Self::MAX_BYTES);
         Self { max_bytes, ..Self::default() }
     }
 
@@ -57,12 +62,12 @@ impl Budget {
     }
 
     /// Counts an entry, before its data is read.
-    pub fn add_entry(&self, file_bytes: u64, description_bytes: usize) -> Result<(), Limit> {
+    pub fn add_entry(&self, file_bytes: u64, metadata_bytes: usize) -> Result<(), Limit> {
         if add(&self.entries, 1) > MAX_ENTRIES {
             return Err(Limit::Entries);
         }
-        if add(&self.description_bytes, description_bytes as u64) > MAX_DESCRIPTION_BYTES {
-            return Err(Limit::Descriptions);
+        if add(&self.metadata_bytes, metadata_bytes as u64) > MAX_METADATA_BYTES {
+            return Err(Limit::Metadata);
         }
         self.check_bytes(add(&self.file_bytes, file_bytes))
     }
@@ -111,12 +116,12 @@ mod tests {
     #[test]
     fn each_limit_allows_its_value_and_no_more() {
         let cases = [
-            (Budget::new(10), FREE_BYTES + 2000, 0, Limit::Ratio),
+            (Budget::new(10), BASE_ALLOWANCE_BYTES + 2000, 0, Limit::Ratio),
             (Budget::largest(), Budget::MAX_BYTES, 0, Limit::Bytes),
-            (Budget::largest(), 0, MAX_DESCRIPTION_BYTES as usize, Limit::Descriptions),
+            (Budget::largest(), 0, MAX_METADATA_BYTES as usize, Limit::Metadata),
         ];
-        for (budget, file_bytes, description_bytes, limit) in cases {
-            assert_eq!(budget.add_entry(file_bytes, description_bytes), Ok(()));
+        for (budget, file_bytes, metadata_bytes, limit) in cases {
+            assert_eq!(budget.add_entry(file_bytes, metadata_bytes), Ok(()));
             assert_eq!(budget.add_entry(1, 1), Err(limit));
         }
         let budget = Budget::largest();

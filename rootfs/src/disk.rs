@@ -29,13 +29,17 @@ pub fn format_disk(path: &Path, bytes: u64) -> Result<(), Error> {
     }
     programs::require(programs::missing_for_disk())?;
     let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
-    let file = file.doing("create", path)?;
-    let metadata = file.metadata().doing("inspect", path)?;
+    let file = file.io_context("create", path)?;
+    let metadata = file.metadata().io_context("inspect", path)?;
     if !metadata.is_file() || metadata.len() > 0 {
         return Err(Error::DiskExists(path.to_owned()));
     }
-    file.set_len(bytes).doing("extend", path)?;
-    run_mke2fs(&file, path).inspect_err(|_| drop(file.set_len(0)))
+    file.set_len(bytes).io_context("extend", path)?;
+    run_mke2fs(&file, path).inspect_err(|_| {
+        if let Err(error) = file.set_len(0) {
+            tracing::debug!(%error, ?path, "cannot empty a disk that failed to be formatted");
+        }
+    })
 }
 
 fn run_mke2fs(file: &File, path: &Path) -> Result<(), Error> {
@@ -50,9 +54,9 @@ fn run_mke2fs(file: &File, path: &Path) -> Result<(), Error> {
         .args(["-E", &format!("{EXTENDED_OPTIONS},hash_seed={UUID}")])
         // e2fsprogs reads options out of a path that holds a question mark, so it does not get the real one.
         .arg("/proc/self/fd/0")
-        .stdin(file.try_clone().doing("open", path)?)
+        .stdin(file.try_clone().io_context("open", path)?)
         .output()
-        .doing("run", "mke2fs")?;
+        .io_context("run", "mke2fs")?;
     if output.status.success() {
         return Ok(());
     }

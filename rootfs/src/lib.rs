@@ -6,23 +6,24 @@ mod debian;
 mod disk;
 mod erofs;
 mod import;
+mod oci;
 mod pax;
 mod programs;
 mod registry;
 mod tree;
 
+use std::io;
 use std::path::PathBuf;
-use std::{fmt, io};
 
 pub use archive::image_from_tar;
 pub use budget::Limit;
 pub use debian::{cached_default_image, default_image};
 pub use disk::{DISK_BYTES, format_disk};
-pub use import::{ImportError, Imported, Settings, import, pull};
+pub use import::{ImageConfig, ImportError, Imported, import, pull};
+pub use oci::is_reference;
 pub use programs::{missing_for_disk, missing_for_image};
-pub use registry::{RegistryError, is_reference};
-
-const MAX_SHOWN_CHARACTERS: usize = 500;
+pub use registry::RegistryError;
+use thawbox_protocol::text::printable;
 
 /// Why an image or a disk could not be made.
 #[derive(Debug, thiserror::Error)]
@@ -63,10 +64,10 @@ pub enum Error {
     #[error("cannot format {}: it exists and is not an empty file", .0.display())]
     DiskExists(PathBuf),
     /// The stream is not a whole tar archive.
-    #[error("cannot read the tar archive: {}", shown(.0))]
+    #[error("cannot read the tar archive: {}", printable(&.0.to_string()))]
     Archive(io::Error),
     /// One member of an archive cannot go into an image.
-    #[error("cannot put \"{}\" into the image: {problem}", shown(path))]
+    #[error("cannot put \"{}\" into the image: {problem}", printable(path))]
     Member {
         /// Its path in the archive.
         path: String,
@@ -85,19 +86,6 @@ pub enum Error {
     /// A registry did not hand the image over.
     #[error(transparent)]
     Registry(#[from] RegistryError),
-}
-
-/// A stranger's text, made short and safe for a terminal.
-fn shown(text: impl fmt::Display) -> String {
-    let mut safe = String::new();
-    for (index, character) in text.to_string().chars().enumerate() {
-        match character {
-            _ if index == MAX_SHOWN_CHARACTERS => return safe + "...",
-            '"' | '\'' => safe.push(character),
-            _ => safe.extend(character.escape_debug()),
-        }
-    }
-    safe
 }
 
 /// What is wrong with one member of an archive.
@@ -126,6 +114,8 @@ pub enum Problem {
     UnknownType(char),
     #[error("sparse files in pax archives are not supported; make the archive without --sparse")]
     PaxSparse,
+    #[error("its ACL is only in tar's text form, which is not supported; make the archive with --xattrs")]
+    TextAcl,
     #[error("the archive ends in the middle of it")]
     CutShort,
 }

@@ -15,14 +15,14 @@ const MAX_HEADER_BYTES: usize = 1 << 20;
 
 pub type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// A stream, read through a shared reference, that can keep a copy of a member's headers.
-pub struct Tap<R> {
+/// Wraps a tar stream, and keeps a copy of each member's headers as the `tar` crate reads them.
+pub struct HeaderRecorder<R> {
     stream: RefCell<R>,
     copy: RefCell<Option<Vec<u8>>>,
     needs_end_marker: bool,
 }
 
-impl<R: Read> Tap<R> {
+impl<R: Read> HeaderRecorder<R> {
     pub fn new(stream: R, needs_end_marker: bool) -> Self {
         Self { stream: RefCell::new(stream), copy: RefCell::new(None), needs_end_marker }
     }
@@ -46,7 +46,7 @@ impl<R: Read> Tap<R> {
     }
 }
 
-impl<R: Read> Read for &Tap<R> {
+impl<R: Read> Read for &HeaderRecorder<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut count = self.stream.borrow_mut().read(buffer)?;
         if let Some(copy) = self.copy.borrow_mut().as_mut() {

@@ -2,85 +2,130 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `http` | takes connections, and decides whom a request is for |
+//! | `listener`, `router` | take connections, and decide whom a request is for |
 //! | `api` | the routes that need a tenant's key |
-//! | `guest` | the routes into one sandbox |
-//! | `fleet` | the sandboxes: starting, pausing, counting and finding them |
+//! | `envd` | the routes into one sandbox |
+//! | `state` | what all requests share |
+//! | `sandboxes` | starting, adopting, pausing, counting and finding sandboxes |
 //! | `tenants` | who has a key, and what they may ask for |
+//! | `http`, `limits` | what all requests have in common, and what they may take of the server |
+//!
+//! Each module uses only those below it.
 
 mod api;
+mod envd;
 mod error;
-mod fleet;
-mod guest;
 mod http;
+mod json;
+mod limits;
+mod listener;
 pub mod log;
 mod metrics;
+mod router;
+mod sandboxes;
 mod settings;
+mod state;
 mod tenants;
+mod time;
 
 use std::fs::{File, TryLockError};
 use std::sync::Arc;
 
 pub use error::Error;
-use fleet::Fleet;
-use http::Listener;
+use listener::Listener;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+pub use sandboxes::shutdown::pause_left_running;
+use sandboxes::{adoption, review, shutdown, tokens};
 use sd_notify::NotifyState;
 use serde_json::json;
-pub use settings::{Settings, Tls};
+pub use settings::{OnShutdown, Settings, Tls};
+use state::Server;
 use tenants::Tenants;
-use thawbox_sandbox::serving::lock;
-use thawbox_sandbox::{Accel, Config, Host};
+use thawbox_api::config::{Accel, Config};
+use thawbox_supervisor::Node;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::{error, info, warn};
 
 /// Serves until SIGTERM or SIGINT. `ceiling` is what every sandbox gets, unless its request asks for less.
-pub async fn serve(host: Host, mut ceiling: Config, settings: Settings) -> Result<(), Error> {
+pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Result<(), Error> {
+    settings.check()?;
     let mut signals = Signals::catch().map_err(|cause| Error::System("catch signals", cause))?;
     // Emulation is no boundary, so a server never falls back to it.
     let accel = ceiling.accel.filter(|accel| *accel != Accel::Auto).unwrap_or(Accel::Kvm);
-    ceiling.accel = Some(host.choose_accel(Some(accel)).map_err(Error::NoKvm)?);
-    let tenants = Tenants::new(&host, ceiling, &settings)?;
-    let _lock = lock_home(&host)?;
+    ceiling.accel = Some(node.choose_accel(accel).map_err(Error::NoKvm)?);
+    let tenants = Tenants::new(&node, ceiling, &settings)?;
+    let _lock = lock_home(&node)?;
     let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        warn!(%error, "descriptor_limit_not_raised");
+    }
 
     let listener = Listener::bind(&settings).await?;
-    let fleet = Fleet::open(host.shared(), tenants, &settings)?;
-    log::info("listening", json!({ "url": listener.url(), "accel": accel, "pid": std::process::id() }));
-    let (requests, tls) = (listener.requests(), listener.tls());
-    let answering = tokio::spawn(listener.run(fleet.clone(), settings.clone()));
+    let server = Arc::new(Server::new(node, tenants, &settings)?);
+    adoption::adopt_all(&server.sandboxes)?;
+    let registry = &server.sandboxes.tracker.registry;
+    for sandbox in registry.all() {
+        sandbox.log_failure(server.bindings.remember(&sandbox));
+    }
+    let accel = json!(accel);
+    info!(url = listener.url(), accel = accel.as_str(), pid = std::process::id(), "listening");
+    let requests = listener.requests();
+    let tls = listener.tls();
+    let answering = tokio::spawn(listener.run(server.clone(), settings.clone()));
 
-    let mut running = Box::pin(async {
-        fleet.warm_up().await?;
-        log::info("ready", json!({}));
-        let _ = sd_notify::notify(&[NotifyState::Ready]);
-        match fleet.keep().await {}
-    });
+    let reload = || {
+        let keys = server.tenants.reload_keys().map(|()| tokens::review_all(&server.tenants, registry));
+        keys.and(tls.reload())
+    };
+    let mut running = Box::pin(run(&server));
     let outcome = loop {
         tokio::select! {
-            failed = &mut running => break failed,
+            failure = &mut running => break Err(failure),
             () = signals.stop.next() => break Ok(()),
-            _ = signals.reload.recv() => match fleet.tenants.reload_keys().and(tls.reload()) {
-                Ok(()) => log::info("reloaded", json!({})),
-                Err(error) => log::error("not_reloaded", json!({ "error": error.to_string() })),
+            _ = signals.reload.recv() => match reload() {
+                Ok(()) => info!("reloaded"),
+                Err(error) => error!(%error, "not_reloaded"),
             },
         }
     };
-    // It may hold a lock that the shutdown needs.
     drop(running);
 
-    log::info("draining", json!({}));
-    let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    fleet.drain();
+    info!("draining");
+    notify_systemd(NotifyState::Stopping);
+    server.sandboxes.launcher.draining.cancel();
     requests.close();
     tokio::select! {
         _ = tokio::time::timeout(settings.drain(), requests.wait()) => {}
         () = signals.stop.next() => {}
     }
-    let closed = fleet.close().await;
+    // A server that cannot start must not take down the sandboxes that it has adopted.
+    let action = if outcome.is_ok() { settings.on_shutdown() } else { OnShutdown::Keep };
+    let closed = shutdown::run(&server.sandboxes, action).await;
     answering.abort();
-    log::info("stopped", json!({}));
+    info!("stopped");
     outcome.and(closed)
+}
+
+/// What the server does unasked. It returns only if no guest can be started.
+async fn run(server: &Server) -> Error {
+    let keep_warm = async {
+        server.warm_up().await?;
+        info!("ready");
+        notify_systemd(NotifyState::Ready);
+        server.sandboxes.launcher.pools.keep_full().await;
+        Ok(())
+    };
+    tokio::select! {
+        Err(failure) = keep_warm => failure,
+        never = review::run(&server.sandboxes) => match never {},
+        never = server.bindings.prune_sessions() => match never {},
+    }
+}
+
+fn notify_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        warn!(%error, "systemd_not_notified");
+    }
 }
 
 struct Signals {
@@ -112,23 +157,14 @@ impl Stop {
     }
 }
 
-/// Two servers would each take the other's paused sandboxes for their own.
-fn lock_home(host: &Host) -> Result<File, Error> {
-    // That creates the folder.
-    host.annotations()?;
+/// Two servers would each take the other's sandboxes for their own.
+fn lock_home(node: &Node) -> Result<File, Error> {
+    thawbox_store::create_private(node.home.path()).map_err(thawbox_api::Error::from)?;
     let failed = |cause| Error::System("lock the home folder", cause);
-    let file = File::create(host.home().join("server.lock")).map_err(failed)?;
+    let file = File::create(node.home.path().join("server.lock")).map_err(failed)?;
     match file.try_lock() {
         Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(Error::HomeTaken(host.home().into())),
+        Err(TryLockError::WouldBlock) => Err(Error::HomeTaken(node.home.path().into())),
         Err(TryLockError::Error(cause)) => Err(failed(cause)),
     }
 }
-
-/// Takes the same time wherever the two differ.
-fn is_same_secret(left: &[u8], right: &[u8]) -> bool {
-    blake3::hash(left) == blake3::hash(right)
-}
-
-/// What handlers share.
-type Shared = axum::extract::State<Arc<Fleet>>;

@@ -9,6 +9,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use crate::log;
+
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Label = [(&'static str, &'static str); 1];
@@ -19,6 +21,9 @@ pub struct Metrics {
     starts: Family<Label, Histogram, fn() -> Histogram>,
     stops: Family<Label, Counter>,
     sandboxes: Family<Label, Gauge>,
+    connections: Family<Label, Gauge>,
+    request_memory: Family<Label, Gauge>,
+    refusals: Family<Label, Counter>,
 }
 
 impl Metrics {
@@ -29,16 +34,36 @@ impl Metrics {
             starts: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.5, 12))),
             stops: Family::default(),
             sandboxes: Family::default(),
+            connections: Family::default(),
+            request_memory: Family::default(),
+            refusals: Family::default(),
         };
-        let (Self { registry, requests, starts, stops, sandboxes }, limit) =
-            (&mut metrics, <Gauge>::default());
+        let Self { registry, requests, starts, stops, sandboxes, connections, request_memory, refusals } =
+            &mut metrics;
+        let limit = <Gauge>::default();
         limit.set(capacity as i64);
         registry.register("requests", "Requests that were answered", requests.clone());
         registry.register("start_seconds", "How long sandboxes took to start", starts.clone());
         registry.register("stops", "Sandboxes that stopped running", stops.clone());
         registry.register("sandboxes", "Sandboxes that exist", sandboxes.clone());
         registry.register("capacity", "The most sandboxes that may run", limit);
+        registry.register("connections", "Connections that are open", connections.clone());
+        registry.register("request_memory_bytes", "Memory that requests hold", request_memory.clone());
+        registry.register("refusals", "Requests and connections that a limit refused", refusals.clone());
+        registry.register("log_lines_dropped", "Lines that are missing from the log", log::dropped_lines());
         metrics
+    }
+
+    pub fn connections(&self, caller: &'static str) -> Gauge {
+        self.connections.get_or_create(&[("caller", caller)]).clone()
+    }
+
+    pub fn request_memory(&self, caller: &'static str) -> Gauge {
+        self.request_memory.get_or_create(&[("caller", caller)]).clone()
+    }
+
+    pub fn refusals(&self, limit: &'static str) -> Counter {
+        self.refusals.get_or_create(&[("limit", limit)]).clone()
     }
 
     pub fn note_request(&self, plane: &'static str, status: u16) {

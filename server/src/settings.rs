@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
-use thawbox_sandbox::serving::or_empty;
-use thawbox_sandbox::{Config, OnExpiry, Size, Time};
+use thawbox_api::config::file::{as_written_in, read_file, resolve_path};
+use thawbox_api::config::{Config, Size, Time, or_empty};
 
-use crate::Error;
+use crate::error::Error;
 
 const DEFAULT_PORT: u16 = 7070;
+/// A tenant gets half of it, which has to hold the largest request.
+const MIN_REQUEST_MEMORY: u64 = 128 << 20;
+/// The most descriptors that Linux gives a process by default.
+const MAX_CONNECTIONS: usize = 1 << 20;
 
 /// How to serve. `None` stands for a default.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -32,15 +36,30 @@ pub struct Settings {
     #[serde(deserialize_with = "or_empty")]
     pub pools: BTreeMap<String, usize>,
     /// What SIGTERM does to the sandboxes that run.
-    pub on_shutdown: Option<OnExpiry>,
+    pub on_shutdown: Option<OnShutdown>,
     /// The most sandboxes that run at once.
     pub max_sandboxes: Option<usize>,
+    pub(crate) max_connections: Option<usize>,
+    pub(crate) max_anonymous_connections: Option<usize>,
+    pub(crate) max_request_memory: Option<Size>,
     pub(crate) drain: Option<Time>,
     pub(crate) public_ports: Option<PublicPorts>,
     #[serde(deserialize_with = "or_empty")]
     pub(crate) ceiling: Ceiling,
     #[serde(deserialize_with = "sections")]
     pub(crate) tenants: BTreeMap<String, Tenant>,
+}
+
+/// What SIGTERM to the server does to the sandboxes that run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnShutdown {
+    /// They are stored, and a request to the next server resumes each.
+    Pause,
+    /// They are gone.
+    Remove,
+    /// They run on, and the next server adopts them.
+    Keep,
 }
 
 /// Two files in PEM.
@@ -72,6 +91,7 @@ pub struct Ceiling {
     pub sandboxes: Option<usize>,
     pub paused: Option<usize>,
     pub snapshots: Option<usize>,
+    pub requests_per_second: Option<u32>,
 }
 
 /// What is different for one tenant.
@@ -94,11 +114,13 @@ struct File {
 impl Settings {
     /// Reads them from a config file. A relative path starts from its folder.
     pub fn load(file: &Path) -> Result<Self, Error> {
-        let mut settings = Config::read_file::<File>(file)?.serve.unwrap_or_default();
+        let mut settings = read_file::<File>(file)?.serve.unwrap_or_default();
         let tls = settings.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
-        tls.chain(&mut settings.keys).for_each(|path| *path = Config::resolve(path, file));
+        for path in tls.chain(&mut settings.keys) {
+            *path = resolve_path(path, file);
+        }
         for tenant in settings.tenants.values_mut() {
-            tenant.sandbox = std::mem::take(&mut tenant.sandbox).as_written_in(file)?;
+            tenant.sandbox = as_written_in(std::mem::take(&mut tenant.sandbox), file)?;
         }
         Ok(settings)
     }
@@ -110,8 +132,48 @@ impl Settings {
         text.parse().or_else(on_loopback).map_err(|_| "give an IP address and a port, such as 127.0.0.1:7070")
     }
 
+    /// Fails if a value cannot work.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let invalid = |problem: String| Err(Error::Invalid(format!("serve.{problem}")));
+        if self.max_sandboxes() == 0 {
+            return invalid("max_sandboxes must be at least 1".into());
+        }
+        for (key, count, least) in [
+            ("max_connections", self.max_connections(), 2),
+            ("max_anonymous_connections", self.max_anonymous_connections(), 1),
+        ] {
+            if !(least..=MAX_CONNECTIONS).contains(&count) {
+                return invalid(format!("{key} must be from {least} to {MAX_CONNECTIONS}, not {count}"));
+            }
+        }
+        if let Some(size) = self.max_request_memory.filter(|size| size.0 < MIN_REQUEST_MEMORY) {
+            let least = Size(MIN_REQUEST_MEMORY);
+            return invalid(format!("max_request_memory must be at least {least}, not {size}"));
+        }
+        let is_in_host = |next: char| next.is_alphanumeric() || "-_.:".contains(next);
+        if let Some(domain) = &self.domain
+            && (domain.is_empty() || !domain.chars().all(is_in_host))
+        {
+            return invalid(format!("domain must be a host name, with or without a port, not {domain:?}"));
+        }
+        let own = self.tenants.iter().map(|(name, tenant)| (format!("tenants.{name}."), tenant.ceiling));
+        for (section, ceiling) in [(String::new(), self.ceiling)].into_iter().chain(own) {
+            if ceiling.requests_per_second() == 0 {
+                return invalid(format!("{section}ceiling.requests_per_second must be at least 1"));
+            }
+            if ceiling.timeout().as_secs() == 0 {
+                return invalid(format!("{section}ceiling.timeout must be at least 1s"));
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn listen(&self) -> SocketAddr {
         self.listen.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into())
+    }
+
+    pub(crate) fn on_shutdown(&self) -> OnShutdown {
+        self.on_shutdown.unwrap_or(OnShutdown::Pause)
     }
 
     pub(crate) fn drain(&self) -> Duration {
@@ -120,6 +182,19 @@ impl Settings {
 
     pub(crate) fn max_sandboxes(&self) -> usize {
         self.max_sandboxes.unwrap_or(64)
+    }
+
+    pub(crate) fn max_connections(&self) -> usize {
+        self.max_connections.unwrap_or(self.max_sandboxes().saturating_mul(128).clamp(8192, MAX_CONNECTIONS))
+    }
+
+    pub(crate) fn max_anonymous_connections(&self) -> usize {
+        self.max_anonymous_connections.unwrap_or(1024)
+    }
+
+    pub(crate) fn max_request_memory(&self) -> usize {
+        let default = self.max_sandboxes().saturating_mul(16 << 20).max(1 << 30);
+        self.max_request_memory.map_or(default, |size| size.0 as usize)
     }
 
     pub(crate) fn public_ports(&self) -> PublicPorts {
@@ -137,6 +212,7 @@ impl Ceiling {
             sandboxes: self.sandboxes.or(fallback.sandboxes),
             paused: self.paused.or(fallback.paused),
             snapshots: self.snapshots.or(fallback.snapshots),
+            requests_per_second: self.requests_per_second.or(fallback.requests_per_second),
         }
     }
 
@@ -144,12 +220,12 @@ impl Ceiling {
         self.timeout.map_or(Duration::from_secs(24 * 3600), |time| time.0)
     }
 
-    pub fn paused(&self) -> usize {
-        self.paused.unwrap_or(256)
-    }
-
     pub fn snapshots(&self) -> usize {
         self.snapshots.unwrap_or(64)
+    }
+
+    pub fn requests_per_second(&self) -> u32 {
+        self.requests_per_second.unwrap_or(10_000)
     }
 }
 
@@ -176,5 +252,25 @@ mod tests {
         let settings = Settings::load(file.path()).unwrap();
         assert_eq!(settings.listen(), "127.0.0.1:8080".parse().unwrap());
         assert!(settings.pools.is_empty() && settings.tenants.contains_key("red"));
+    }
+
+    #[test]
+    fn a_value_that_cannot_work_is_refused_by_its_key() {
+        Settings::default().check().unwrap();
+        for (json, key) in [
+            (r#"{"max_sandboxes": 0}"#, "serve.max_sandboxes"),
+            (r#"{"max_connections": 1}"#, "serve.max_connections"),
+            (r#"{"max_anonymous_connections": 9999999999}"#, "serve.max_anonymous_connections"),
+            (r#"{"max_request_memory": 512}"#, "serve.max_request_memory"),
+            (r#"{"domain": "https://example.org"}"#, "serve.domain"),
+            (r#"{"ceiling": {"timeout": "500ms"}}"#, "serve.ceiling.timeout"),
+            (
+                r#"{"tenants": {"red": {"ceiling": {"requests_per_second": 0}}}}"#,
+                "serve.tenants.red.ceiling.req",
+            ),
+        ] {
+            let message = serde_json::from_str::<Settings>(json).unwrap().check().unwrap_err().to_string();
+            assert!(message.starts_with(key), "{message}");
+        }
     }
 }

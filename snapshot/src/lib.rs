@@ -1,24 +1,26 @@
-//! Snapshots: how they are stored, and how a guest's memory comes back from one.
+//! The stored format of snapshots.
 //!
-//! A [`Manifest`] names immutable layers of memory and disk pages. A [`Stack`] reads through them, verifying
-//! what it reads. [`Memory`] maps a guest's RAM over a stack, and later tells what the guest has changed.
+//! A [`Manifest`] names immutable layers of memory and disk pages. A [`LayerStack`] reads through them, verifying
+//! what it reads.
+#![forbid(unsafe_code)]
 
-mod format;
-mod memory;
+mod envelope;
+mod layer;
+mod manifest;
 mod pages;
+mod partial;
+mod size;
+mod stack;
+#[cfg(test)]
+mod tests;
 
-use std::io;
-use std::path::PathBuf;
-
-pub use format::envelope::Kind;
-pub use format::layer::{CHUNK, Layer, LayerWriter, Supplier};
-pub use format::manifest::{Manifest, Shape, WorkingSet};
-pub use format::partial::{Original, Partial};
-pub use format::stack::Stack;
-pub use memory::mapping::{Mapping, pagemap};
-pub use memory::pager::{Fault, Pager};
-pub use memory::{BLOCK_PAGES, Memory, staging};
-pub use pages::{ChangeSink, PAGE, Page, Pages, is_zero, pieces};
+pub use envelope::{Envelope, read_trailer};
+pub use layer::{CHUNK, ChunkSource, Layer, LayerWriter};
+pub use manifest::{Manifest, WorkingSet, Workload};
+pub use pages::{BLOCK_PAGES, ChangeSink, PAGE, Page, Pages, is_zero, pieces};
+pub use partial::{PartialLayer, RemoteBlob};
+pub use size::VmSize;
+pub use stack::LayerStack;
 
 /// Why a snapshot could not be written or used.
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +56,7 @@ pub enum Error {
     },
     /// Pages were given to a [`LayerWriter`] twice or backwards, or lie past a layer's end.
     #[error("the pages of a layer arrived out of order or out of range")]
-    Disorder,
+    OutOfOrder,
     /// A part of a snapshot could not be moved to or from where it is stored.
     #[error("cannot {action} {what}: {cause}")]
     Transfer {
@@ -65,20 +67,6 @@ pub enum Error {
         /// The store's answer.
         cause: Box<dyn std::error::Error + Send + Sync>,
     },
-    /// Shared memory is too small.
-    #[error("{} has no room for the {needed_mib} MiB that this snapshot needs there", folder.display())]
-    NoRoom {
-        /// Where pages are staged.
-        folder: PathBuf,
-        /// How much was needed.
-        needed_mib: u64,
-    },
-    /// This process may not use userfaultfd for faults from the kernel.
-    #[error("userfaultfd is not available: {0}")]
-    NoUserfaultfd(String),
-    /// The kernel refused an operation on memory.
-    #[error("cannot {0}: {1}")]
-    Memory(&'static str, io::Error),
 }
 
 impl Error {
@@ -87,15 +75,12 @@ impl Error {
         match self {
             Self::Damaged { .. } | Self::Foreign { .. } | Self::Version { .. } => true,
             Self::Store(error) => error.is_not_found() || matches!(error, thawbox_store::Error::Damaged(_)),
-            Self::Disorder
-            | Self::Transfer { .. }
-            | Self::NoRoom { .. }
-            | Self::NoUserfaultfd(_)
-            | Self::Memory(..) => false,
+            Self::OutOfOrder | Self::Transfer { .. } => false,
         }
     }
 
-    fn damaged(what: impl ToString, how: &'static str) -> Self {
+    /// An [`Error::Damaged`].
+    pub fn damaged(what: impl ToString, how: &'static str) -> Self {
         Self::Damaged { what: what.to_string(), how }
     }
 }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// The size of a page of memory or disk, in bytes.
 pub const PAGE: usize = 4096;
+/// The pages in a block of 2 MiB, the size of a huge page. Guest memory is a whole number of blocks.
+pub const BLOCK_PAGES: u64 = 512;
 
 /// The content of one page.
 pub type Page = [u8; PAGE];
@@ -98,7 +100,9 @@ mod tests {
     fn runs_that_touch_or_overlap_are_joined_in_any_order() {
         let runs = [8..9, 0..2, 4..6, 5..5, 2..3, 5..8, 20..21];
         let mut added = Pages::default();
-        runs.iter().cloned().for_each(|run| added.add(run));
+        for run in runs.iter().cloned() {
+            added.add(run);
+        }
         assert_eq!(added.runs().collect::<Vec<_>>(), [0..3, 4..9, 20..21]);
         assert_eq!(added, runs.into_iter().collect());
         assert_eq!((added.count(), added.end()), (9, 21));

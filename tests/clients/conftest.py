@@ -1,7 +1,7 @@
 import pytest
 
 import loopback
-from harness import Server, forget_foreign_variables
+from harness import Server, forget_foreign_variables, scratch_home
 
 SHOWN_LOG_LINES = 60
 
@@ -13,6 +13,12 @@ def server():
     """For all the tests that need no settings of their own. They kill what they create."""
     with Server() as server:
         yield server
+
+
+@pytest.fixture
+def home():
+    with scratch_home() as folder:
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -17,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = os.path.abspath(os.environ.get("THAWBOX_PROGRAM") or ROOT / "target/release/thawbox")
 
 # Seconds. Enough to wait for another test's template on a busy emulated host.
-PATIENCE = 240
+TIMEOUT = 240
 
 FOREIGN_VARIABLE = re.compile(r"(AWS|E2B|ANTHROPIC|LANGCHAIN|LANGSMITH)_.*|.*_PROXY|THAWBOX_API_KEY.*", re.I)
 
@@ -42,7 +43,7 @@ def eventually(what, condition):
     began = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - began
-        assert waited < PATIENCE, f"gave up waiting until {what}"
+        assert waited < TIMEOUT, f"gave up waiting until {what}"
         time.sleep(min(max(waited / 10, 0.001), 0.1))
     return result
 
@@ -62,16 +63,26 @@ def scratch_folder():
 def remove_sandboxes(home):
     def attempt(*arguments):
         variables = {**os.environ, "THAWBOX_HOME": str(home)}
-        return subprocess.run([PROGRAM, *arguments], env=variables, capture_output=True, timeout=PATIENCE)
+        return subprocess.run([PROGRAM, *arguments], env=variables, capture_output=True, timeout=TIMEOUT)
 
     for row in json.loads(attempt("ls", "--json").stdout or "[]"):
-        attempt("rm", row["id"])
+        attempt("rm", "--discard", row["id"])
+
+
+@contextmanager
+def scratch_home():
+    """A home folder for several servers in turn. Sandboxes outlive those, so they are removed here."""
+    with scratch_folder() as home:
+        try:
+            yield home
+        finally:
+            remove_sandboxes(home)
 
 
 class Server:
     """A context manager for one `thawbox serve`, which is listening once it has been entered.
 
-    In `env`, None removes a variable. A `home` that is given stays afterwards, with all that is in it.
+    In `env`, None removes a variable. A `home` that is given keeps its sandboxes: see `scratch_home`.
     """
 
     running = []
@@ -115,8 +126,7 @@ class Server:
         try:
             self.stop()
         finally:
-            self._process.kill()
-            self._process.wait()
+            self.kill()
             Server.running.remove(self)
             self._final_log = self.log_text
             if failure:
@@ -162,18 +172,22 @@ class Server:
     def request(self, method, path, headers=None, **options):
         """Sends a request with the key. The options are those of `httpx.request`."""
         headers = {**({"X-API-Key": self.key} if self.key else {}), **(headers or {})}
-        return httpx.request(method, self.url + path, headers=headers, **{"timeout": PATIENCE, **options})
+        return httpx.request(method, self.url + path, headers=headers, **{"timeout": TIMEOUT, **options})
 
     def cli(self, *arguments, check=True):
         """Runs thawbox on the server's sandboxes, and returns a `CompletedProcess` with text."""
         outcome = subprocess.run(
             [PROGRAM, *map(str, arguments)], cwd=self.folder, env=self._variables,
-            stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PATIENCE,
+            stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=TIMEOUT,
         )
         assert not check or outcome.returncode == 0, f"thawbox {arguments} has failed:\n{outcome.stderr}"
         return outcome
 
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
     def stop(self):
         """Sends SIGTERM, and returns the exit status."""
         self._process.send_signal(signal.SIGTERM)
-        return self._process.wait(PATIENCE)
+        return self._process.wait(TIMEOUT)

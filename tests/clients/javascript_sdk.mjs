@@ -17,12 +17,12 @@ const { ALL_TRAFFIC, CommandExitError, FileNotFoundError, Sandbox, TimeoutError 
 const WebSocket = require('ws')
 
 const { E2B_API_URL: SERVER, SITE_PORT } = process.env
-const PATIENCE = 1000 * process.env.PATIENCE
+const TIMEOUT = 1000 * process.env.TIMEOUT
 const HOUR = 3_600_000
-const patiently = { requestTimeoutMs: PATIENCE }
+const patiently = { requestTimeoutMs: TIMEOUT }
 
 async function eventually(what, condition) {
-  const deadline = Date.now() + PATIENCE
+  const deadline = Date.now() + TIMEOUT
   while (!(await condition())) {
     assert(Date.now() < deadline, `gave up waiting until ${what}`)
     await pause(100)
@@ -33,7 +33,7 @@ const create = (options, template = 'base') =>
   Sandbox.create(template, { timeoutMs: HOUR, ...patiently, ...options })
 
 const output = async (sandbox, command, options) =>
-  (await sandbox.commands.run(command, { timeoutMs: PATIENCE, ...options })).stdout
+  (await sandbox.commands.run(command, { timeoutMs: TIMEOUT, ...options })).stdout
 
 const start = (sandbox, command, options) =>
   sandbox.commands.run(command, { background: true, timeoutMs: 0, ...options })
@@ -74,7 +74,7 @@ test('a background command outlives its client and takes input', async () => {
   const started = await start(sandbox, 'tr a-z A-Z', { stdin: true })
   await started.disconnect()
   assert((await sandbox.commands.list()).some(({ pid }) => pid === started.pid))
-  const attached = await sandbox.commands.connect(started.pid, { timeoutMs: PATIENCE })
+  const attached = await sandbox.commands.connect(started.pid, { timeoutMs: TIMEOUT })
   await sandbox.commands.sendStdin(started.pid, 'quiet\n')
   await sandbox.commands.closeStdin(started.pid)
   assert.equal((await attached.wait()).stdout, 'QUIET\n')
@@ -92,7 +92,7 @@ test('a command ends when it is killed or times out', async () => {
 test('a terminal takes keys and a new size', async () => {
   const screen = []
   const onData = (bytes) => void screen.push(bytes)
-  const terminal = await sandbox.pty.create({ rows: 24, cols: 80, onData, timeoutMs: PATIENCE })
+  const terminal = await sandbox.pty.create({ rows: 24, cols: 80, onData, timeoutMs: TIMEOUT })
   await sandbox.pty.resize(terminal.pid, { rows: 31, cols: 101 })
   await sandbox.pty.sendInput(terminal.pid, Buffer.from('stty size; exit\n'))
   await terminal.wait()
@@ -121,7 +121,7 @@ test('a watch reports changes below its folder', async () => {
   await sandbox.files.makeDir('watched/below')
   const seen = new Set()
   const note = ({ type, name }) => void seen.add(`${type} ${name}`)
-  const watch = await sandbox.files.watchDir('watched', note, { recursive: true, timeoutMs: PATIENCE })
+  const watch = await sandbox.files.watchDir('watched', note, { recursive: true, timeoutMs: TIMEOUT })
   await output(sandbox, 'echo text >watched/below/note; rm watched/below/note')
   const hasSeenAll = () => ['create', 'write', 'remove'].every((type) => seen.has(`${type} below/note`))
   await eventually('the changes are reported', hasSeenAll)

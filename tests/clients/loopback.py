@@ -8,7 +8,7 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from harness import PATIENCE
+from harness import TIMEOUT
 
 
 @contextlib.contextmanager
@@ -77,7 +77,7 @@ class ScriptedModel:
         assert [tool["name"] for tool in request["tools"]] == ["bash"]
         self.keys.append(headers["x-api-key"])
         self._requests.append(request)
-        stop_reason, block = self._replies.get(timeout=PATIENCE)
+        stop_reason, block = self._replies.get(timeout=TIMEOUT)
         number = len(self._requests)
         return {
             "id": f"msg_{number}",

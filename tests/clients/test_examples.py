@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import loopback
-from harness import ACCEL, PATIENCE, PROGRAM, ROOT, eventually, scratch_folder
+from harness import ACCEL, TIMEOUT, PROGRAM, ROOT, eventually, scratch_folder
 
 # The guest has its own, which match its loader.
 C_LIBRARY = re.compile(r"lib(c|dl|m|pthread|rt)\.so")
@@ -35,7 +35,7 @@ def started(command, folder, variables):
     """A process that is killed when the test ends, or has waited too long for it."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env={**os.environ, **variables}, **pipes) as process:
-        deadline = threading.Timer(2 * PATIENCE, process.kill)
+        deadline = threading.Timer(2 * TIMEOUT, process.kill)
         deadline.start()
         try:
             yield process

@@ -16,7 +16,7 @@ from mcp import Client, MCPError, StdioServerParameters
 
 SMALL = ["--memory", "64m", "--disk", "128m"]
 # Enough to wait for another test's template on a busy emulated host.
-PATIENCE = 240
+TIMEOUT = 240
 
 
 class Machine:
@@ -28,7 +28,7 @@ class Machine:
         self.env = {**os.environ, "THAWBOX_HOME": str(folder / "home"), "TOKEN": "the real value"}
 
     def thawbox(self, *words):
-        return subprocess.check_output([self.program, *words], env=self.env, timeout=PATIENCE)
+        return subprocess.check_output([self.program, *words], env=self.env, timeout=TIMEOUT)
 
     def json(self, *words):
         return json.loads(self.thawbox(*words))
@@ -48,14 +48,14 @@ class Machine:
     @contextlib.asynccontextmanager
     async def connect(self, *options, mode="auto"):
         server = StdioServerParameters(command=self.program, args=["mcp", *SMALL, *options], env=self.env)
-        async with Client(server, mode=mode, read_timeout_seconds=PATIENCE) as client:
+        async with Client(server, mode=mode, read_timeout_seconds=TIMEOUT) as client:
             yield Tools(client)
 
     @contextlib.contextmanager
-    def by_hand(self):
+    def by_hand(self, *options, stderr=None):
         """A server whose process the test owns, since the client gives its own only seconds to exit."""
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([self.program, "mcp", *SMALL], env=self.env, **pipes) as server:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr, "text": True}
+        with subprocess.Popen([self.program, "mcp", *SMALL, *options], env=self.env, **pipes) as server:
             try:
                 me = {"name": "test", "version": "1"}
                 ask(server, "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=me)
@@ -222,12 +222,37 @@ async def test_only_calls_wait_for_the_start_and_every_refusal_names_its_cause(m
         await tools.fails("`cmd`", "run", cmd="true")
         await tools.fails("`timeout`: invalid type", "run", command="true", timeout="soon")
         await tools.fails("`timeout`: it must be", "run", command="true", timeout=-1)
+        await tools.fails("`command`: it has 131072 bytes", "run", command="#" * (128 << 10))
+        await tools.fails("`command`: it can hold no NUL", "run", command="\0")
         await tools.fails("`offset`", "read_file", path="a", offset=0)
         await tools.fails("`old_text`: it is empty", "edit_file", path="a", old_text="", new_text="b")
         with pytest.raises(MCPError, match="no tool"):
             await tools.call("format_disk")
+        calls = [asyncio.create_task(tools.client.call_tool("list_files")) for _ in range(129)]
+        assert "128 calls are under way" in (await next(asyncio.as_completed(calls))).content[0].text
         os.close(lock)
+        await asyncio.gather(*calls)
         await tools.fails('there is no snapshot "absent"', "run", command="true")
+
+
+def test_its_json_escapes_control_and_bidirectional_characters(machine):
+    with machine.by_hand() as server:
+        call = {"name": "run", "arguments": {"command": r"printf '\177\302\233\342\200\256'"}}
+        request = {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": call}
+        print(json.dumps(request), file=server.stdin, flush=True)
+        line = server.stdout.readline()
+        server.communicate(timeout=TIMEOUT)
+    assert line[:-1].isprintable(), line
+    assert json.loads(line)["result"]["structuredContent"]["stdout"] == "\x7f\x9b\u202e"
+
+
+def test_a_full_stderr_holds_up_no_call(machine):
+    reader, writer = os.pipe()
+    os.write(writer, b"\n" * fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ))
+    with open(reader) as messages, machine.by_hand("--from", "absent", stderr=writer) as server:
+        os.close(writer)
+        assert ask(server, "tools/call", name="list_files")["isError"]
+        assert any("absent" in line for line in messages)
 
 
 def test_nothing_outlives_its_server_for_long(machine):
@@ -241,9 +266,9 @@ def test_nothing_outlives_its_server_for_long(machine):
 
         with machine.by_hand() as later:
             ask(later, "tools/call", name="checkpoint")
-            assert later.communicate(timeout=PATIENCE)[0] == "" and later.returncode == 0
+            assert later.communicate(timeout=TIMEOUT)[0] == "" and later.returncode == 0
         assert machine.snapshots() == kept
 
         living.send_signal(signal.SIGTERM)
-        assert living.wait(PATIENCE) == 0
+        assert living.wait(TIMEOUT) == 0
     machine.assert_nothing_is_left()

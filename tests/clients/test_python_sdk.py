@@ -16,14 +16,14 @@ import pytest
 import websockets.sync.client
 from e2b import ALL_TRAFFIC, FileType, Sandbox, SandboxQuery, SandboxState
 
-from harness import PATIENCE, eventually, new_key
+from harness import TIMEOUT, eventually, new_key
 
 HOUR = 3600
 
 
 @pytest.fixture(scope="module")
 def options(sdk_server):
-    return {**sdk_server.sdk, "request_timeout": PATIENCE}
+    return {**sdk_server.sdk, "request_timeout": TIMEOUT}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def sandbox(options):
 
 
 def output(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout
+    return sandbox.commands.run(command, timeout=TIMEOUT, **options).stdout
 
 
 def listed(options, **query):
@@ -77,7 +77,7 @@ def test_a_background_command_outlives_its_client_and_takes_input(sandbox):
     started = sandbox.commands.run("tr a-z A-Z", background=True, stdin=True, timeout=0)
     started.disconnect()
     assert started.pid in [process.pid for process in sandbox.commands.list()]
-    attached = sandbox.commands.connect(started.pid, timeout=PATIENCE)
+    attached = sandbox.commands.connect(started.pid, timeout=TIMEOUT)
     sandbox.commands.send_stdin(started.pid, "quiet\n")
     sandbox.commands.close_stdin(started.pid)
     assert attached.wait().stdout == "QUIET\n"
@@ -96,7 +96,7 @@ def test_a_command_ends_when_it_is_killed_or_times_out(sandbox):
 
 
 def test_a_terminal_takes_keys_and_a_new_size(sandbox):
-    terminal = sandbox.pty.create(e2b.PtySize(rows=24, cols=80), timeout=PATIENCE)
+    terminal = sandbox.pty.create(e2b.PtySize(rows=24, cols=80), timeout=TIMEOUT)
     sandbox.pty.resize(terminal.pid, e2b.PtySize(rows=31, cols=101))
     sandbox.pty.send_stdin(terminal.pid, b"stty size; exit\n")
     screen = bytearray()
@@ -141,7 +141,7 @@ def test_a_signed_url_needs_no_key_and_opens_only_its_file_until_it_expires(sand
     def send(method, url, **options):
         parts = urlsplit(url)
         target = f"{sdk_server.url}{parts.path}?{parts.query}"
-        return httpx.request(method, target, headers={"Host": parts.netloc}, timeout=PATIENCE, **options)
+        return httpx.request(method, target, headers={"Host": parts.netloc}, timeout=TIMEOUT, **options)
 
     assert send("POST", sandbox.upload_url("signed"), files={"file": b"by url"}).is_success
     url = sandbox.download_url("signed", use_signature_expiration=HOUR)
@@ -152,18 +152,18 @@ def test_a_signed_url_needs_no_key_and_opens_only_its_file_until_it_expires(sand
 
 def test_a_guest_port_is_reached_by_http_and_websocket(sandbox, sdk_server):
     sandbox.files.write("serve.py", Path(__file__).with_name("guest_server.py").read_text())
-    process = sandbox.commands.run("python3 -S serve.py", background=True, timeout=PATIENCE)
+    process = sandbox.commands.run("python3 -S serve.py", background=True, timeout=TIMEOUT)
     assert next(iter(process))[0].startswith("listening")
     host = sandbox.get_host(8000)
-    assert httpx.get(f"{sdk_server.url}/a?b=c", headers={"Host": host}, timeout=PATIENCE).text == "/a?b=c"
+    assert httpx.get(f"{sdk_server.url}/a?b=c", headers={"Host": host}, timeout=TIMEOUT).text == "/a?b=c"
 
     address = urlsplit(sdk_server.url)
     link = socket.create_connection((address.hostname, address.port))
-    with websockets.sync.client.connect(f"ws://{host}/", sock=link, open_timeout=PATIENCE) as websocket:
+    with websockets.sync.client.connect(f"ws://{host}/", sock=link, open_timeout=TIMEOUT) as websocket:
         websocket.send("there and back")
-        assert websocket.recv(PATIENCE) == "there and back"
+        assert websocket.recv(TIMEOUT) == "there and back"
     process.kill()
-    closed = httpx.get(sdk_server.url, headers={"Host": sandbox.get_host(8001)}, timeout=PATIENCE)
+    closed = httpx.get(sdk_server.url, headers={"Host": sandbox.get_host(8001)}, timeout=TIMEOUT)
     assert closed.status_code == 502
 
 
@@ -252,16 +252,16 @@ def test_a_pause_without_memory_is_refused(sandbox):
 def test_the_asynchronous_client_runs_commands_side_by_side_and_streams_a_watch(sandbox, options):
     async def story():
         same = await e2b.AsyncSandbox.connect(sandbox.sandbox_id, **options)
-        results = await asyncio.gather(*(same.commands.run(f"echo {n}", timeout=PATIENCE) for n in range(3)))
+        results = await asyncio.gather(*(same.commands.run(f"echo {n}", timeout=TIMEOUT) for n in range(3)))
         assert [result.stdout for result in results] == ["0\n", "1\n", "2\n"]
 
         await same.files.make_dir("streamed")
         events = asyncio.Queue()
-        watch = await same.files.watch_dir("streamed", events.put_nowait, timeout=PATIENCE)
+        watch = await same.files.watch_dir("streamed", events.put_nowait, timeout=TIMEOUT)
         await same.files.write("streamed/note", "text")
         while (await events.get()).name != "note":
             pass
         await watch.stop()
         assert await same.files.read("streamed/note") == "text"
 
-    asyncio.run(asyncio.wait_for(story(), PATIENCE))
+    asyncio.run(asyncio.wait_for(story(), TIMEOUT))

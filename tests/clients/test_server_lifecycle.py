@@ -10,18 +10,8 @@ import pytest
 from e2b import Sandbox
 
 import store
-from harness import PATIENCE, Server, eventually, scratch_folder
-from served import SMALL, create, events, figure, folders, options, refusal, run
-
-
-@pytest.fixture
-def home():
-    with scratch_folder() as folder:
-        yield folder
-
-
-def state(server, sandbox_id):
-    return server.request("GET", f"/sandboxes/{sandbox_id}").json().get("state")
+from harness import TIMEOUT, Server, eventually
+from served import SMALL, create, events, figure, folders, options, refusal, run, state, supervisors
 
 
 def test_a_pool_is_refilled_and_gives_out_no_guest_twice():
@@ -47,9 +37,7 @@ def test_the_command_line_works_on_the_servers_sandboxes():
     with Server(SMALL) as server:
         sandbox = create(server, envs={"COLOR": "blue"})
         name = sandbox.sandbox_id
-        assert [(row["id"], row["pid"]) for row in json.loads(server.cli("ls", "--json").stdout)] == [
-            (name, server.pid)
-        ]
+        assert list(supervisors(server)) == [name] and supervisors(server)[name] not in [None, server.pid]
         assert server.cli("exec", name, "--", "sh", "-c", "echo $COLOR | tee note").stdout == "blue\n"
         assert json.loads(server.cli("stats", "--json", name).stdout)[0]["memory"] > 0
         server.cli("pause", name)
@@ -100,7 +88,7 @@ def test_a_paused_sandbox_is_removed_once_its_retention_ends():
 def test_sigterm_drains_and_pauses_and_the_next_server_has_the_sandboxes(home, tmp_path):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(tmp_path / "notify"))
-        systemd.settimeout(PATIENCE)
+        systemd.settimeout(TIMEOUT)
         variables = {"NOTIFY_SOCKET": tmp_path / "notify"}
         with Server({**SMALL, "serve": {"drain": "1h"}}, env=variables, home=home) as first:
             assert systemd.recv(99) == b"READY=1\n" and first.request("GET", "/readyz").is_success
@@ -150,5 +138,23 @@ def test_sigterm_flushes_what_is_still_open_on_s3():
             next(iter(command))
             assert minio.request("GET", "users/u1/open") != "late"
             waiting = clients.submit(command.wait)
-            assert server.stop() == 0 and waiting.exception(PATIENCE)
+            assert server.stop() == 0 and waiting.exception(TIMEOUT)
             assert minio.request("GET", "users/u1/open") == "late" and folders(server) == []
+
+
+def test_a_kill_keeps_a_sandbox_whose_files_cannot_reach_s3():
+    with store.minio() as minio:
+        with Server({**SMALL, "s3": {**minio.settings, "quota": "1MiB"}}, env=store.CREDENTIALS) as server:
+            sandbox = create(server, metadata={"user": "u1"})
+            path = f"/sandboxes/{sandbox.sandbox_id}"
+            written = sandbox.commands.run("head -c 2M /dev/zero >/private/big 2>&-; true")
+            assert '"/private/big"' in written.stderr
+            for _state in ["running", "paused"]:
+                refusal = server.request("DELETE", path)
+                assert refusal.status_code == 500 and '"/private/big"' in refusal.json()["message"]
+                assert server.request("GET", path).json()["state"] == "paused"
+            running = create(server, metadata={"user": "u1"})
+            running.commands.run("head -c 2M /dev/zero >/private/big 2>&-; true")
+            for kept in [path, f"/sandboxes/{running.sandbox_id}"]:
+                assert server.request("DELETE", f"{kept}?discard=true").status_code == 204
+            assert folders(server) == []

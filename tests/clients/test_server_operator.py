@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from e2b import Sandbox
 
-from harness import PATIENCE, PROGRAM, Server, eventually, new_key, scratch_folder
-from served import SMALL, create, figure, folders, options, refusal, run
+from harness import TIMEOUT, PROGRAM, Server, eventually, new_key, scratch_home
+from served import SMALL, create, figure, options, run, successor
 
 
 def test_rules_that_were_set_on_a_sandbox_outlast_its_pause_and_others_follow_the_settings(site_port):
@@ -23,7 +23,7 @@ def test_rules_that_were_set_on_a_sandbox_outlast_its_pause_and_others_follow_th
         attempt = f"(: </dev/tcp/$name.test/{site_port}) 2>/dev/null && echo $name"
         return run(sandbox, f"for name in one two; do {attempt}; done; true").split()
 
-    with scratch_folder() as home:
+    with scratch_home() as home:
         with Server(settings("one"), home=home) as first:
             usual, cut_off = create(first), create(first)
             first.cli("policy", cut_off.sandbox_id, "--none")
@@ -47,7 +47,7 @@ def test_a_tenants_pool_gives_out_no_guest_of_an_image_that_has_been_replaced(tm
     (tmp_path / "keys").write_text(f"red {(red := new_key())}")
     command = [PROGRAM, "image", "import", "--force", "own", tmp_path / "image"]
     serve = {"keys": tmp_path / "keys", "on_shutdown": "remove", "tenants": {"red": {"pools": {"own": 1}}}}
-    with scratch_folder() as home:
+    with scratch_home() as home:
         store("first")
         with Server({**SMALL, "serve": serve}, home=home) as server:
             server.wait_until_ready()
@@ -66,12 +66,9 @@ def test_a_visitor_resumes_a_sandbox_and_none_gets_past_the_limits():
             connections = [stack.enter_context(socket.create_connection(address)) for _ in range(count)]
             for connection in connections:
                 connection.sendall(request.encode())
-            return select(connections, [], [], PATIENCE)[0][0].recv(12)
+            return select(connections, [], [], TIMEOUT)[0][0].recv(12)
 
-    def attempt():
-        return server.request("POST", "/sandboxes", json={"templateID": "base"})
-
-    serve = {"on_shutdown": "remove", "drain": 0, "ceiling": {"paused": 0}}
+    serve = {"on_shutdown": "remove", "drain": 0}
     with Server({**SMALL, "serve": serve}) as server:
         sandbox = create(server, lifecycle={"on_timeout": "pause", "auto_resume": True})
         serving = (
@@ -80,10 +77,7 @@ def test_a_visitor_resumes_a_sandbox_and_none_gets_past_the_limits():
         )
         next(iter(sandbox.commands.run(f'python3 -S -c "{serving}"', background=True, stdin=True, timeout=0)))
         sandbox.pause()
-        status, message = refusal(attempt())
-        assert status == 429 and "paused" in message
         assert server.request("GET", "/", {"Host": sandbox.get_host(8000)}).status_code == 204
-        assert attempt().status_code == 201
 
         visit = f"GET / HTTP/1.1\r\nHost: {sandbox.get_host(8000)}\r\n\r\n"
         assert first_answer(129, visit) == b"HTTP/1.1 429"
@@ -95,9 +89,13 @@ def test_a_visitor_resumes_a_sandbox_and_none_gets_past_the_limits():
         assert first_answer(97, call) == b"HTTP/1.1 429"
 
 
-def test_a_shutdown_that_cannot_pause_a_sandbox_removes_it_and_says_so():
-    with Server(SMALL) as server:
-        name = create(server).sandbox_id
-        (server.home / "blobs").write_text("no folder")
-        assert server.stop() == 125 and folders(server) == []
-        assert server.wait_for("failure")["sandbox"] == name
+def test_a_shutdown_that_cannot_pause_a_sandbox_says_so_and_leaves_it_to_the_next_server(home):
+    with Server(SMALL, home=home) as first:
+        name = create(first).sandbox_id
+        (first.home / "blobs").write_text("no folder")
+        assert first.stop() == 125 and first.wait_for("failure")["sandbox"] == name
+        (first.home / "blobs").unlink()
+
+    with successor(first, SMALL, "--on-shutdown", "remove") as second:
+        assert second.wait_for("adopted")["sandbox"] == name
+        assert run(Sandbox.connect(name, **options(second)), "echo on") == "on\n"

@@ -17,7 +17,7 @@ import openapi_spec_validator
 import pytest
 
 import loopback
-from harness import ACCEL, PATIENCE, PROGRAM, Server, eventually, new_key
+from harness import ACCEL, TIMEOUT, PROGRAM, Server, eventually, new_key
 from served import SMALL, refusal
 
 
@@ -36,7 +36,7 @@ def inside(server):
 
 def exchange(server, data):
     """Sends bytes, and returns all that comes back until the server closes the connection."""
-    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=PATIENCE) as connection:
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=TIMEOUT) as connection:
         connection.sendall(data)
         return connection.makefile("rb").read()
 
@@ -47,6 +47,8 @@ def exchange(server, data):
         ("", "", "needs a key"),
         ("", "short", "at least 16"),
         ("\n\nserve: { pols: {} }", new_key(), "line 3"),
+        ("serve: { max_request_memory: 512 }", new_key(), "max_request_memory"),
+        (f"env: {{ LARGE: {'x' * (128 << 10)} }}", new_key(), '"LARGE" cannot be set'),
         ("name: one", new_key(), "`name` cannot be set"),
         ("serve: { pools: { missing: 1 } }", new_key(), 'no pool of "missing"'),
         ("serve: { tls: { certificate: a.pem, key: b.pem } }", new_key(), "a.pem"),
@@ -60,7 +62,7 @@ def exchange(server, data):
             "all tenants would write",
         ),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_it_does_not_start_with_settings_that_cannot_work(tmp_path, config, key, cause):
     (tmp_path / "out").mkdir()
@@ -68,7 +70,7 @@ def test_it_does_not_start_with_settings_that_cannot_work(tmp_path, config, key,
     (tmp_path / "serve.yaml").write_text(config)
     variables = {**os.environ, "THAWBOX_HOME": str(tmp_path / "home"), "THAWBOX_API_KEY": key}
     command = [PROGRAM, "serve", "--listen", "0", "--accel", ACCEL, "--config", tmp_path / "serve.yaml"]
-    outcome = subprocess.run(command, env=variables, capture_output=True, timeout=PATIENCE)
+    outcome = subprocess.run(command, env=variables, capture_output=True, timeout=TIMEOUT)
     assert outcome.returncode == 125 and cause in json.loads(outcome.stderr)["error"]
 
 
@@ -106,7 +108,10 @@ def test_only_the_probes_and_the_description_need_no_key(server):
         ({"timeout": "soon"}, 400, "timeout"),
         ({"timeout": -1}, 400, "timeout"),
         ({"timeout": 2**63}, 400, "at most 86400"),
+        ({"timeout": 0}, 400, "timeout of 0"),
         ({"envVars": {"A=B": "c"}}, 400, "A=B"),
+        ({"envVars": {"LARGE": "x" * (128 << 10)}}, 400, "LARGE"),
+        ({"metadata": dict.fromkeys(map(str, range(2049)), "")}, 400, "metadata"),
         ({"volumeMounts": [{"name": "/etc", "path": "/host"}]}, 400, "`volumeMounts`"),
         ({"volumes": [{"source": "/etc", "target": "/host"}]}, 400, "`volumes`"),
         ({"network": {"rules": {"a.test": [{}]}}}, 400, "`network.rules`"),
@@ -195,7 +200,7 @@ def test_a_request_into_a_sandbox_needs_its_token_and_the_json_codec(server, ins
             f"{server.url}/process.Process/{method}",
             headers=headers,
             content=content,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         ) as answer:
             unread = b""
             for chunk in answer.iter_bytes():
@@ -236,5 +241,5 @@ def test_it_speaks_tls_and_takes_a_new_certificate_on_sighup(tmp_path):
         variables = {**os.environ, **server.client_variables, "SSL_CERT_FILE": new}
         variables |= {"E2B_API_URL": url, "E2B_SANDBOX_URL": url}
         server.wait_for("ready")
-        printed = subprocess.check_output([sys.executable, "-c", program], env=variables, timeout=PATIENCE)
+        printed = subprocess.check_output([sys.executable, "-c", program], env=variables, timeout=TIMEOUT)
         assert printed.strip() == b"safe"

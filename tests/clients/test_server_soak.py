@@ -13,19 +13,45 @@ from pathlib import Path
 
 import httpx
 
-from harness import ACCEL, PATIENCE, Server, eventually
+from harness import ACCEL, TIMEOUT, Server, eventually
 from served import SMALL, figure, folders, kill_monitor
 
 CLIENTS = 10
 CYCLES = int(os.environ.get("THAWBOX_TEST_CYCLES", 30))
 # One in so many sandboxes loses its monitor.
 VICTIMS = 10
-# The allocator keeps some of what it has once needed.
-MEMORY_SLACK = 8 << 20
+# The most that the server's memory may grow for each sandbox.
+LEAK_PER_SANDBOX = 32 << 10
+# With one heap that is trimmed at once, glibc keeps little more than what is in use.
+ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.arena_max=1:glibc.malloc.trim_threshold=0"}
+# Logs outlive their sandboxes, and the garbage collector notes when it has run.
+STAYING = {"audit", "logs", ".collected"}
+GONE = "The sandbox was not found: the sandbox was killed or reached its end of life"
 
 
 def monitor_of(server, sandbox_id):
     return json.loads(server.cli("stats", "--json", sandbox_id).stdout)[0]["monitor_pid"]
+
+
+def messages(stream):
+    while stream:
+        end = 5 + int.from_bytes(stream[1:5], "big")
+        yield json.loads(stream[5:end])
+        stream = stream[end:]
+
+
+def check_echo(answer, is_victim):
+    """A victim's answer may be cut short, but must then say why. Up to there, it is like any other."""
+    if is_victim and answer.status_code == 502:
+        assert answer.json() == {"code": 502, "message": GONE}
+        return
+    *events, last = messages(answer.raise_for_status().content)
+    seen = [body for event in events for kind, body in event["event"].items() if kind in ["data", "end"]]
+    whole = [{"stdout": "aGkK"}, {"exitCode": 0, "exited": True, "status": "exit status 0"}]
+    if is_victim and last:
+        assert last == {"error": {"code": "unavailable", "message": GONE}} and seen in [[], whole[:1]]
+    else:
+        assert (seen, last) == (whole, {})
 
 
 def cycle(server, client, number):
@@ -41,14 +67,8 @@ def cycle(server, client, number):
         "X-Access-Token": made["envdAccessToken"],
         "Content-Type": "application/connect+json",
     }
-    try:
-        content = b"\0" + len(start).to_bytes(4, "big") + start
-        assert (
-            b'"stdout":"aGkK"'
-            in client.post("/process.Process/Start", headers=headers, content=content).content
-        )
-    except AssertionError:
-        assert is_victim
+    content = b"\0" + len(start).to_bytes(4, "big") + start
+    check_echo(client.post("/process.Process/Start", headers=headers, content=content), is_victim)
     if is_victim:
         killer.join()
         eventually("the crash is noticed", lambda: client.get(f"/sandboxes/{name}").status_code == 404)
@@ -57,19 +77,20 @@ def cycle(server, client, number):
 
 
 def soak(server, cycles):
-    with httpx.Client(base_url=server.url, headers={"X-API-Key": server.key}, timeout=PATIENCE) as client:
+    with httpx.Client(base_url=server.url, headers={"X-API-Key": server.key}, timeout=TIMEOUT) as client:
         with ThreadPoolExecutor(CLIENTS) as clients:
             return list(clients.map(lambda number: cycle(server, client, number), range(cycles)))
 
 
 def holdings(server):
-    """What the server must give back. A monitor ends with its descriptor, and on KVM it is a child too."""
+    """What the server must give back. Its children are the supervisors."""
     process = Path(f"/proc/{server.pid}")
     try:
         children = [pid for task in process.glob("task/*/children") for pid in task.read_text().split()]
     except (FileNotFoundError, ProcessLookupError):
         return None
-    stored = [path for path in server.home.rglob("*") if path.is_file() and path.parent.name != "audit"]
+    files = [path for path in server.home.rglob("*") if path.is_file()]
+    stored = [path for path in files if not STAYING & set(path.parts[-2:])]
     return {
         "descriptors": len(os.listdir(process / "fd")),
         "children": len(children),
@@ -82,15 +103,16 @@ def memory(server):
 
 
 def test_nothing_is_leaked():
-    with Server(SMALL, "--pool", "2") as server:
+    with Server(SMALL, "--pool", "2", env=ALLOCATOR) as server:
         server.wait_for("ready")
         before = holdings(server)
-        names = soak(server, max(CLIENTS, CYCLES // 5))
+        names = soak(server, max(2 * CLIENTS, CYCLES // 5))
+        eventually("all is given back", lambda: holdings(server) == before)
         warm = memory(server)
         names += soak(server, CYCLES)
         eventually("all is given back", lambda: holdings(server) == before)
         print(f"{len(names)} cycles, {ACCEL}: {before}; {warm >> 10} KiB, then {memory(server) >> 10} KiB")
-        assert memory(server) < warm + MEMORY_SLACK
+        assert memory(server) < warm + CYCLES * LEAK_PER_SANDBOX
         assert len(set(names)) == len(names) and folders(server) == []
         stops = [figure(server, f'stops_total{{outcome="{outcome}"}}') for outcome in ["removed", "crashed"]]
         assert sum(stops) == len(names) and stops[1] >= len(names) // VICTIMS

@@ -4,13 +4,14 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import httpx
 import pytest
 from e2b import Sandbox
 
 import store
-from harness import Server, eventually, new_key
+from harness import Server, eventually, new_key, scratch_home
 from served import SMALL, create, events, figure, options, refusal, run
 
 RED, BLUE = new_key(), new_key()
@@ -84,6 +85,18 @@ def test_a_tenant_can_neither_see_nor_touch_what_is_anothers(server, minio):
 
     logs = server.request("GET", f"/v2{own}/logs", {"X-API-Key": RED})
     assert "transfer" in [entry["message"] for entry in logs.json()["logs"]] and minio.url not in logs.text
+    entries = logs.json()["logs"]
+    middle = entries[len(entries) // 2]["timestamp"]
+    cursor = round(datetime.fromisoformat(middle).timestamp() * 1000)
+
+    def page(query):
+        return server.request("GET", f"/v2{own}/logs?{query}", {"X-API-Key": RED}).json()["logs"]
+
+    later = [entry for entry in entries if entry["timestamp"] >= middle]
+    earlier = [entry for entry in entries if entry["timestamp"] <= middle]
+    assert page(f"cursor={cursor}&limit={len(later)}") == later
+    assert page(f"cursor={cursor}&direction=backward") == earlier[::-1]
+    assert page("direction=backward")[-len(entries):] == entries[::-1]
     as_other = {"templateID": "work", "metadata": {"user": "u2"}}
     assert refusal(server.request("POST", "/sandboxes", {"X-API-Key": RED}, json=as_other))[0] == 403
     copy = create(server, "work", RED, metadata={"user": "u1", "thawbox.mounts": "/private:ro"})
@@ -174,6 +187,46 @@ def test_a_port_needs_a_token_that_the_guest_never_sees(server):
     assert RED not in seen and sandbox.traffic_access_token not in seen
     closed = server.request("GET", "/", {**headers, "Host": sandbox.get_host(81)})
     assert refusal(closed) == (502, "The sandbox is running but port is not open")
+
+
+def test_a_withdrawn_key_takes_its_tenants_tokens_with_it(tmp_path):
+    def tokens(server, sandbox_id, key):
+        view = server.request("GET", f"/sandboxes/{sandbox_id}", {"X-API-Key": key}).json()
+        return {"E2b-Sandbox-Id": sandbox_id, "X-Access-Token": view["envdAccessToken"]}
+
+    def works(server, headers):
+        return server.request("GET", "/health", headers).status_code != 401
+
+    def reload(server, text):
+        def reloads():
+            return sum(line["event"] == "reloaded" for line in server.log)
+
+        before = reloads()
+        keys.write_text(text)
+        os.kill(server.pid, signal.SIGHUP)
+        eventually("the keys are read", lambda: reloads() > before)
+
+    keys, leaked = tmp_path / "keys", new_key()
+    keys.write_text(f"red {RED}")
+    settings = {**SMALL, "serve": {"keys": keys}}
+    with scratch_home() as home:
+        with Server(settings, home=home) as first:
+            red, other = create(first, key=RED), create(first).sandbox_id
+            oldest, others = tokens(first, red.sandbox_id, RED), tokens(first, other, first.key)
+            reload(first, f"red {RED}\nred {leaked}")
+            assert tokens(first, red.sandbox_id, leaked) == oldest and works(first, oldest)
+            reload(first, f"red {RED}")
+            assert not works(first, oldest) and works(first, others)
+            again = Sandbox.connect(red.sandbox_id, **options(first, RED))
+            assert run(again, "echo on") == "on\n" and again.traffic_access_token != red.traffic_access_token
+            newer = tokens(first, red.sandbox_id, RED)
+
+        keys.write_text(f"red {BLUE}")
+        variables = {"THAWBOX_API_KEY": first.key}
+        with Server(settings, env=variables, home=home) as second:
+            assert not works(second, newer) and works(second, others)
+            assert works(second, tokens(second, red.sandbox_id, BLUE))
+            second.cli("rm", red.sandbox_id, other)
 
 
 def test_sighup_reads_the_keys_again_and_keeps_them_if_the_new_ones_are_wrong(server, keys):

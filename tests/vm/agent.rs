@@ -6,7 +6,8 @@ use crate::harness::Host;
 fn the_deepest_tree_is_diffed_and_a_deeper_one_refused() {
     let host = Host::new();
     host.write("repo/file", "");
-    let (vm, deep) = (host.create("-v repo:/repo:cow"), "d/".repeat(255));
+    let vm = host.create("-v repo:/repo:cow");
+    let deep = "d/".repeat(255);
     vm.sh(&format!("mkdir -p /repo/{deep}; echo bottom >/repo/{deep}f"));
     assert!(vm.call("diff ID").succeeds().ends_with("+bottom\n"));
     vm.sh(&format!("mkdir /repo/{deep}d"));

@@ -12,8 +12,10 @@ use crate::harness::{Host, MIB, SMALL, Servers, eventually};
 
 /// Returns the URL of a webhook, and what has been posted to it.
 fn webhook() -> (String, Arc<Mutex<Vec<Value>>>) {
-    let (listener, posts) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<Value>>>::default());
-    let (url, received) = (format!("http://{}/hook-password", listener.local_addr().unwrap()), posts.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let posts = Arc::<Mutex<Vec<Value>>>::default();
+    let url = format!("http://{}/hook-password", listener.local_addr().unwrap());
+    let received = posts.clone();
     thread::spawn(move || {
         for mut stream in listener.incoming().flatten().map(BufReader::new) {
             let head: Vec<_> =

@@ -63,7 +63,10 @@ fn a_whole_life_is_recorded_and_outlasts_the_sandbox() {
     life.retain(|event| ["create", "start", "pause", "end"].contains(&event.as_str()));
     assert_eq!(life, ["create", "start", "pause", "start", "end"]);
 
-    assert_eq!(follower.exits(0).text(), host.call("audit witness").succeeds());
+    let whole = host.call("audit witness").succeeds();
+    assert_eq!(follower.exits(0).text(), whole);
+    let tail = host.call("audit --tail 2 witness").succeeds();
+    assert!(tail.lines().count() == 2 && whole.ends_with(&tail), "{tail}");
     assert_eq!(host.call("audit --json").rows()[0]["id"], vm.id);
     host.call("audit stranger").fails("no audit log");
 }
@@ -76,7 +79,8 @@ fn each_log_keeps_as_much_output_as_its_settings_say_and_for_as_long() {
         host.call("run --config box.yaml --report r -- echo words").succeeds();
         host.sandbox(host.json("r")["sandbox"].as_str().unwrap())
     };
-    let (brief, lasting) = (run("retention: 1h, output: 2"), run("retention: none, output: 0"));
+    let brief = run("retention: 1h, output: 2");
+    let lasting = run("retention: none, output: 0");
     brief.record(json!({ "stdout": "wo", "stdout_bytes": 6 }));
     lasting.record(json!({ "stdout": null, "stdout_bytes": 6 }));
 
@@ -201,7 +205,7 @@ fn while_the_log_cannot_be_written_new_work_is_refused_and_afterwards_nothing_is
     client.prints("refused");
     client.send("\n");
     client.exits(0).says("Input/output error").says("alert: new work is refused");
-    connected.exits(0);
+    connected.exits(1);
     vm.call(&format!("kill ID {sleeper}")).succeeds();
     vm.call("policy ID --none").succeeds();
 

@@ -1,13 +1,13 @@
-//! Templates are built once, and nothing is lost with them.
+//! Base snapshots are built once, and nothing is lost with them.
 
 use std::fs;
 
 use crate::harness::store::{self, Damage};
 use crate::harness::{Host, SMALL};
 
-/// One story, because each of its parts would otherwise have to build a template of its own.
+/// One story, because each of its parts would otherwise have to build a base snapshot of its own.
 #[test]
-fn a_template_is_built_once_rebuilt_if_damaged_and_not_needed_by_snapshots() {
+fn a_base_snapshot_is_built_once_rebuilt_if_damaged_and_not_needed_by_snapshots() {
     let host = Host::isolated();
     race_to_build(&host);
     damage_and_rebuild(&host);
@@ -21,7 +21,7 @@ fn race_to_build(host: &Host) {
     let builders =
         outcomes.iter().filter(|outcome| String::from_utf8_lossy(&outcome.stderr).contains("booting once"));
     assert_eq!(builders.count(), 1);
-    assert_eq!(store::products(&host.cache().join("template")).len(), 1);
+    assert_eq!(store::products(&host.cache().join("base-snapshot")).len(), 1);
 }
 
 fn damage_and_rebuild(host: &Host) {
@@ -44,7 +44,7 @@ fn save_and_clear(host: &Host) {
     host.write("share/file", "");
     // Only the emulated host's kernel stays, because it would have to be downloaded again.
     host.call("emulate --stop").succeeds();
-    for kind in ["template", "image", "kernel"] {
+    for kind in ["base-snapshot", "image", "kernel"] {
         fs::remove_dir_all(host.cache().join(kind)).unwrap();
     }
     let links = store::entries(&host.cache()).into_iter().flat_map(|kind| store::products(&kind));

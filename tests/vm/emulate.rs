@@ -3,7 +3,9 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{Host, MIB, assert_same, noise};
+use rustix::process::Signal;
+
+use crate::harness::{Host, MIB, assert_same, eventually, noise};
 
 #[test]
 fn a_command_has_kvm_and_the_callers_paths_streams_and_status() {
@@ -18,6 +20,29 @@ fn a_command_has_kvm_and_the_callers_paths_streams_and_status() {
 
     host.call("emulate -- no-such-program").exits(127);
     host.call("emulate --status").succeeds();
+}
+
+#[test]
+fn the_host_of_sandboxes_has_their_volumes_while_they_run_and_nothing_else_of_the_users() {
+    let host = Host::new();
+    for name in ["work/file", "repo/file", "settings/shared", "settings/key", "credentials"] {
+        host.write(name, "");
+    }
+    let vm =
+        host.create("--accel emulated -v work:/work -v repo:/repo:cow -v settings/shared:/opt/shared:ro");
+    let folder = host.path("").canonicalize().unwrap();
+    let confined = |script: &str| {
+        let script = format!("cd {folder:?} || exit 0; {script}");
+        host.call("emulate --confined").env("TOKEN", "secret").sh(&script).succeeds()
+    };
+    // The sandbox's audit log and control socket are in `home`.
+    let files = "./repo/file\n./settings/shared\n./work/file\n";
+    assert_eq!(confined("find ! -type d | sort; printenv TOKEN; true"), files);
+    assert_eq!(confined("find -type f -exec touch {} ';' -print"), "./work/file\n");
+    host.call("emulate").sh("cat settings/key").succeeds();
+
+    vm.supervisor().signal(Signal::KILL);
+    eventually("its volumes are withdrawn", || confined("ls").is_empty());
 }
 
 #[test]

@@ -1,6 +1,8 @@
-//! The agent outlasts whatever its commands do to the guest.
+//! The agent outlasts whatever its commands do to the guest, and the guest outlasts a host that has no room.
 
-use crate::harness::{Host, MIB, SMALL, Sandbox, eventually, noise};
+use std::process::Stdio;
+
+use crate::harness::{Host, MIB, Monitor, Running, SMALL, Sandbox, eventually, noise};
 
 /// Makes a script refuse to run anywhere but in this sandbox.
 fn only_in(vm: &Sandbox, script: &str) -> String {
@@ -51,6 +53,50 @@ fn a_full_disk_refuses_writes_until_room_is_made() {
     vm.sh("rm -f most rest && sync");
     vm.call("cp new ID:file").succeeds();
     assert_eq!(vm.sh("wc -c <file"), format!("{}\n", 4 * MIB));
+}
+
+/// Makes the monitor's writes fail past this offset in any file, as if the host's disk were full.
+fn limit_files(monitor: &Monitor, bytes: &str) {
+    assert_eq!(monitor.inspect(&format!("prlimit --pid ${{PWD##*/}} --fsize={bytes}: && echo set")), "set\n");
+}
+
+/// Starts to write and sync `file` on a host that has no room for it, and waits for the alert.
+fn start_held_write(vm: &Sandbox, monitor: &Monitor) -> Running {
+    let script = "echo ready; read _; echo writing; yes data | head -c 4M >file; sync";
+    let mut writer = vm.exec("-i").sh(script).stdin(Stdio::piped()).start();
+    writer.prints("ready");
+    limit_files(monitor, "1");
+    writer.send("\n");
+    writer.prints("writing");
+    eventually("the alert is raised", || vm.audit().iter().any(|record| record["alert"] == "host_disk"));
+    writer
+}
+
+#[test]
+fn a_write_that_the_host_has_no_room_for_waits_and_is_lost_to_no_copy() {
+    const ALERT: &str = "alert: the sandbox's disk is held until the host has room";
+    let assert_whole = |vm: &Sandbox| {
+        let script = "echo 3 >/proc/sys/vm/drop_caches; yes data | head -c 4M | cmp - /home/user/file";
+        vm.exec("-u root").sh(script).succeeds();
+    };
+    let host = Host::new();
+    let vm = host.create(SMALL);
+    let monitor = Monitor::of(&vm);
+    let mut writer = start_held_write(&vm, &monitor);
+    let pid = vm.latest_pid();
+    vm.call("snapshot save ID held").exits(0).says(ALERT);
+    assert!(!writer.has_exited());
+    limit_files(&monitor, "unlimited");
+    writer.exits(0).says(ALERT);
+    assert_whole(&vm);
+
+    let copy = host.create("--from held");
+    copy.attach(pid).succeeds();
+    assert_whole(&copy);
+
+    let writer = start_held_write(&copy, &Monitor::of(&copy));
+    copy.call("rm ID").succeeds();
+    writer.fails("it was removed");
 }
 
 #[test]

@@ -9,7 +9,8 @@ use crate::harness::{Call, Host, MIB, SMALL, assert_same, eventually, noise, sto
 /// A line for everything in a tree, with all that a copy keeps.
 fn describe(root: &Path, folder: &Path) -> Vec<String> {
     let describe_one = |path: &Path| {
-        let (name, metadata) = (path.strip_prefix(root).unwrap(), path.symlink_metadata().unwrap());
+        let name = path.strip_prefix(root).unwrap();
+        let metadata = path.symlink_metadata().unwrap();
         let heading = format!("{name:?} {:o}", metadata.mode());
         if metadata.is_symlink() {
             vec![format!("{heading} {:?}", fs::read_link(path).unwrap())]
@@ -24,7 +25,8 @@ fn describe(root: &Path, folder: &Path) -> Vec<String> {
 
 /// Runs a copy, and returns the most memory that its client was seen to have.
 fn peak_memory(copy: Call) -> u64 {
-    let (mut client, mut peak) = (copy.start(), 0);
+    let mut client = copy.start();
+    let mut peak = 0;
     eventually("the copy ends", || {
         peak = client.process().peak_memory().max(peak);
         client.has_exited()

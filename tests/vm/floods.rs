@@ -25,8 +25,10 @@ fn floods_of_console_output_connections_and_events_stay_bounded() {
     let host = Host::new();
     host.write("share/file", "");
     host.write("box.yaml", "audit: { max_size: 64KiB }\n");
-    let (neighbour, vm) = (host.create(SMALL), host.create("--config box.yaml -v share:/share"));
-    let (supervisor, monitor) = (vm.supervisor(), Monitor::of(&vm));
+    let neighbour = host.create(SMALL);
+    let vm = host.create("--config box.yaml -v share:/share");
+    let supervisor = vm.supervisor();
+    let monitor = Monitor::of(&vm);
     let before = (supervisor.peak_memory(), monitor.memory());
 
     let noise =

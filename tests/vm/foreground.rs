@@ -8,7 +8,7 @@ use std::os::unix::net::UnixDatagram;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Host, Minio, Monitor, Running, SMALL, Sandbox, eventually};
+use crate::harness::{Fault, Host, Minio, Monitor, Running, SMALL, Sandbox, eventually};
 
 /// Returns once the sandbox is ready, with the line that says so.
 fn start<'a>(host: &'a Host, options: &str) -> (Running, Sandbox<'a>, Value) {
@@ -24,7 +24,8 @@ fn start<'a>(host: &'a Host, options: &str) -> (Running, Sandbox<'a>, Value) {
 
 #[test]
 fn it_says_when_it_is_ready_and_exits_when_its_sandbox_is_removed() {
-    let (host, folder) = (Host::new(), tempfile::tempdir().unwrap());
+    let host = Host::new();
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("notify");
     let manager = UnixDatagram::bind(&path).unwrap();
     manager.set_nonblocking(true).unwrap();
@@ -42,7 +43,8 @@ fn it_says_when_it_is_ready_and_exits_when_its_sandbox_is_removed() {
         $| = 1; print 'listening'; print {$s->accept} 'hello'";
     let server = vm.exec("").args(["perl", "-e", greeter]).start();
     server.prints("listening");
-    let (port, mut greeting) = (&line["ports"][0], String::new());
+    let port = &line["ports"][0];
+    let mut greeting = String::new();
     let address = format!("{}:{}", port["address"].as_str().unwrap(), port["host"]);
     TcpStream::connect(address).unwrap().read_to_string(&mut greeting).unwrap();
     assert_eq!((greeting.as_str(), &port["guest"]), ("hello", &8000.into()));
@@ -67,8 +69,39 @@ fn a_signal_uploads_open_files_and_removes_the_sandbox() {
     running.exits(0);
     assert_eq!(monitor.inspect("echo alive"), "");
     assert_eq!(minio.text("users/u/note"), "kept");
-    client.fails("it was removed");
+    client.fails("its supervisor was told to end");
     host.assert_no_sandboxes();
+}
+
+#[test]
+fn unsent_writes_outlast_signals_and_a_failed_pause_and_a_pause_for_them_is_no_success() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    let start_with_unsent = |name: &str| {
+        minio.proxy.inject(|line| {
+            if line.starts_with("PUT") { Fault::Refuse(403, "AccessDenied") } else { Fault::None }
+        });
+        let (running, vm, _) = start(&host, &minio.user("u"));
+        vm.exec("").sh(&format!("printf kept >/private/{name}; true")).exits(0).says("have not reached S3");
+        (running, vm)
+    };
+
+    let (running, vm) = start_with_unsent("first");
+    running.process().limit_files(Some(64 << 10));
+    running.process().signal(Signal::TERM);
+    eventually("the pause has failed", || {
+        vm.audit()
+            .iter()
+            .any(|record| record["message"].as_str().is_some_and(|text| text.contains("still runs")))
+    });
+    minio.proxy.heal();
+    running.process().signal(Signal::TERM);
+    running.exits(0);
+    assert_eq!(minio.text("users/u/first"), "kept");
+
+    let (running, vm) = start_with_unsent("second");
+    vm.call("rm ID").fails("/private/second");
+    running.fails("is not removed");
 }
 
 #[test]
@@ -88,18 +121,29 @@ fn a_sandbox_that_is_to_be_kept_is_paused_by_a_signal_or_a_client() {
 }
 
 #[test]
-fn the_end_of_the_lease_is_a_success_but_a_crash_or_a_failed_pause_is_not() {
+fn a_pause_that_fails_at_a_signal_destroys_nothing_and_is_tried_again() {
+    let host = Host::new();
+    let (running, vm, _) = start(&host, "--on-expiry pause");
+    vm.sh("echo kept >note");
+    running.process().limit_files(Some(64 << 10));
+    running.process().signal(Signal::TERM);
+    eventually("the pause fails", || vm.audit().iter().any(|record| record["alert"] == "pause_failed"));
+    assert_eq!(vm.sh("cat note"), "kept\n");
+
+    running.process().limit_files(None);
+    running.exits(0).says("could not be paused").says("it was paused");
+    vm.call("resume ID").succeeds();
+    assert_eq!(vm.sh("cat note"), "kept\n");
+}
+
+#[test]
+fn the_end_of_the_lease_is_a_success_but_a_crash_is_not() {
     let host = Host::new();
     start(&host, "--lease 1s").0.exits(0).says("its lease ran out");
 
     let (running, vm, _) = start(&host, "");
     Monitor::of(&vm).kill();
     running.fails("has stopped");
-
-    let (running, ..) = start(&host, "--on-expiry pause");
-    running.process().limit_files(Some(64 << 10));
-    running.process().signal(Signal::TERM);
-    running.fails("could not be paused");
 
     assert_eq!(host.call("create --foreground --from missing").fails("no snapshot").text(), "");
     host.assert_no_sandboxes();

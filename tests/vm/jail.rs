@@ -10,7 +10,9 @@ use crate::harness::{Host, MIB, Monitor, SMALL, eventually, proc_field};
 fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
     let host = Host::new();
     host.write("share/file", "shared");
-    for (options, threads) in [("", "pager stream vcpu"), ("-v share:/share", "alarm pager stream vcpu")] {
+    for (options, threads) in
+        [("", "pager stream vcpu"), ("-v share:/share", "retry-timer pager stream vcpu")]
+    {
         let vm = host.create(&format!("--jail strict --memory-backend uffd {options}"));
         vm.record(json!({ "event": "start", "jail": "strict", "jail_lacks": null }));
         let monitor = Monitor::of(&vm);
@@ -55,6 +57,7 @@ fn the_doctor_names_each_layer() {
     }
     // Only the emulated host is sure to delegate one.
     let is_emulated = checks.iter().any(|check| check["name"] == "emulated host");
+    assert!(!is_emulated || detail("qemu jail").starts_with("\"in force"));
     assert!(
         detail("cgroup").starts_with("\"in force")
             || !is_emulated && detail("cgroup").contains("systemd-run")
@@ -117,7 +120,7 @@ fn the_example_configs_work() {
     let host = Host::new();
     for name in ["development", "staging", "production"] {
         let example = format!("{}/../examples/{name}.yaml", env!("CARGO_MANIFEST_DIR"));
-        // The limits need a delegated cgroup, which the emulated host has. The default size needs no new template.
+        // The limits need a delegated cgroup, which the emulated host has. The default size needs no new base snapshot.
         let run = host.call("run --accel emulated --cpus 1 --memory 2g --disk 10g --config").args([example]);
         assert_eq!(run.sh("echo ready").succeeds(), "ready\n", "{name}");
     }

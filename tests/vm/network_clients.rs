@@ -113,8 +113,9 @@ while True:
         client.sendall(socket.gethostname().encode() + client.makefile('rb').read())
 ";
     let visit = |address: &SocketAddr, data: &[u8]| {
-        let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
-        // Until the server listens, the connection is closed.
+        let mut stream = TcpStream::connect(address).unwrap();
+        let mut answer = Vec::new();
+        // Until the server listens, the connection is reset.
         let _ = stream.write_all(data).and_then(|()| stream.shutdown(Shutdown::Write));
         let _ = stream.read_to_end(&mut answer);
         answer
@@ -134,7 +135,8 @@ while True:
     let from = vm.record(json!({ "event": "visitor", "source": "supervisor", "port": 3000 }))["from"].take();
     assert!(from.as_str().unwrap().starts_with("127.0.0.1:"), "{from}");
 
-    let (neighbour, port) = (&sandboxes[1].1, address.port());
+    let neighbour = &sandboxes[1].1;
+    let port = address.port();
     let ask = |targets: &str| {
         let program =
             "for (@ARGV) { $s = IO::Socket::INET->new($_); print $s && $s->shutdown(1) ? <$s> : '-', ' ' }";

@@ -66,7 +66,11 @@ def statuses(*pieces):
 good = b'GET /page HTTP/1.1\\r\\nHost: api.test\\r\\n\\r\\n'
 print(statuses(good, b'GET /smuggled HTTP/1.1\\r\\nHost: other.test\\r\\n\\r\\n'))
 print(statuses(b'\\r\\nGET http://other.test/smuggled HTTP/1.1\\r\\nHost: api.test\\r\\n\\r\\n'))
-print(statuses(b'CONNECT api.test:1 HTTP/1.1\\r\\n\\r\\n'), statuses(b'GET /smuggled\\r\\nHost: other.test\\r\\n\\r\\n'))
+print(statuses(b'CONNECT api.test:1 HTTP/1.1\\r\\n\\r\\n'))
+try:
+    statuses(b'GET /smuggled\\r\\nHost: other.test\\r\\n\\r\\n')
+except ConnectionResetError:
+    print('reset')
 try:
     ssl._create_unverified_context().wrap_socket(socket.create_connection(('api.test', {https})), server_hostname='other.test')
 except OSError:
@@ -76,7 +80,7 @@ except OSError:
     let outcome = host.call(&format!("run -u root {} {rules}", Servers::HOSTS)).python(&program).exits(0);
     assert_eq!(
         outcome.text(),
-        "[True, False, False, False, False, False]\n[b'200', b'403']\n[b'403']\n[b'403'] []\ncut\n"
+        "[True, False, False, False, False, False]\n[b'200', b'403']\n[b'403']\n[b'403']\nreset\ncut\n"
     );
     outcome.says("which is not public").says("TLS server name is \"other.test\"").says("HTTP host is");
     assert!(!outcome.stderr.contains(&0x1b));
@@ -94,16 +98,17 @@ fn new_rules_close_what_they_forbid_and_outlast_a_pause() {
         holder.prints("hello");
         holder
     };
-    let (kept, cut) = (hold("api.test"), hold("other.test"));
+    let kept = hold("api.test");
+    let cut = hold("other.test");
     vm.call("policy ID --allow nonsense").fails("\"nonsense\" is not a valid network rule");
     vm.call(&format!("policy ID --allow api.test:{raw}")).succeeds();
-    cut.exits(0);
+    cut.exits(1);
     let closed = || {
         Servers::events(&host, "connection").iter().map(|event| event["host"].to_string()).collect::<String>()
     };
     assert_eq!(closed(), "\"other.test\"");
     vm.call("policy ID --none").succeeds();
-    kept.exits(0);
+    kept.exits(1);
 
     vm.call(&format!("policy ID --add --allow other.test:{http}")).succeeds();
     vm.call("pause ID").succeeds();
@@ -113,6 +118,18 @@ fn new_rules_close_what_they_forbid_and_outlast_a_pause() {
     assert_eq!(vm.sh(&fetch), "6\n0\n");
     vm.save("open");
     assert_eq!(host.call("run --from open").sh(&fetch).succeeds(), "6\n6\n");
+}
+
+#[test]
+fn rules_that_are_added_at_the_same_time_all_take_effect() {
+    let host = Host::new();
+    let vm = host.create(SMALL);
+    let additions =
+        (0..24).map(|number| vm.call(&format!("policy ID --add --deny {number}.invalid")).start());
+    for addition in Vec::from_iter(additions) {
+        addition.exits(0);
+    }
+    assert_eq!(vm.call("policy ID").succeeds().matches(".invalid").count(), 24);
 }
 
 #[test]

@@ -31,7 +31,8 @@ fn a_timeout_ends_the_whole_tree() {
 fn kill_ends_the_whole_tree_and_no_other_command() {
     let host = Host::new();
     let vm = host.create("");
-    let (victim, bystander) = (vm.detach(TREE), vm.detach("sleep 1000"));
+    let victim = vm.detach(TREE);
+    let bystander = vm.detach("sleep 1000");
     vm.await_processes("sleep", 4);
     vm.call(&format!("kill ID {victim}")).succeeds();
     vm.attach(victim).exits(137);
@@ -67,7 +68,9 @@ fn a_detached_command_is_listed_and_can_be_attached_to_before_and_after_its_end(
     assert!(vm.call("ps ID").succeeds().contains("echo before"));
 
     let clients = [vm.attach(pid).start(), vm.attach(pid).start()];
-    clients.iter().for_each(|client| client.prints("before\n"));
+    for client in &clients {
+        client.prints("before\n");
+    }
     vm.sh("echo >gate");
     let [first, second] = clients.map(|client| client.exits(5));
     for outcome in [first, second, vm.attach(pid).exits(5)] {

@@ -19,9 +19,9 @@ fn the_store_itself_keeps_each_mounts_credentials_to_its_prefix() {
     let host = Host::new();
     let minio = Minio::start(&host);
     let hidden = "users/al/.thawbox-snapshots/blob";
-    ["users/al/own", "users/alice/diary", "orgs/acme/rules", hidden]
-        .iter()
-        .for_each(|key| minio.put(key, "x"));
+    for key in &["users/al/own", "users/alice/diary", "orgs/acme/rules", hidden] {
+        minio.put(key, "x");
+    }
     let vm = host.create(&format!("{SMALL} {}", minio.user("al")));
     assert_eq!(vm.sh("ls -A /private; ls /shared"), "own\nrules\n");
     let [(own_tag, own), (shared_tag, shared)] = &issued(&minio)[..] else { panic!("two mounts were used") };
@@ -51,7 +51,11 @@ fn the_store_itself_keeps_each_mounts_credentials_to_its_prefix() {
     }
     host.call(&format!("run {SMALL} {}", minio.user("用户"))).sh("echo x >/private/x").succeeds();
     assert_eq!(minio.text("users/用户/x"), "x\n");
-    vm.exec("-u root").sh("mount -o remount,bind,rw /shared && echo x >/shared/rules").exits(1);
+    vm.exec("-u root")
+        .sh("mount -o remount,bind,rw /shared && echo x >/shared/rules")
+        .exits(2)
+        .says("Read-only");
+    vm.exec("-u root").sh("rm /shared/rules").exits(1).says("Read-only");
     assert_eq!(minio.text("orgs/acme/rules"), "x");
 
     vm.sh("echo a-plain-marker >/dev/shm/marker");

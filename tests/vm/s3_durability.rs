@@ -32,8 +32,8 @@ fn close(vm: &Sandbox, pid: u32, line: &str) -> String {
 fn open_files_are_uploaded_before_a_save_a_pause_and_every_kind_of_end() {
     let host = Host::new();
     let minio = Minio::start(&host);
-    let (options, stored) =
-        (format!("{SMALL} {}", minio.user("u")), |name| minio.text(&format!("users/u/{name}")));
+    let options = format!("{SMALL} {}", minio.user("u"));
+    let stored = |name| minio.text(&format!("users/u/{name}"));
     let vm = host.create(&options);
     let pid = leave_open(&vm, "saved");
     assert_eq!(minio.get("users/u/saved"), None);
@@ -80,9 +80,11 @@ fn the_loser_of_two_writers_is_told_and_its_bytes_are_kept() {
     let minio = Minio::start(&host);
     minio.put("users/u/old", "base ");
     let options = format!("{SMALL} {}", minio.user("u"));
-    let (winner, loser) = (host.create(&options), host.create(&options));
+    let winner = host.create(&options);
+    let loser = host.create(&options);
     for (name, base) in [("old", "base "), ("new", "")] {
-        let (first, second) = (leave_open(&winner, name), leave_open(&loser, name));
+        let first = leave_open(&winner, name);
+        let second = leave_open(&loser, name);
         assert_eq!(
             [close(&winner, first, "won"), close(&loser, second, "lost")],
             ["stored", "Stale file handle"]
@@ -93,6 +95,7 @@ fn the_loser_of_two_writers_is_told_and_its_bytes_are_kept() {
             [minio.text(key), minio.text(copy)],
             ["won", "lost"].map(|end| format!("{base}{name}{end}\n"))
         );
+        loser.attach(second).exits(0).says(&format!("another writer stored \"/private/{name}\" first"));
         eventually("the loser sees what won", || {
             loser.sh(&format!("cat /private/{name}")) == minio.text(key)
         });
@@ -102,7 +105,8 @@ fn the_loser_of_two_writers_is_told_and_its_bytes_are_kept() {
 #[test]
 fn throttling_errors_and_dropped_connections_are_ridden_out() {
     let host = Host::new();
-    let (minio, content) = (Minio::start(&host), noise("large", 9 * MIB));
+    let minio = Minio::start(&host);
+    let content = noise("large", 9 * MIB);
     minio.put("public/large", &content);
     let mut attempts = HashMap::<String, usize>::new();
     minio.proxy.inject(move |line| {
@@ -110,7 +114,8 @@ fn throttling_errors_and_dropped_connections_are_ridden_out() {
         let late = if line.ends_with("?uploads=") { Fault::Drop } else { Fault::LoseAnswer };
         let late = if line.starts_with("GET") { Fault::Truncate } else { late };
         let early = [Fault::Refuse(503, "SlowDown"), Fault::Refuse(500, "InternalError"), Fault::Drop];
-        let (kinds, attempt) = (attempts.len(), attempts.entry(line.into()).or_default());
+        let kinds = attempts.len();
+        let attempt = attempts.entry(line.into()).or_default();
         *attempt += 1;
         [Fault::None, early[kinds % 3], late].get(*attempt).copied().unwrap_or(Fault::None)
     });
@@ -129,7 +134,7 @@ fn a_store_that_keeps_failing_gives_eio_and_is_left_with_no_upload() {
     minio.proxy.inject(|line| if line.contains("partNumber=2") { Fault::Drop } else { Fault::None });
     vm.exec("").sh("truncate -s 9M big; cp big /private/file").exits(1).says("Input/output error");
     assert_eq!((minio.text("users/u/file"), minio.uploads()), ("old\n".into(), vec![]));
-    eventually("the guest sees the old content", || vm.sh("head -c 9 /private/file") == "old\n");
+    vm.sh("cmp big /private/file && rm /private/file");
 
     leave_open(&vm, "stranded");
     minio.proxy.inject(|_| Fault::Refuse(403, "AccessDenied"));
@@ -155,7 +160,7 @@ fn a_quota_counts_what_was_there_and_what_is_removed() {
     assert_eq!(vm.call("stats --json ID").rows()[0]["quotas"], json!([quota]));
     vm.sh(&format!("rm /private/old; {store} && {store}"));
     assert_eq!(minio.keys("users/"), ["users/u/new"]);
-    // A reader keeps the file whose upload has failed in the guest's memory.
+    // A file whose upload has failed can be written again.
     vm.sh("exec 3</private/new; truncate -s 2M big; echo small >small; ! cp big /private/new && cp small /private/new");
     assert_eq!(minio.text("users/u/new"), "small\n");
 }
@@ -164,18 +169,21 @@ fn a_quota_counts_what_was_there_and_what_is_removed() {
 fn what_another_writer_has_stored_survives_an_append_and_a_move() {
     let host = Host::new();
     let minio = Arc::new(Minio::start(&host));
-    ["users/u/log", "users/u/old/raced", "users/u/old/still"].iter().for_each(|key| minio.put(key, "old\n"));
+    for key in &["users/u/log", "users/u/old/raced", "users/u/old/still"] {
+        minio.put(key, "old\n");
+    }
     host.write("slow.yaml", "s3: { refresh: 1h }");
     let vm = host.create(&format!("{SMALL} --config slow.yaml {}", minio.user("u")));
     vm.sh("mkfifo ask answer");
-    // Opening through /proc looks up no name, so the kernel keeps the length that it knew.
-    let script =
-        "exec 3</private/log; echo >answer; cat ask; true </proc/self/fd/3; echo mine >>/proc/self/fd/3";
+    // A reader keeps the length that the kernel knew, and never gets the rest of a newer version.
+    let script = "exec 3</private/log; head -c 2 <&3; echo >answer; cat ask
+        echo mine >>/private/log; ! cat <&3";
     let pid = vm.detach(script);
     vm.sh("cat answer");
     minio.put("users/u/log", "another writer's\n");
     vm.sh("echo >ask");
-    vm.attach(pid).succeeds();
+    let read = vm.attach(pid).exits(0);
+    assert!(read.says("Stale file handle").text().starts_with("ol\n") && !read.text().contains("other"));
     assert_eq!(minio.text("users/u/log"), "another writer's\nmine\n");
 
     let rival = Arc::downgrade(&minio);

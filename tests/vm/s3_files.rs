@@ -95,8 +95,39 @@ fn a_start_makes_no_request_and_what_others_store_or_copy_in_shows_up() {
 }
 
 #[test]
+fn modes_owners_and_times_take_effect_and_nothing_cached_outlasts_a_restore() {
+    let host = Host::new();
+    let minio = Minio::start(&host);
+    for name in &["replaced", "removed", "open"] {
+        minio.put(&format!("users/u/{name}"), "old\n");
+    }
+    host.write("slow.yaml", "s3: { refresh: 1h }");
+    let vm = host.create(&format!("{SMALL} --config slow.yaml {}", minio.user("u")));
+    let script = "set -e; cd /private; mkdir data; chown 70:71 data; chmod 700 data; (umask 77; : >key)
+        setpriv --reuid 70 --regid 71 --clear-groups sh -c 'echo row >data/table'
+        touch -d @86400 data; ! touch -d @-5 key
+        sync; echo 2 >/proc/sys/vm/drop_caches; stat -c '%a %u:%g' key data/table; stat -c '%a %u:%g %Y' data";
+    assert_eq!(vm.exec("-u root").sh(script).succeeds(), "600 1000:1000\n644 70:71\n700 70:71 86400\n");
+    vm.exec("").sh("cat /private/data/table").exits(1).says("Permission denied");
+
+    vm.sh("mkfifo ask answer");
+    let reader = vm
+        .detach("exec 3</private/open; cat /private/* >/dev/null 2>&1; echo >answer; cat ask; head -c 3 <&3");
+    vm.sh("cat answer");
+    vm.call("pause ID").succeeds();
+    for name in &["replaced", "open"] {
+        minio.put(&format!("users/u/{name}"), "the new one\n");
+    }
+    minio.request(&Keys::root(), "DELETE", "users/u/removed", &[], b"");
+    vm.call("resume ID").succeeds();
+    assert_eq!(vm.sh("cd /private; test ! -e removed && stat -c %s replaced; echo >~/ask"), "12\n");
+    vm.attach(reader).exits(1).says("Stale file handle");
+}
+
+#[test]
 fn a_long_listing_costs_a_request_for_each_page() {
-    let (host, count) = (Host::new(), repetitions("THAWBOX_TEST_KEYS", 2100) as usize);
+    let host = Host::new();
+    let count = repetitions("THAWBOX_TEST_KEYS", 2100) as usize;
     let minio = Minio::start(&host);
     (0..count).for_each(|number| host.write(&format!("public/many/key {number}"), "x"));
     let archive =
@@ -116,7 +147,8 @@ fn a_long_listing_costs_a_request_for_each_page() {
 #[test]
 fn an_object_larger_than_memory_goes_up_in_parts_and_comes_down_in_ranges() {
     let host = Host::new();
-    let (minio, content) = (Minio::start(&host), noise("large", 68 * MIB + 5));
+    let minio = Minio::start(&host);
+    let content = noise("large", 68 * MIB + 5);
     minio.put("public/large", &content);
     let vm = host.create(&format!("{SMALL} {}", minio.user("alice")));
     let middle = vm.exec("").sh("dd if=/public/large bs=1000 skip=50000 count=1 status=none").exits(0);
@@ -125,5 +157,8 @@ fn an_object_larger_than_memory_goes_up_in_parts_and_comes_down_in_ranges() {
 
     vm.sh("cp /public/large /private/copy");
     assert_same(&minio.get("users/alice/copy").unwrap(), &content);
-    assert_eq!(minio.proxy.take().iter().filter(|exchange| exchange.line.contains("partNumber")).count(), 9);
+    assert_eq!(
+        minio.proxy.take().iter().filter(|exchange| exchange.line.contains("/copy?partNumber")).count(),
+        9
+    );
 }

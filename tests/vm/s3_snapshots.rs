@@ -4,10 +4,10 @@ use std::fs;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
-use thawbox_snapshot::{Kind, Manifest};
+use thawbox_snapshot::{Envelope, Manifest};
 
 use crate::harness::s3::BUCKET;
-use crate::harness::{Fault, Host, MIB, Minio, SMALL, Sandbox};
+use crate::harness::{Fault, Host, MIB, Minio, SMALL, Sandbox, eventually};
 
 const RECORDS: &str = "saved/.thawbox-snapshots/records";
 const BULK: u64 = 20 * MIB;
@@ -51,11 +51,11 @@ fn downloaded(minio: &Minio, digest: &str) -> u64 {
 struct Record(Manifest, Value);
 
 impl Record {
-    const KIND: Kind = Kind { name: "record", magic: *b"THAWSAVE", version: 1 };
+    const RECORD: Envelope = Envelope { name: "record", magic: *b"THAWSAVE", version: 1 };
 
     fn get(minio: &Minio, name: &str) -> Self {
         let bytes = minio.get(&format!("{RECORDS}/{name}")).unwrap();
-        let (manifest, notes): (Vec<u8>, String) = Self::KIND.unwrap(&bytes, &name).unwrap();
+        let (manifest, notes): (Vec<u8>, String) = Self::RECORD.unwrap(&bytes, &name).unwrap();
         Self(Manifest::decode(&manifest, &name).unwrap(), notes.parse().unwrap())
     }
 
@@ -63,13 +63,14 @@ impl Record {
     fn forge(minio: &Minio, original: &str, name: &str, change: impl FnOnce(&mut Manifest, &mut Value)) {
         let Self(mut manifest, mut notes) = Self::get(minio, original);
         change(&mut manifest, &mut notes);
-        minio.put(&format!("{RECORDS}/{name}"), Self::KIND.wrap(&(manifest.encode(), notes.to_string())));
+        minio.put(&format!("{RECORDS}/{name}"), Self::RECORD.wrap(&(manifest.encode(), notes.to_string())));
     }
 }
 
 #[test]
 fn push_and_pull_move_only_what_is_missing_and_trust_nothing() {
-    let (here, there) = (Host::new(), Host::new());
+    let here = Host::new();
+    let there = Host::new();
     let minio = Minio::start(&here);
     minio.admit(&there);
     let vm = here.create(SMALL);
@@ -94,7 +95,7 @@ fn push_and_pull_move_only_what_is_missing_and_trust_nothing() {
         |line: &String| added.iter().any(|digest| line.contains(digest)) || line.ends_with("/child");
     assert!(puts.iter().all(is_added) && puts.last().unwrap().ends_with("/child"), "{puts:?}");
 
-    // With an empty cache, it has neither the image nor the template.
+    // With an empty cache, it has neither the image nor the base snapshot.
     let pull = |name: &str, rest: &str| {
         let words = format!("snapshot pull {} {rest} {}", url(name), minio.endpoint());
         there.call(&words).env("XDG_CACHE_HOME", there.path("empty"))
@@ -127,8 +128,8 @@ fn push_and_pull_move_only_what_is_missing_and_trust_nothing() {
     }
 
     Record::forge(&minio, "child", "theirs", |_, notes| notes["s3_user"] = "alice".into());
-    Record::forge(&minio, "child", "huge", |manifest, _| manifest.shape.memory = 1 << 60);
-    Record::forge(&minio, "child", "alien", |manifest, _| change_vendor(&mut manifest.machine));
+    Record::forge(&minio, "child", "huge", |manifest, _| manifest.size.memory = 1 << 60);
+    Record::forge(&minio, "child", "alien", |manifest, _| change_vendor(&mut manifest.vm_state));
     let stranger = Host::new();
     minio.admit(&stranger);
     minio.proxy.take();
@@ -179,7 +180,8 @@ fn a_push_to_where_sandboxes_mount_is_refused_before_any_request() {
 
 #[test]
 fn work_goes_on_at_another_host_before_its_memory_has_arrived() {
-    let (here, there) = (Host::new(), Host::isolated());
+    let here = Host::new();
+    let there = Host::isolated();
     let minio = Minio::start(&here);
     minio.admit(&there);
     let original = here.create(SMALL);
@@ -214,8 +216,9 @@ fn work_goes_on_at_another_host_before_its_memory_has_arrived() {
 }
 
 #[test]
-fn a_store_that_fails_during_a_fault_stops_the_sandbox() {
-    let (here, there) = (Host::new(), Host::new());
+fn a_store_that_fails_holds_the_sandbox_and_one_that_lies_stops_it() {
+    let here = Host::new();
+    let there = Host::new();
     let minio = Minio::start(&here);
     minio.admit(&there);
     let original = here.create(SMALL);
@@ -224,23 +227,28 @@ fn a_store_that_fails_during_a_fault_stops_the_sandbox() {
     original.call("rm ID").succeeds();
     push(&here, &minio, "work");
 
-    let refuse = Fault::Refuse(403, "AccessDenied");
-    for (fault, cause) in
-        [(refuse, "AccessDenied"), (Fault::Rewrite(flip_last_byte), "does not match its checksum")]
-    {
-        minio.proxy.heal();
+    let start_reading = |fault: Fault| {
         let vm = there.create(&from(&minio, "work"));
         let mut reader =
             vm.exec("-i").stdin(Stdio::piped()).sh(&format!("echo ready; read _; {READ_BULK}")).start();
         reader.prints("ready");
         minio.proxy.inject(move |_| fault);
         reader.send("\n");
-        assert_eq!(reader.fails(cause).says("/blobs/").text(), "ready\n");
-        there.assert_no_sandboxes();
-    }
+        (vm, reader)
+    };
+    let (_, reader) = start_reading(Fault::Rewrite(flip_last_byte));
+    assert_eq!(reader.fails("does not match its checksum").says("/blobs/").text(), "ready\n");
+    there.assert_no_sandboxes();
+
+    minio.proxy.heal();
+    let (vm, reader) = start_reading(Fault::Refuse(403, "AccessDenied"));
+    eventually("the alert is raised", || vm.audit().iter().any(|record| record["alert"] == "snapshot_store"));
+    minio.proxy.heal();
+    let outcome = reader.exits(0);
+    assert_eq!(outcome.says("AccessDenied").says("/blobs/").text(), format!("ready\n{checksum}"));
+    vm.call("rm ID").succeeds();
 
     // Nothing false was cached. A pause needs the rest of the memory, and after it the store is not needed.
-    minio.proxy.heal();
     let vm = there.create(&from(&minio, "work"));
     vm.call("pause ID").succeeds();
     drop(minio);

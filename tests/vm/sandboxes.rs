@@ -43,7 +43,8 @@ fn a_name_serves_for_an_id_and_has_one_owner() {
 #[test]
 fn rm_ends_running_commands_and_goes_on_past_an_unknown_id() {
     let host = Host::new();
-    let (busy, idle) = (host.create(""), host.create(""));
+    let busy = host.create("");
+    let idle = host.create("");
     let client = busy.exec("").sh("echo ready; sleep 1000").start();
     client.prints("ready");
     host.call(&format!("rm {busy} stranger {idle}")).fails("stranger");

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use rustix::process::Signal;
+use thawbox_snapshot::{Envelope, Manifest};
 
 use crate::harness::store::{self, Damage};
 use crate::harness::{Host, MIB, Running, Sandbox, eventually};
@@ -135,6 +136,7 @@ fn damaged_pages_are_never_read(file: &str, how: Damage, options: &str) {
     let outcome = host.call(&format!("run --from marked {options} -- cat {file}")).fails("damaged");
     assert!(!outcome.stdout.contains(&b'!'), "{outcome}");
     host.assert_no_sandboxes();
+    assert!(host.snapshot("marked")["damage"].as_str().unwrap().contains("damaged"));
 }
 
 #[test]
@@ -165,4 +167,45 @@ fn a_layer_that_is_cut_short_or_missing_is_refused() {
     host.call("run --from marked -- true").fails("damaged");
     fs::remove_file(&layer).unwrap();
     host.call("run --from marked -- true").fails(&layer.file_name().unwrap().to_str().unwrap()[..12]);
+}
+
+/// The files of a snapshot's newest layers of memory and of disk.
+fn newest_layers(host: &Host, name: &str) -> [PathBuf; 2] {
+    const RECORD: Envelope = Envelope { name: "record", magic: *b"THAWSAVE", version: 1 };
+    let record = fs::read(host.state(&format!("snapshots/{name}"))).unwrap();
+    let (manifest, _notes): (Vec<u8>, String) = RECORD.unwrap(&record, &name).unwrap();
+    let Manifest { memory, disk, .. } = Manifest::decode(&manifest, &name).unwrap();
+    [memory, disk].map(|layers| host.state(&format!("blobs/{}", layers.last().unwrap())))
+}
+
+#[test]
+fn a_save_restores_the_files_of_its_parent_that_it_still_has_open() {
+    let host = Host::new();
+    let vm = host.create("");
+    vm.sh("echo earlier >note; sync");
+    vm.save("earlier");
+    let [memory, disk] = newest_layers(&host, "earlier");
+    store::damage(&memory, Damage::Rot, |bytes| bytes.truncate(bytes.len() / 2));
+    fs::remove_file(disk).unwrap();
+    vm.sh("echo later >note");
+    vm.save("later");
+    assert_all_whole(&host);
+}
+
+#[test]
+fn no_save_builds_on_a_damaged_layer() {
+    let host = Host::new();
+    save_marked(&host, "/var/file");
+    let [_, disk] = newest_layers(&host, "marked");
+    store::damage(&disk, Damage::Rot, |bytes| {
+        let pages = marked_pages(bytes);
+        bytes[pages[pages.len() / 2]] = b'!';
+    });
+    let vm = host.create("--from marked");
+    for words in ["snapshot save ID child", "fork ID", "pause ID"] {
+        vm.call(words).fails("is damaged").says(disk.to_str().unwrap());
+    }
+    assert_eq!(vm.sh("echo alive"), "alive\n");
+    let [marked] = &host.snapshots()[..] else { panic!("a child was saved") };
+    assert!(marked["damage"].as_str().unwrap().contains("damaged"));
 }

@@ -58,8 +58,8 @@ fn a_memory_backend_that_is_asked_for_is_never_swapped() {
     assert_eq!(host.call("run --memory-backend file --report file -- echo ok").succeeds(), "ok\n");
     assert_eq!(host.json("file")["memory_backend"], "file");
 
-    let (default, paged) =
-        (host.json("default"), host.call("run --memory-backend uffd --report uffd -- true"));
+    let default = host.json("default");
+    let paged = host.call("run --memory-backend uffd --report uffd -- true");
     // The emulated host always permits userfaultfd. A real one may not.
     if default["accel"] == "kvm" && default["memory_backend"] == "file" {
         paged.fails("userfaultfd");

@@ -59,7 +59,8 @@ fn stall(vm: &Sandbox, command: &str) -> (Running, PipeReader, u64) {
     let (reader, writer) = io::pipe().unwrap();
     let client = vm.call(&format!("exec ID -- {command}")).stdout(writer).start();
     eventually("the command starts", || !vm.call("ps --json ID").rows().is_empty());
-    let (pid, mut written) = (vm.latest_pid(), 0);
+    let pid = vm.latest_pid();
+    let mut written = 0;
     eventually("the command stalls", || {
         let now = proc_field(&vm.sh(&format!("cat /proc/{pid}/io")), "wchar").unwrap();
         std::mem::replace(&mut written, now) == now && now > 0

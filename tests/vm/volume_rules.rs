@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use crate::harness::{Host, MIB};
-use crate::volumes::git;
 
 /// Defines `refuse`, which ends the script if its command succeeds.
 const REFUSE: &str = r#"set -e; refuse() { if sh -c "$1"; then echo "allowed: $1"; exit 1; fi; }"#;
@@ -46,29 +45,6 @@ fn a_configuration_sets_a_quota_and_hides_and_protects_paths() {
         "secret\nhook\n"
     );
     assert!((MIB / 2..MIB).contains(&host.path("project/work/.git/big").metadata().unwrap().len()));
-}
-
-#[test]
-fn writes_to_a_cow_volume_reach_the_host_only_as_a_patch() {
-    let (host, files) = (Host::new(), ["edited", "removed", "folder/moved"]);
-    files.iter().for_each(|name| host.write(&format!("repo/{name}"), format!("{name}\n")));
-    let repo = host.path("repo");
-    for words in ["init -q --template=", "add .", "commit -qm first"] {
-        git(&repo, words);
-    }
-    let vm = host.create("-v repo:/repo:cow");
-    assert_eq!(vm.call("diff ID").succeeds(), "");
-    vm.sh(r"set -e; cd /repo; echo more >>edited; chmod +x edited; rm removed; mv folder renamed
-        printf '\0\1' >binary; ln -s edited link");
-    assert_eq!(git(&repo, "status --porcelain"), "");
-
-    vm.call("diff ID /elsewhere").fails("/repo");
-    host.write("changes.patch", vm.call("diff ID /repo").exits(0).stdout);
-    git(&repo, "apply --index ../changes.patch");
-    let status = git(&repo, "status --porcelain --no-renames");
-    assert_eq!(status, "A  binary\nM  edited\nD  folder/moved\nA  link\nD  removed\nA  renamed/moved\n");
-    assert_eq!(host.read("repo/link") + &host.read("repo/binary"), "edited\nmore\n\0\x01");
-    assert!(git(&repo, "ls-files --stage edited").starts_with("100755"));
 }
 
 #[test]

@@ -8,22 +8,25 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
 
 use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, SubscriberOps};
-use thawbox_protocol::link::Channel;
+use thawbox_pager::Touched;
 use thawbox_protocol::message::{self, CHUNK};
 use thawbox_protocol::monitor::{Answer, Command, Space};
+use thawbox_protocol::mux::Channel;
 use thawbox_snapshot::{ChangeSink, PAGE, Page, Pages};
 
 use crate::devices::Doorbell;
 use crate::error::{Error, HostContext};
-use crate::jail::Seal;
-use crate::machine::Machine;
+use crate::jail::SeccompGuard;
+use crate::supervisor::SupervisorLink;
+use crate::vm::Vm;
 
-pub fn send(mut control: &Channel, answer: &Answer) -> Result<(), Error> {
-    message::send(&mut control, answer).host("answer the supervisor")
-}
-
-/// Applies this thread's `seal`, sends the answer `started`, and runs `machine` until something fails.
-pub fn serve((machine, started): (Machine, Answer), mut control: &Channel, seal: Seal) -> Result<(), Error> {
+/// Applies this thread's `seccomp` filter, sends the answer `started`, and runs `vm` until something fails.
+pub fn serve(
+    vm: Vm,
+    started: &Answer,
+    supervisor: &SupervisorLink,
+    seccomp: SeccompGuard,
+) -> Result<(), Error> {
     // If it were dropped, a doorbell's last owner could be the stream's thread, which may not close a file.
     let mut events = EventManager::<Arc<Mutex<dyn MutEventSubscriber>>>::new()
         .map(ManuallyDrop::new)
@@ -31,12 +34,13 @@ pub fn serve((machine, started): (Machine, Answer), mut control: &Channel, seal:
         .host("create the event loop")?;
     let commands = Doorbell::new()?;
     let waker = Waker::from(Arc::clone(&commands));
-    events.add_subscriber(Arc::new(Mutex::new(CommandBell(commands))));
-    for device in machine.devices.virtio() {
+    events.add_subscriber(Arc::new(Mutex::new(CommandWaker(commands))));
+    for device in vm.devices.virtio() {
         events.add_subscriber(Arc::clone(device) as _);
     }
-    seal.apply();
-    send(control, &started)?;
+    seccomp.apply();
+    supervisor.answer(started)?;
+    let mut control = &supervisor.control;
     let mut paused = false;
     loop {
         if !paused && control.poll_readable(&Context::from_waker(&waker)).is_pending() {
@@ -45,42 +49,57 @@ pub fn serve((machine, started): (Machine, Answer), mut control: &Channel, seal:
         }
         match (message::receive(&mut control).host("read a command")?, paused) {
             (Command::Pause, false) => {
-                machine.vcpus.pause()?;
+                vm.vcpus.pause()?;
                 paused = true;
             }
             (Command::Resume, true) => {
-                machine.vcpus.resume();
+                vm.vcpus.resume();
                 paused = false;
             }
-            (Command::Save, true) => save(&machine, control)?,
-            (Command::Keep, _) => {
-                machine.space.ram.keep();
-                machine.devices.disk().keep();
+            // A supervisor that has given up on a save cannot know whether its `Pause` was sent.
+            (Command::Pause, true) | (Command::Resume, false) => {}
+            (Command::Save, true) => save(&vm, supervisor)?,
+            (Command::CommitSave, _) => {
+                vm.space.ram.commit_save();
+                vm.devices.disk().commit_save();
             }
-            (Command::Usage, _) => send(control, &Answer::Usage(machine.gauges.read(&machine.devices)?))?,
+            (Command::Usage, _) => supervisor.answer(&Answer::Usage(vm.usage.read(&vm.devices)?))?,
             (Command::Halt, _) => {
                 if !std::mem::replace(&mut paused, true) {
-                    machine.vcpus.pause()?;
+                    vm.vcpus.pause()?;
                 }
-                send(control, &Answer::Usage(machine.gauges.read(&machine.devices)?))?;
+                supervisor.answer(&Answer::Usage(vm.usage.read(&vm.devices)?))?;
             }
-            (Command::SkipTime(time), true) => machine.skip_time(time)?,
-            (Command::Counters, true) => send(control, &Answer::Counters(machine.counters()?))?,
-            (Command::WorkingSet, true) => {
-                let (read, written) = machine.space.ram.touched()?;
-                let image = machine.space.image.resident()?;
-                let [read, written, image] = [read, written, image].map(|set: Pages| set.runs().collect());
-                send(control, &Answer::WorkingSet { read, written, image })?;
+            (Command::SkipTime(time), true) => vm.skip_time(time)?,
+            (Command::Counters, _) => {
+                supervisor.answer(&Answer::Counters(while_paused(&vm, paused, Vm::counters)?))?
             }
-            (command, _) => return Err(Error::Bug(format!("{command:?} came out of turn"))),
+            (Command::WorkingSet, _) => supervisor.answer(&while_paused(&vm, paused, working_set)?)?,
+            (command, false) => return Err(Error::Bug(format!("{command:?} needs a paused VM"))),
         }
     }
 }
 
-/// Makes the event loop return when a command arrives.
-struct CommandBell(Arc<Doorbell>);
+/// Calls `read` with the vCPUs paused, and leaves them as they were.
+fn while_paused<T>(vm: &Vm, is_paused: bool, read: fn(&Vm) -> Result<T, Error>) -> Result<T, Error> {
+    if is_paused {
+        return read(vm);
+    }
+    vm.vcpus.pause()?;
+    read(vm).inspect(|_| vm.vcpus.resume())
+}
 
-impl MutEventSubscriber for CommandBell {
+fn working_set(vm: &Vm) -> Result<Answer, Error> {
+    let Touched { read, written } = vm.space.ram.touched()?;
+    let image = vm.space.image.resident()?;
+    let [read, written, image] = [read, written, image].map(|set: Pages| set.runs().collect());
+    Ok(Answer::WorkingSet { read, written, image })
+}
+
+/// Makes the event loop return when a command arrives.
+struct CommandWaker(Arc<Doorbell>);
+
+impl MutEventSubscriber for CommandWaker {
     fn init(&mut self, operations: &mut EventOps) {
         self.0.subscribe(operations);
     }
@@ -88,14 +107,14 @@ impl MutEventSubscriber for CommandBell {
     fn process(&mut self, _: Events, _: &mut EventOps) {}
 }
 
-fn save(machine: &Machine, control: &Channel) -> Result<(), Error> {
-    let state = machine.save()?;
-    let mut memory = ChangeStream::new(control, Space::Memory);
-    machine.space.ram.save(&mut memory)?;
+fn save(vm: &Vm, supervisor: &SupervisorLink) -> Result<(), Error> {
+    let state = vm.save()?;
+    let mut memory = ChangeStream::new(&supervisor.control, Space::Memory);
+    vm.space.ram.save(&mut memory)?;
     memory.flush().host("send the guest's memory")?;
-    let mut disk = ChangeStream::new(control, Space::Disk);
-    machine.devices.disk().save(&mut disk).and_then(|()| disk.flush()).host("send the guest's disk")?;
-    send(control, &Answer::State(state.into()))
+    let mut disk = ChangeStream::new(&supervisor.control, Space::Disk);
+    vm.devices.disk().save(&mut disk).and_then(|()| disk.flush()).host("send the guest's disk")?;
+    supervisor.answer(&Answer::State(state.into()))
 }
 
 /// Joins neighbouring changes into answers, and small answers into large writes.

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use thawbox_protocol::jail::Layer;
+use thawbox_protocol::monitor::jail::JailFeature;
 use thawbox_protocol::monitor::{FailureKind, VERSION};
 
 #[derive(Debug, thiserror::Error)]
@@ -21,17 +21,19 @@ pub enum Error {
     #[error(transparent)]
     Snapshot(#[from] thawbox_snapshot::Error),
     #[error(transparent)]
-    Shares(#[from] thawbox_shares::Error),
+    Pager(#[from] thawbox_pager::Error),
+    #[error(transparent)]
+    Volumes(#[from] thawbox_virtiofs::Error),
     #[error("the jail is strict, and its {0} layer is missing: {1}")]
-    Unconfined(Layer, String),
+    Unconfined(JailFeature, String),
     #[error(
         "cannot share {}: a monitor that root starts uses all its volumes as one user, here uid {}, who has no \
          access to this one; give them one owner",
         .0.display(), .1
     )]
     OtherOwner(PathBuf, u32),
-    #[error("no machine can have {0}")]
-    Shape(&'static str),
+    #[error("no VM can have {0}")]
+    VmSize(&'static str),
     #[error("cannot load the kernel, which must be an uncompressed x86-64 ELF file that fits in memory: {0}")]
     Kernel(linux_loader::loader::Error),
     #[error("the kernel's arguments must be at most {0} bytes in all, with no NUL")]
@@ -41,11 +43,11 @@ pub enum Error {
     #[error("the snapshot is damaged: the saved state of its {0} is not valid")]
     BadState(&'static str),
     #[error("the snapshot was saved on another kind of host: this one lacks {0}")]
-    ForeignHost(String),
+    IncompatibleHost(String),
     #[error("the guest {0}")]
     GuestStopped(&'static str),
     #[error("KVM cannot run the guest: {0}")]
-    Stuck(String),
+    UnexpectedExit(String),
     #[error("the monitor has a bug: {0}")]
     Bug(String),
 }
@@ -55,8 +57,9 @@ impl Error {
         match self {
             Self::NotStaged => FailureKind::NotStaged,
             Self::Snapshot(error) if error.is_bad_snapshot() => FailureKind::BadSnapshot,
-            Self::BadState(_) | Self::ForeignHost(_) => FailureKind::BadSnapshot,
-            Self::GuestStopped(_) | Self::Stuck(_) => FailureKind::GuestStopped,
+            Self::Pager(error) if error.is_bad_snapshot() => FailureKind::BadSnapshot,
+            Self::BadState(_) | Self::IncompatibleHost(_) => FailureKind::BadSnapshot,
+            Self::GuestStopped(_) | Self::UnexpectedExit(_) => FailureKind::GuestStopped,
             _ => FailureKind::Other,
         }
     }

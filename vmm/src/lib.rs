@@ -1,28 +1,29 @@
 //! The monitor: one microVM on KVM, driven by a supervisor through stdin and stdout.
 
+mod arch;
 mod boot;
 mod control;
 mod devices;
-mod equipment;
 mod error;
 mod failure;
 pub mod jail;
-mod layout;
-mod machine;
+pub mod log;
 mod memory;
+mod remote_layers;
+mod resources;
+mod restore;
 mod supervisor;
-mod supply;
-mod thaw;
 mod usage;
 mod vcpu;
+mod vm;
 
 #[cfg(fuzzing)]
 pub use devices::fuzz;
 use error::Error;
-use jail::{Role, Seal};
-use supervisor::Supervisor;
+use jail::{Role, SeccompGuard};
+use supervisor::SupervisorLink;
+use thawbox_pager::Pager;
 use thawbox_protocol::monitor::{Answer, Job};
-use thawbox_snapshot::Pager;
 
 /// Does the job that arrives on stdin, and exits when it is done, fails, or stdin ends.
 pub fn run() -> ! {
@@ -34,26 +35,33 @@ pub fn run() -> ! {
 }
 
 fn work() -> Result<(), Error> {
-    let (supervisor, job) = Supervisor::greet()?;
+    let (supervisor, job) = SupervisorLink::connect()?;
     // No vCPU runs until this has been applied.
-    let seal = Seal::new(Role::Main);
-    let answer = match job {
-        Job::Boot(job) => return control::serve(boot::boot(&job, &supervisor)?, &supervisor.control, seal),
-        Job::Restore(job) => {
-            return control::serve(thaw::restore(&job, &supervisor)?, &supervisor.control, seal);
-        }
+    let seccomp = SeccompGuard::new(Role::Main);
+    let started = match job {
+        Job::Boot(job) => boot::boot(&job, &supervisor),
+        Job::Restore(job) => restore::restore(&job, &supervisor),
         Job::Stage(job) => {
-            supervisor.listen().and_then(|()| thaw::stage(&job, &supervisor.link)).map(|()| Answer::Done)
+            supervisor.start_reader()?;
+            restore::stage(&job, &supervisor.mux)?;
+            return supervisor.answer(&Answer::Done);
         }
-        Job::Unstage(manifest) => thaw::unstage(&manifest).map(|()| Answer::Done),
-        Job::Check(manifest) => thaw::check(&manifest).map(|_| Answer::Done),
-        Job::Probe => probe(),
+        Job::Unstage(manifest) => {
+            restore::unstage(&manifest)?;
+            return supervisor.answer(&Answer::Done);
+        }
+        Job::Check(manifest) => {
+            restore::check(&manifest)?;
+            return supervisor.answer(&Answer::Done);
+        }
+        Job::Probe => return supervisor.answer(&probe()?),
     };
-    control::send(&supervisor.control, &answer?)
+    let (vm, answer) = started?;
+    control::serve(vm, &answer, &supervisor, seccomp)
 }
 
 fn probe() -> Result<Answer, Error> {
-    machine::create_vm(&machine::open_kvm()?)?;
+    vm::create_vm(&vm::open_kvm()?)?;
     let userfaultfd_refusal = Pager::new().err().map(|error| error.to_string());
     Ok(Answer::Host { userfaultfd_refusal, missing: jail::probe()? })
 }

@@ -9,15 +9,16 @@ use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use thawbox_protocol::jail::Isolation;
-use thawbox_snapshot::{Fault, Mapping, Memory, PAGE, Pager};
+use thawbox_pager::{Fault, Mapping, Memory, Pager};
+use thawbox_protocol::monitor::jail::Isolation;
+use thawbox_snapshot::PAGE;
 use thawbox_store::IoContext;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
+use crate::arch::layout::{self, BLOCK_BYTES, PAGE_BYTES};
 use crate::error::{Error, HostContext};
 use crate::failure::fail;
-use crate::jail::{Role, Seal};
-use crate::layout::{self, BLOCK_BYTES, PAGE_BYTES};
+use crate::jail::{Role, SeccompGuard};
 
 /// The guest's address space. It lives until the process exits, since KVM and every thread hold its addresses.
 pub struct AddressSpace {
@@ -31,23 +32,24 @@ pub struct AddressSpace {
 
 impl AddressSpace {
     pub fn new(ram: Memory, image: Arc<Mapping>) -> Result<&'static Self, Error> {
-        let region = |(address, bytes): (*mut libc::c_void, usize), protection, guest_address| {
+        let wrap = |(address, bytes): (*mut libc::c_void, usize), protection, guest_address| {
             // SAFETY: the span is mapped, and stays so because neither `ram` nor `image` is ever dropped.
             let mapping =
                 unsafe { MmapRegion::build_raw(address.cast(), bytes, protection, libc::MAP_PRIVATE) };
             GuestRegionMmap::new(mapping.ok()?, GuestAddress(guest_address))
         };
         let memory = |image: Option<_>| {
-            let banks = layout::banks(0..ram.mapping().pages()).map(|bank| {
-                region(ram.mapping().span(bank.pages), libc::PROT_READ | libc::PROT_WRITE, bank.address)
+            let in_ram = layout::ram_regions(0..ram.mapping().pages()).map(|region| {
+                wrap(ram.mapping().span(region.pages), libc::PROT_READ | libc::PROT_WRITE, region.address)
             });
-            let regions: Option<Vec<_>> = banks.chain(image).collect();
+            let regions: Option<Vec<_>> = in_ram.chain(image).collect();
             let memory = regions.and_then(|regions| GuestMemoryMmap::from_regions(regions).ok());
-            memory.ok_or(Error::Shape("that size of memory"))
+            memory.ok_or(Error::VmSize("that size of memory"))
         };
         let image_address = layout::image_address(ram.mapping().pages() * PAGE_BYTES);
-        let image_region = region(image.span(0..image.pages()), libc::PROT_READ, image_address);
-        let (dma, readable) = (memory(None)?, memory(Some(image_region))?);
+        let image_region = wrap(image.span(0..image.pages()), libc::PROT_READ, image_address);
+        let dma = memory(None)?;
+        let readable = memory(Some(image_region))?;
         Ok(Box::leak(Box::new(Self { ram, image, dma, readable })))
     }
 
@@ -64,9 +66,10 @@ impl AddressSpace {
 
     pub fn register(&'static self, vm: &VmFd) -> Result<(), Error> {
         let ram = self.ram.mapping();
-        let banks = layout::banks(0..ram.pages()).map(|bank| (ram.span(bank.pages), bank.address, 0));
+        let in_ram =
+            layout::ram_regions(0..ram.pages()).map(|region| (ram.span(region.pages), region.address, 0));
         let image = (self.image.span(0..self.image.pages()), self.image_range(0..0).start, KVM_MEM_READONLY);
-        for (slot, ((address, bytes), guest_phys_addr, flags)) in (0..).zip(banks.chain([image])) {
+        for (slot, ((address, bytes), guest_phys_addr, flags)) in (0..).zip(in_ram.chain([image])) {
             let region = kvm_userspace_memory_region {
                 slot,
                 flags,
@@ -83,7 +86,7 @@ impl AddressSpace {
 
 /// How the pages of an image reach the guest.
 #[derive(Clone, Copy)]
-pub enum Arrival {
+pub enum ImageMapping {
     /// From a mapping, so that all guests share the host's cached copy.
     Shared,
     /// As copies, this many at a time. One at a time shows exactly which are touched.
@@ -98,20 +101,21 @@ pub struct Image {
     pager: Option<(Pager, u64)>,
 }
 
-impl Arrival {
+impl ImageMapping {
     pub fn under(isolation: &Isolation) -> Self {
         if isolation.private_pages { Self::Copied(16) } else { Self::Shared }
     }
 }
 
 impl Image {
-    pub fn open(path: &Path, arrival: Arrival) -> Result<Self, Error> {
-        let file = File::open(path).doing("open", path)?;
-        let bytes = file.metadata().doing("inspect", path)?.len();
+    pub fn open(path: &Path, image_mapping: ImageMapping) -> Result<Self, Error> {
+        let file = File::open(path).io_context("open", path)?;
+        let bytes = file.metadata().io_context("inspect", path)?.len();
         if bytes == 0 || !bytes.is_multiple_of(BLOCK_BYTES) {
-            return Err(Error::Shape("an image that is not padded to 2 MiB"));
+            return Err(Error::VmSize("an image that is not padded to 2 MiB"));
         }
-        let pager = if let Arrival::Copied(group) = arrival { Some((open_pager()?, group)) } else { None };
+        let pager =
+            if let ImageMapping::Copied(group) = image_mapping { Some((open_pager()?, group)) } else { None };
         Ok(Self { file, path: path.into(), mapping: Arc::new(Mapping::new(bytes / PAGE_BYTES)?), pager })
     }
 
@@ -124,7 +128,7 @@ impl Image {
         let mut content = [0; PAGE];
         let serve = move |fault: &Fault| {
             fault.group(group).try_for_each(|page| {
-                file.read_exact_at(&mut content, page * PAGE_BYTES).doing("read", &path)?;
+                file.read_exact_at(&mut content, page * PAGE_BYTES).io_context("read", &path)?;
                 fault.fill(page, &content).map(drop)
             })
         };
@@ -133,8 +137,8 @@ impl Image {
     }
 }
 
-/// A pager whose thread seals itself.
+/// A pager whose thread applies its seccomp filter.
 pub fn open_pager() -> Result<Pager, Error> {
-    let seal = Seal::new(Role::Pager);
-    Ok(Pager::new()?.beginning_with(|| seal.apply()))
+    let seccomp = SeccompGuard::new(Role::Pager);
+    Ok(Pager::new()?.on_thread_start(|| seccomp.apply()))
 }

@@ -6,64 +6,72 @@ use std::os::fd::AsFd;
 use std::task::{Context, Poll, Waker};
 use std::thread;
 
-use thawbox_protocol::link::{Channel, Link, Side};
 use thawbox_protocol::message;
-use thawbox_protocol::monitor::{ACTIVITY_PORT, CONTROL_PORT, Job, VERSION};
+use thawbox_protocol::monitor::{ACTIVITY_PORT, Answer, CONTROL_PORT, Job, VERSION};
+use thawbox_protocol::mux::{Channel, Mux, Side};
 
 use crate::error::{Error, HostContext};
-use crate::failure;
-use crate::jail::{Role, Seal};
 
-/// Until [`Self::listen`], it has no thread, since a jail can only be entered with one.
-pub struct Supervisor {
-    pub link: Link,
+use crate::jail::{Role, SeccompGuard};
+use crate::{failure, log};
+
+/// Until [`Self::start_reader`], it has no thread, since a jail can only be entered with one.
+pub struct SupervisorLink {
+    pub mux: Mux,
     pub control: Channel,
 }
 
-/// Reads a channel of a link that nobody else feeds.
-struct Unattended<'a>(&'a Supervisor);
+/// Reads the control channel before the reader thread has started, by feeding the mux itself.
+struct InlineReader<'a>(&'a SupervisorLink);
 
 /// The standard handle would read ahead.
 struct Stdin;
 
-impl Supervisor {
-    pub fn greet() -> Result<(Self, Job), Error> {
+impl SupervisorLink {
+    /// Checks the protocol's version, and reads the job.
+    pub fn connect() -> Result<(Self, Job), Error> {
         // The standard handle would buffer by line.
         let output = io::stdout().as_fd().try_clone_to_owned().host("use stdout")?;
-        let link = Link::blocking(Side::Child, File::from(output));
-        failure::report_to(link.clone());
-        let Ok(Some((CONTROL_PORT, control))) = feed_until(&link, |context| link.poll_accept(context)) else {
-            link.close();
+        let mux = Mux::blocking(Side::Child, File::from(output));
+        failure::report_to(mux.clone());
+        log::send_to(mux.clone());
+        let Ok(Some((CONTROL_PORT, control))) = feed_until(&mux, |context| mux.poll_accept(context)) else {
+            mux.close();
             return Err(Error::NoSupervisor);
         };
-        let supervisor = Self { link, control };
-        let job = match message::receive(&mut Unattended(&supervisor)).host("read the job")? {
-            VERSION => message::receive(&mut Unattended(&supervisor)).host("read the job")?,
+        let supervisor = Self { mux, control };
+        let job = match message::receive(&mut InlineReader(&supervisor)).host("read the job")? {
+            VERSION => message::receive(&mut InlineReader(&supervisor)).host("read the job")?,
             other => return Err(Error::Version(other)),
         };
         Ok((supervisor, job))
     }
 
-    /// The channel for what a guest does on its shares. It comes before any of the guest's own.
+    pub fn answer(&self, answer: &Answer) -> Result<(), Error> {
+        message::send(&mut &self.control, answer).host("answer the supervisor")
+    }
+
+    /// The channel for what a guest does on its volumes. It comes before any of the guest's own.
     pub fn activity(&self) -> Result<Channel, Error> {
-        match feed_until(&self.link, |context| self.link.poll_accept(context)) {
+        match feed_until(&self.mux, |context| self.mux.poll_accept(context)) {
             Ok(Some((ACTIVITY_PORT, channel))) => Ok(channel),
             _ => Err(Error::NoSupervisor),
         }
     }
 
     /// Starts a thread that touches no guest memory and waits for nothing else, so the end of stdin always ends the VM.
-    pub fn listen(&self) -> Result<(), Error> {
-        let (link, seal) = (self.link.clone(), Seal::new(Role::Stream));
+    pub fn start_reader(&self) -> Result<(), Error> {
+        let mux = self.mux.clone();
+        let seccomp = SeccompGuard::new(Role::Stream);
         let read = move || {
-            seal.apply();
-            failure::exit(link.read_from(Stdin).is_err().into())
+            seccomp.apply();
+            failure::exit(mux.read_from(Stdin).is_err().into())
         };
         thread::Builder::new().name("stream".into()).spawn(read).map(drop).host("start a thread")
     }
 }
 
-fn feed_until<T>(link: &Link, mut poll: impl FnMut(&Context) -> Poll<T>) -> io::Result<T> {
+fn feed_until<T>(mux: &Mux, mut poll: impl FnMut(&Context) -> Poll<T>) -> io::Result<T> {
     loop {
         if let Poll::Ready(value) = poll(&Context::from_waker(Waker::noop())) {
             return Ok(value);
@@ -71,14 +79,14 @@ fn feed_until<T>(link: &Link, mut poll: impl FnMut(&Context) -> Poll<T>) -> io::
         let mut buffer = [0; 16 << 10];
         match Stdin.read(&mut buffer)? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            length => link.feed(&buffer[..length])?,
+            length => mux.feed(&buffer[..length])?,
         }
     }
 }
 
-impl Read for Unattended<'_> {
+impl Read for InlineReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        feed_until(&self.0.link, |context| self.0.control.poll_receive(context, buffer))?
+        feed_until(&self.0.mux, |context| self.0.control.poll_receive(context, buffer))?
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the monitor has taken of the host, in the host's own figures.
+//! The monitor's use of CPU, memory and disk, as the host measures it.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use thawbox_protocol::monitor::Usage;
 
+use crate::arch::layout::PAGE_BYTES;
 use crate::devices::Devices;
 use crate::error::{Error, HostContext};
-use crate::layout::PAGE_BYTES;
 
 /// `/proc/self/statm`, which a jailed monitor could not open.
-pub struct Gauges(File);
+pub struct UsageReader(File);
 
-impl Gauges {
+impl UsageReader {
     pub fn open() -> Result<Self, Error> {
         File::open("/proc/self/statm").map(Self).host("open /proc/self/statm")
     }

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::try_join_all;
 pub use probe::ProbePeer;
-use process::{Place, Process};
+use process::{Process, ProcessDir};
 use serde_json::{Value, json};
-use thawbox_machine::{Blueprint, Platform, REHEARSALS};
-use thawbox_protocol::agent::{self, Bytes, Exec, Op, Reply, Request, Wake};
+use thawbox_protocol::guest::agent::{self, Bytes, Exec, GuestInit, Op, Reply, Request};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_sandbox::Exit;
 use thawbox_store::IoContext;
+use thawbox_vmm_client::{BootSpec, MonitorLauncher, WARMUP_COMMANDS};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
@@ -35,54 +35,55 @@ const VSOCK: &str = "vsock";
 pub struct Peer {
     program: PathBuf,
     parent: PathBuf,
-    blueprint: Blueprint,
+    boot_spec: BootSpec,
     config: Value,
-    /// Holds the snapshot, which is prepared as a template is.
-    original: Option<Place>,
+    /// Holds the snapshot, which is prepared as thawbox's base snapshot is.
+    original: Option<ProcessDir>,
 }
 
 impl Peer {
     pub async fn prepare(
         program: &Path,
-        platform: &Platform,
-        blueprint: Blueprint,
+        launcher: &MonitorLauncher,
+        boot_spec: BootSpec,
         parent: &Path,
     ) -> Result<Self, Error> {
-        (platform.progress)("preparing Firecracker's snapshot");
+        (launcher.progress)("preparing Firecracker's snapshot");
         let config = json!({
             "boot-source": {
-                "kernel_image_path": blueprint.kernel.path,
-                "initrd_path": Blueprint::initramfs(&platform.cache, &*platform.progress)?.path,
-                "boot_args": format!("console=ttyS0 reboot=k panic=-1 {}", blueprint.all_arguments()),
+                "kernel_image_path": boot_spec.kernel.path,
+                "initrd_path": BootSpec::initramfs(&launcher.cache, &*launcher.progress)?.path,
+                "boot_args": format!("console=ttyS0 reboot=k panic=-1 {}", boot_spec.all_arguments()),
             },
             "machine-config": {
-                "vcpu_count": blueprint.shape.cpus,
-                "mem_size_mib": blueprint.shape.memory >> 20,
+                "vcpu_count": boot_spec.size.cpus,
+                "mem_size_mib": boot_spec.size.memory >> 20,
                 "huge_pages": "Transparent",
             },
             "drives": [{ "drive_id": DISK, "path_on_host": DISK, "is_root_device": false, "is_read_only": false }],
-            "pmem": [{ "id": "image", "path_on_host": blueprint.image.path, "read_only": true }],
+            "pmem": [{ "id": "image", "path_on_host": boot_spec.image.path, "read_only": true }],
             "vsock": { "guest_cid": 3, "uds_path": VSOCK },
         });
         let mut peer =
-            Self { program: program.into(), parent: parent.into(), blueprint, config, original: None };
+            Self { program: program.into(), parent: parent.into(), boot_spec, config, original: None };
         let (mut process, _) = peer.boot().await?;
-        for (_, argv) in REHEARSALS {
-            // As for a template, the image need not have the program.
+        for (_, argv) in WARMUP_COMMANDS {
+            // As for a base snapshot, the image need not have the program.
             let _ = run(&process, &owned(argv), 0).await;
         }
-        process
-            .explain(async { receive::<Reply>(&mut request(&process, Op::Settle, 0).await?).await }.await)?;
+        process.explain(
+            async { receive::<Reply>(&mut request(&process, Op::PrepareSnapshot, 0).await?).await }.await,
+        )?;
         tokio::time::sleep(SETTLING_TIME).await;
         process.save("Full").await?;
         process.end().await?;
-        peer.original = Some(process.place);
+        peer.original = Some(process.dir);
         Ok(peer)
     }
 
     /// What a restore reads.
     pub fn files(&self) -> [PathBuf; 3] {
-        [self.saved("state"), self.saved("memory"), self.blueprint.image.path.clone()]
+        [self.saved("state"), self.saved("memory"), self.boot_spec.image.path.clone()]
     }
 
     pub async fn time_boot(&self, argv: &[String]) -> Result<[Sample; 1], Error> {
@@ -93,14 +94,14 @@ impl Peer {
 
     /// Starts `count` at once, and ends none until all have answered.
     pub async fn time_restores(&self, argv: &[String], count: usize) -> Result<Vec<Sample>, Error> {
-        let places = (0..count).map(|_| self.place_for_restore()).collect::<Result<Vec<_>, _>>()?;
+        let dirs = (0..count).map(|_| self.dir_for_restore()).collect::<Result<Vec<_>, _>>()?;
         let began = Instant::now();
-        let start = async |place| {
-            let process = self.restore(place, false).await?;
+        let start = async |dir| {
+            let process = self.restore(dir, false).await?;
             time_command(&process, argv, began).await.map(|sample| (process, sample))
         };
         let mut samples = Vec::new();
-        for (mut process, sample) in try_join_all(places.into_iter().map(start)).await? {
+        for (mut process, sample) in try_join_all(dirs.into_iter().map(start)).await? {
             process.end().await?;
             samples.push(sample);
         }
@@ -109,14 +110,14 @@ impl Peer {
 
     /// Times a diff snapshot after `argv` has run.
     pub async fn time_diff(&self, argv: &[String]) -> Result<[Sample; 1], Error> {
-        let mut process = self.restore(self.place_for_restore()?, true).await?;
+        let mut process = self.restore(self.dir_for_restore()?, true).await?;
         run(&process, argv, 1).await?;
         let sample = process.time_diff().await?;
         process.end().await.map(|()| [sample])
     }
 
     pub async fn time_teardown(&self) -> Result<[Sample; 1], Error> {
-        let mut process = self.restore(self.place_for_restore()?, false).await?;
+        let mut process = self.restore(self.dir_for_restore()?, false).await?;
         run(&process, &owned(ECHO), 1).await?;
         let began = Instant::now();
         process.end().await.map(|()| [Sample::time(began.elapsed(), &[])])
@@ -124,15 +125,15 @@ impl Peer {
 
     /// Returns once the agent has called, with the time of the spawn.
     async fn boot(&self) -> Result<(Process, Instant), Error> {
-        let place = Place::new(&self.parent)?;
-        thawbox_rootfs::format_disk(&place.path(DISK), self.blueprint.shape.disk)?;
-        place.configure(&self.config)?;
-        let ready = place.socket(&format!("{VSOCK}_{}", agent::READY_PORT));
-        let ready = UnixListener::bind(&ready).doing("listen on", &ready)?;
+        let dir = ProcessDir::new(&self.parent)?;
+        thawbox_rootfs::format_disk(&dir.path(DISK), self.boot_spec.size.disk)?;
+        dir.configure(&self.config)?;
+        let ready = dir.socket(&format!("{VSOCK}_{}", agent::READY_PORT));
+        let ready = UnixListener::bind(&ready).io_context("listen on", &ready)?;
         let began = Instant::now();
-        let mut process = place.spawn(&self.program, Stdio::null())?;
+        let mut process = dir.spawn(&self.program, Stdio::null())?;
         let called = tokio::select! {
-            called = timeout(self.blueprint.patience, ready.accept()) => called.unwrap_or_else(|late| Err(late.into())),
+            called = timeout(self.boot_spec.boot_timeout, ready.accept()) => called.unwrap_or_else(|late| Err(late.into())),
             status = process.child.wait() => status.and_then(|status| Err(io::Error::other(status.to_string()))),
         };
         process.explain(called)?;
@@ -140,21 +141,21 @@ impl Peer {
     }
 
     fn saved(&self, name: &str) -> PathBuf {
-        self.original.as_ref().map(|place| place.path(name)).unwrap_or_default()
+        self.original.as_ref().map(|dir| dir.path(name)).unwrap_or_default()
     }
 
-    fn place_for_restore(&self) -> Result<Place, Error> {
-        let place = Place::new(&self.parent)?;
+    fn dir_for_restore(&self) -> Result<ProcessDir, Error> {
+        let dir = ProcessDir::new(&self.parent)?;
         let mut copy = std::process::Command::new("cp");
-        let status = copy.arg("--sparse=always").arg(self.saved(DISK)).arg(place.path(DISK)).status();
+        let status = copy.arg("--sparse=always").arg(self.saved(DISK)).arg(dir.path(DISK)).status();
         let copied =
             status.and_then(|status| status.success().then_some(()).ok_or(io::Error::other("cp failed")));
-        copied.doing("copy", self.saved(DISK))?;
-        Ok(place)
+        copied.io_context("copy", self.saved(DISK))?;
+        Ok(dir)
     }
 
-    async fn restore(&self, place: Place, track_dirty_pages: bool) -> Result<Process, Error> {
-        let mut process = place.spawn(&self.program, Stdio::null())?;
+    async fn restore(&self, dir: ProcessDir, track_dirty_pages: bool) -> Result<Process, Error> {
+        let mut process = dir.spawn(&self.program, Stdio::null())?;
         process.send_load(&self.saved(""), track_dirty_pages).await?;
         process.confirm().await.map(|()| process)
     }
@@ -167,12 +168,12 @@ async fn time_command(process: &Process, argv: &[String], began: Instant) -> Res
 }
 
 /// Runs a command to its end, and returns when its first output came.
-async fn run(process: &Process, argv: &[String], wake: u64) -> Result<Instant, Error> {
+async fn run(process: &Process, argv: &[String], init_id: u64) -> Result<Instant, Error> {
     let exec = Exec {
         argv: argv.iter().map(|argument| Bytes::from(argument.as_str())).collect(),
         ..Exec::default()
     };
-    let mut stream = process.explain(request(process, Op::Exec(exec), wake).await)?;
+    let mut stream = process.explain(request(process, Op::Exec(exec), init_id).await)?;
     let mut first = None;
     loop {
         match process.explain(receive(&mut stream).await)? {
@@ -188,12 +189,18 @@ async fn run(process: &Process, argv: &[String], wake: u64) -> Result<Instant, E
 }
 
 /// Connects to the agent, and wakes it as a supervisor would.
-async fn request(process: &Process, op: Op, wake: u64) -> io::Result<BufReader<UnixStream>> {
-    let mut stream = BufReader::new(UnixStream::connect(process.place.socket(VSOCK)).await?);
+async fn request(process: &Process, op: Op, init_id: u64) -> io::Result<BufReader<UnixStream>> {
+    let mut stream = BufReader::new(UnixStream::connect(process.dir.socket(VSOCK)).await?);
     stream.write_all(format!("CONNECT {}\n", agent::PORT).as_bytes()).await?;
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let wake = Wake { id: wake, time, entropy: [0; 32], hostname: format!("peer{wake}"), ..Wake::default() };
-    send(&mut stream, &Request { version: agent::VERSION, wake: Some(wake), op }).await?;
+    let init = GuestInit {
+        id: init_id,
+        time,
+        entropy: [0; 32],
+        hostname: format!("peer{init_id}"),
+        ..GuestInit::default()
+    };
+    send(&mut stream, &Request { version: agent::VERSION, init: Some(init), op }).await?;
     stream.read_line(&mut String::new()).await?;
     Ok(stream)
 }

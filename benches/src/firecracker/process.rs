@@ -23,10 +23,10 @@ use crate::report::Sample;
 const API: &str = "api";
 const CONFIG: &str = "config.json";
 const STDERR: &str = "stderr";
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A folder for one process, in which everything is ready so that none of it is timed.
-pub struct Place {
+pub struct ProcessDir {
     folder: TempDir,
     handle: File,
     /// An inotify descriptor, which reads as a pipe does.
@@ -36,20 +36,21 @@ pub struct Place {
 
 pub struct Process {
     pub child: Child,
-    pub place: Place,
+    pub dir: ProcessDir,
     api: Option<BufReader<UnixStream>>,
 }
 
-impl Place {
+impl ProcessDir {
     pub fn new(parent: &Path) -> Result<Self, Error> {
         let prepare = || {
             let folder = TempDir::new_in(parent)?;
-            let (handle, stderr) = (File::open(folder.path())?, File::create(folder.path().join(STDERR))?);
+            let handle = File::open(folder.path())?;
+            let stderr = File::create(folder.path().join(STDERR))?;
             let watch = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
             inotify::add_watch(&watch, folder.path(), inotify::WatchFlags::CREATE)?;
             io::Result::Ok(Self { folder, handle, watch: Receiver::from_owned_fd_unchecked(watch)?, stderr })
         };
-        Ok(prepare().doing("create a folder in", parent)?)
+        Ok(prepare().io_context("create a folder in", parent)?)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -63,7 +64,7 @@ impl Place {
 
     /// Has the process boot at once with this configuration.
     pub fn configure(&self, config: &Value) -> Result<(), Error> {
-        Ok(fs::write(self.path(CONFIG), config.to_string()).doing("write", self.path(CONFIG))?)
+        Ok(fs::write(self.path(CONFIG), config.to_string()).io_context("write", self.path(CONFIG))?)
     }
 
     /// `serial` gets the guest's console.
@@ -73,10 +74,10 @@ impl Place {
         if self.path(CONFIG).exists() {
             command.args(["--config-file", CONFIG]);
         }
-        let stderr = self.stderr.try_clone().doing("open", self.path(STDERR))?;
+        let stderr = self.stderr.try_clone().io_context("open", self.path(STDERR))?;
         command.current_dir(self.folder.path()).stdin(Stdio::null()).stdout(serial).stderr(stderr);
-        let child = command.env_clear().kill_on_drop(true).spawn().doing("run", program)?;
-        Ok(Process { child, place: self, api: None })
+        let child = command.env_clear().kill_on_drop(true).spawn().io_context("run", program)?;
+        Ok(Process { child, dir: self, api: None })
     }
 
     /// Waits on the folder rather than polling, which would take the processor from Firecracker.
@@ -109,7 +110,8 @@ impl Process {
     /// Waits for the answer to a request.
     pub async fn confirm(&mut self) -> Result<(), Error> {
         let answer = async {
-            let (api, mut head) = (self.api().await?, String::new());
+            let api = self.api().await?;
+            let mut head = String::new();
             while !head.ends_with("\r\n\r\n") && api.read_line(&mut head).await? > 0 {}
             if head.starts_with("HTTP/1.1 204") {
                 return Ok(());
@@ -162,7 +164,7 @@ impl Process {
 
     /// Adds what Firecracker has said to an error.
     pub fn explain<T>(&self, result: io::Result<T>) -> Result<T, Error> {
-        let said = || fs::read_to_string(self.place.path(STDERR)).unwrap_or_default();
+        let said = || fs::read_to_string(self.dir.path(STDERR)).unwrap_or_default();
         result.map_err(|cause| Error::Firecracker(format!("{cause}\n{}", said()).trim().to_owned()))
     }
 
@@ -171,7 +173,7 @@ impl Process {
             Some(api) => api,
             None => tokio::select! {
                 biased;
-                stream = timeout(START_PATIENCE, self.place.connect()) => BufReader::new(stream??),
+                stream = timeout(START_TIMEOUT, self.dir.connect()) => BufReader::new(stream??),
                 status = self.child.wait() => return Err(io::Error::other(status?.to_string())),
             },
         };

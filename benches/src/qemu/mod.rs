@@ -14,8 +14,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use tempfile::TempDir;
-use thawbox_machine::Blueprint;
 use thawbox_store::IoContext;
+use thawbox_vmm_client::BootSpec;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
@@ -24,7 +24,7 @@ use crate::{Error, QemuPrograms};
 
 /// Where the guest finds the shared folder.
 pub const TARGET: &str = "/mnt";
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const SOCKET: &str = "socket";
 const KERNEL: &str = "kernel";
 const IMAGE: &str = "image";
@@ -55,20 +55,21 @@ impl Guest {
     /// a `"` would change its meaning.
     pub fn boot(
         programs: &QemuPrograms,
-        blueprint: &Blueprint,
+        boot_spec: &BootSpec,
         source: &Path,
         script: &str,
         parent: &Path,
     ) -> Result<Self, Error> {
-        let folder = TempDir::new_in(parent).doing("create a folder in", parent)?;
-        let (path, shape) = (|name| folder.path().join(name), blueprint.shape);
-        let kernel = fs::read(&blueprint.kernel.path).doing("read", &blueprint.kernel.path)?;
+        let folder = TempDir::new_in(parent).io_context("create a folder in", parent)?;
+        let path = |name| folder.path().join(name);
+        let size = boot_spec.size;
+        let kernel = fs::read(&boot_spec.kernel.path).io_context("read", &boot_spec.kernel.path)?;
         let kernel =
-            pvh::with_entry(kernel, shape.memory).ok_or(io::Error::other("it is not a 64-bit ELF file"));
-        fs::write(path(KERNEL), kernel.doing("load", &blueprint.kernel.path)?)
-            .doing("write", path(KERNEL))?;
-        symlink(&blueprint.image.path, path(IMAGE)).doing("create", path(IMAGE))?;
-        let stderr = File::create(path(STDERR)).doing("create", path(STDERR))?;
+            pvh::with_entry(kernel, size.memory).ok_or(io::Error::other("it is not a 64-bit ELF file"));
+        fs::write(path(KERNEL), kernel.io_context("load", &boot_spec.kernel.path)?)
+            .io_context("write", path(KERNEL))?;
+        symlink(&boot_spec.image.path, path(IMAGE)).io_context("create", path(IMAGE))?;
+        let stderr = File::create(path(STDERR)).io_context("create", path(STDERR))?;
         // QEMU's files have short names in this folder, so that none has to be quoted in an option.
         let command = |program: &Path| {
             let mut command = Command::new(program);
@@ -76,14 +77,15 @@ impl Guest {
             io::Result::Ok(command)
         };
 
-        let listener = listen(folder.path()).doing("listen on", path(SOCKET))?;
+        let listener = listen(folder.path()).io_context("listen on", path(SOCKET))?;
         let virtiofsd = command(&programs.virtiofsd).and_then(|mut command| {
             command.args(SERVER_OPTIONS.split(' ')).args(["-o", &source_option(source)?]);
             command.stdin(listener).stdout(Stdio::null()).spawn()
         });
-        let virtiofsd = virtiofsd.doing("run", &programs.virtiofsd)?;
+        let virtiofsd = virtiofsd.io_context("run", &programs.virtiofsd)?;
 
-        let (cpus, memory) = (shape.cpus, shape.memory >> 20);
+        let cpus = size.cpus;
+        let memory = size.memory >> 20;
         let resources = format!(
             "-smp {cpus} -m {memory}M -object memory-backend-memfd,id=memory,size={memory}M,share=on \
              -kernel {KERNEL} -chardev socket,id=server,path={SOCKET} \
@@ -92,13 +94,13 @@ impl Guest {
         let arguments = format!(
             "{KERNEL_ARGUMENTS} {} PATH=/usr/local/bin:/usr/bin:/bin init=/bin/sh \
              -c \"mount -t proc proc /proc && mount -t virtiofs share {TARGET} && {script}\"",
-            blueprint.all_arguments(),
+            boot_spec.all_arguments(),
         );
         let qemu = command(&programs.qemu).and_then(|mut command| {
             command.args(resources.split(' ')).args(OPTIONS.split(' ')).args(["-append", &arguments]);
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()
         });
-        let mut qemu = qemu.doing("run", &programs.qemu)?;
+        let mut qemu = qemu.io_context("run", &programs.qemu)?;
         let (input, output) = qemu.stdin.take().zip(qemu.stdout.take()).expect("they are piped");
         Ok(Self {
             qemu,
@@ -126,7 +128,7 @@ impl Guest {
                 }
             }
         };
-        let answer = timeout(PATIENCE, answer).await.unwrap_or_else(|late| Err(io::Error::from(late)));
+        let answer = timeout(TIMEOUT, answer).await.unwrap_or_else(|late| Err(io::Error::from(late)));
         answer.map_err(|cause| self.explain(&cause))
     }
 

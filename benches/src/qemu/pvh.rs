@@ -34,7 +34,9 @@ const LOW_MEMORY_END: u64 = 3 << 30;
 
 /// The kernel with an entry point for a machine with `memory` bytes, if it is a 64-bit ELF file.
 pub fn with_entry(mut kernel: Vec<u8>, memory: u64) -> Option<Vec<u8>> {
-    kernel.starts_with(ELF64_MAGIC).then_some(())?;
+    if !kernel.starts_with(ELF64_MAGIC) {
+        return None;
+    }
     let entry = u32::try_from(u64::from_le_bytes(field(&kernel, ELF_ENTRY)?)).ok()?;
     let table = usize::try_from(u64::from_le_bytes(field(&kernel, ELF_HEADERS)?)).ok()?;
     let count = usize::from(u16::from_le_bytes(field(&kernel, ELF_HEADER_COUNT)?));
@@ -55,8 +57,10 @@ pub fn with_entry(mut kernel: Vec<u8>, memory: u64) -> Option<Vec<u8>> {
 
 /// A program header for a part of the segment, which is at `start` in the file.
 fn header(kind: u32, start: usize, offset: usize, length: usize) -> Vec<u8> {
-    let (place, length, alignment) = (address(offset).into(), length as u64, 4);
-    let fields = [kind.into(), (start + offset) as u64, place, place, length, length, alignment];
+    let loaded_at = address(offset).into();
+    let length = length as u64;
+    let alignment = 4;
+    let fields = [kind.into(), (start + offset) as u64, loaded_at, loaded_at, length, length, alignment];
     fields.map(u64::to_le_bytes).concat()
 }
 

@@ -40,8 +40,11 @@ fn bar(row: &Row, y: f64, scale: f64) -> String {
     let label = format!("{} {}: {}", word(row.subject), row.scenario.name(), row.case);
     let label: String = label.chars().take(MAX_LABEL).collect();
     let colour = if row.subject == Subject::Thawbox { "#1f6fb5" } else { "#d98324" };
-    let (length, end) = (row.percentile(50) * scale, LABEL_WIDTH + row.percentile(95) * scale);
-    let (top, middle, tip) = (y - 12.0, y - 5.0, LABEL_WIDTH + length);
+    let length = row.percentile(50) * scale;
+    let end = LABEL_WIDTH + row.percentile(95) * scale;
+    let top = y - 12.0;
+    let middle = y - 5.0;
+    let tip = LABEL_WIDTH + length;
     format!(
         "{}<rect x=\"{LABEL_WIDTH}\" y=\"{top}\" width=\"{length:.1}\" height=\"14\" fill=\"{colour}\"/>\
          <path d=\"M{tip:.1} {middle}H{end:.1}m0 -4v8\" stroke=\"black\" fill=\"none\"/>{}",

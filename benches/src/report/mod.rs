@@ -37,8 +37,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn describe(emulated: bool) -> Self {
-        let (processors, system) =
-            (fs::read_to_string("/proc/cpuinfo").unwrap_or_default(), rustix::system::sysinfo());
+        let processors = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let system = rustix::system::sysinfo();
         let model =
             processors.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
         Self {
@@ -67,6 +67,7 @@ impl Row {
         match self.scenario {
             Scenario::File => (Scenario::Warm, &self.case),
             Scenario::Size => (Scenario::Size, ""),
+            Scenario::Stored => (Scenario::Stored, self.case.split(',').next().unwrap_or_default()),
             scenario => (scenario, &self.case),
         }
     }
@@ -84,7 +85,8 @@ impl Report {
             for percent in [50, 95, 99] {
                 result[format!("p{percent}")] = json!(row.percentile(percent));
             }
-            (result["parts"], result["counters"]) = (json!(row.parts()), json!(row.counters()));
+            result["parts"] = json!(row.parts());
+            result["counters"] = json!(row.counters());
             result
         };
         json!({
@@ -117,16 +119,20 @@ impl Report {
         writeln!(table, "\nTARGET\tVALUE\tLIMIT\tRESULT")?;
         let times = targets::times(&self.rows).into_iter().map(|target| (target, self.machine.emulated));
         let ratios = targets::ratios(&self.rows).into_iter().chain(targets::shares(&self.rows));
-        for (Target { name, value, limit }, is_moot) in ratios.map(|target| (target, false)).chain(times) {
+        for (Target { name, value, limit }, needs_hardware) in
+            ratios.map(|target| (target, false)).chain(times)
+        {
             let verdict = match value {
                 None => "not measured",
-                Some(_) if is_moot => "for hardware; this was emulated",
+                Some(_) if needs_hardware => "for hardware; this was emulated",
                 Some(value) if value <= limit => "met",
                 Some(_) => "MISSED",
             };
             writeln!(table, "{name}\t{}\t{limit}\t{verdict}", value.map_or("-".into(), figure))?;
         }
-        self.omissions.iter().try_for_each(|omission| writeln!(table, "\nLeft out: {omission}"))?;
+        for omission in &self.omissions {
+            writeln!(table, "\nLeft out: {omission}")?;
+        }
         let table = table.into_inner().map_err(|_| io::ErrorKind::OutOfMemory)?;
         Ok(String::from_utf8_lossy(&table).lines().map(str::trim_end).collect::<Vec<_>>().join("\n"))
     }

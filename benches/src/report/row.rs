@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use thawbox_sandbox::Counters;
+use thawbox_protocol::monitor::Counters;
 
 use crate::Scenario;
 

@@ -27,13 +27,14 @@ pub fn ratios(rows: &[Row]) -> Vec<Target> {
     let against =
         |scenario, theirs| Some(ours(scenario).next()? / medians(rows, theirs, Firecracker).next()?);
     let by_size = ours(Size).nth(1).zip(ours(Size).next()).map(|(large, small)| large / small);
+    let at_50 = rows.iter().find(|row| row.scenario == Memory && row.case == "each of 50");
     list([
         ("warm start through userfaultfd / Firecracker from a mapped file", against(Warm, File), 0.5),
         ("monitor's own share, native / Firecracker", against(Native, Native), 0.5),
         ("cold start / Firecracker", against(Cold, Cold), 0.8),
         ("save after dirtying 32 MiB / Firecracker's diff snapshot", against(Save, Save), 1.0),
         ("warm start with 4 GiB / with 256 MiB", by_size, 1.2),
-        ("host memory per idle sandbox at 50, MiB", ours(Memory).last(), 5.0),
+        ("host memory per idle sandbox at 50, MiB", at_50.map(|row| row.percentile(50)), 5.0),
         ("start from a pool, through a login shell, ms", ours(Pool).next(), 100.0),
     ])
 }

@@ -3,44 +3,62 @@
 //! It is read from the kernel's totals, so it includes KVM's own structures and the staged pages, and leaves
 //! out caches that the kernel can drop. Other work on the machine disturbs it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
+use thawbox_sandbox::Host;
 use thawbox_store::IoContext;
+use thawbox_vmm_client::spawn_blocking;
 
-use super::{Bench, run_in};
+use super::{Bench, remove_all, run_in};
 use crate::plan::{ECHO, owned};
 use crate::report::{Sample, Subject, Unit};
+use crate::server::Server;
 use crate::{Error, Row, Scenario};
 
-const COUNTS: [usize; 3] = [1, 10, 50];
+/// The numbers of sandboxes that are measured on the way to the plan's.
+const SMALL_COUNTS: [usize; 2] = [1, 10];
 /// Longer than the guest's timers for writeback and free-page reporting.
 const IDLE_TIME: Duration = Duration::from_secs(6);
 const PAGE_KIB: f64 = 4.0;
 
 impl Bench<'_> {
     pub(super) async fn memory(&self) -> Result<Vec<Row>, Error> {
-        (self.platform.progress)("measuring memory");
-        self.evict_template().await?;
-        let before = Usage::when_idle().await?;
-        let (mut rows, mut started) = (Vec::new(), 0);
-        for count in COUNTS {
-            for _ in started..count {
-                run_in(&self.host.create(&self.config).await?, &owned(ECHO)).await?;
-            }
-            started = count;
-            let now = Usage::when_idle().await?;
-            let each = |part: fn(&Usage) -> f64| (part(&now) - part(&before)) / 1024.0 / count as f64;
-            let (value, private, staged) =
-                (each(|usage| usage.all), each(|usage| usage.private), each(|usage| usage.shared));
-            let parts = [("processes", private), ("staged", staged), ("kernel", value - private - staged)];
-            let parts = parts.map(|(name, amount)| (name.to_owned(), amount)).into();
-            let mut row =
-                Row::new(Scenario::Memory, Subject::Thawbox, &format!("each of {count}"), Unit::Mebibytes);
-            row.samples.push(Sample { value, parts, counters: None });
-            rows.push(row);
-        }
+        (self.launcher.progress)("measuring memory");
+        let mut rows = self.memory_without_server().await?;
+        rows.push(self.memory_in_server().await?);
         Ok(rows)
+    }
+
+    async fn memory_without_server(&self) -> Result<Vec<Row>, Error> {
+        self.evict_base_snapshot().await?;
+        let before = Usage::when_idle(&self.host).await?;
+        let mut rows = Vec::new();
+        for count in 1..=self.plan.idle {
+            run_in(&self.host.create(&self.config).await?, &owned(ECHO)).await?;
+            if SMALL_COUNTS.contains(&count) || count == self.plan.idle {
+                let now = Usage::when_idle(&self.host).await?;
+                rows.push(now.rise_per_sandbox(&before, count, &format!("each of {count}")));
+            }
+        }
+        remove_all(&self.host).await?;
+        Ok(rows)
+    }
+
+    /// What the server takes with no sandbox is not counted.
+    async fn memory_in_server(&self) -> Result<Row, Error> {
+        let count = self.plan.idle;
+        let limit = format!("--max-sandboxes={count}");
+        let (_server, client) = Server::start(self.folder.path(), &self.config, &limit).await?;
+        self.evict_base_snapshot().await?;
+        let before = Usage::when_idle(&self.host).await?;
+        for _ in 0..count {
+            let client = client.clone();
+            spawn_blocking(move || client.run(&client.create()?, &owned(ECHO))).await?;
+        }
+        let now = Usage::when_idle(&self.host).await?;
+        Ok(now.rise_per_sandbox(&before, count, &format!("each of {count} in a server")))
     }
 }
 
@@ -50,16 +68,21 @@ struct Usage {
     all: f64,
     private: f64,
     shared: f64,
+    /// The part of `private` that the sandboxes' supervisors have.
+    supervisors: f64,
 }
 
 impl Usage {
-    async fn when_idle() -> Result<Self, Error> {
+    async fn when_idle(host: &Host) -> Result<Self, Error> {
+        let pids: BTreeSet<_> = host.list().await?.iter().filter_map(|sandbox| sandbox.pid).collect();
         tokio::time::sleep(IDLE_TIME).await;
-        let read = |path| fs::read_to_string(path).doing("read", path);
-        Ok(Self::parse(&read("/proc/meminfo")?, &read("/proc/zoneinfo")?))
+        let read = |path: &str| fs::read_to_string(path).io_context("read", path);
+        let statuses: Result<String, _> =
+            pids.iter().map(|pid| read(&format!("/proc/{pid}/status"))).collect();
+        Ok(Self::parse(&read("/proc/meminfo")?, &read("/proc/zoneinfo")?, &statuses?))
     }
 
-    fn parse(memory: &str, zones: &str) -> Self {
+    fn parse(memory: &str, zones: &str, supervisor_statuses: &str) -> Self {
         let field = |name| sum(memory, name);
         let droppable = field("Buffers:") + field("Cached:") - field("Shmem:") + field("SReclaimable:");
         // Free pages on the processors' own lists are missing from MemFree.
@@ -68,7 +91,22 @@ impl Usage {
             all: field("MemTotal:") - free - droppable,
             private: field("AnonPages:"),
             shared: field("Shmem:"),
+            supervisors: sum(supervisor_statuses, "RssAnon:"),
         }
+    }
+
+    fn rise_per_sandbox(&self, before: &Self, count: usize, case: &str) -> Row {
+        let each = |part: fn(&Self) -> f64| (part(self) - part(before)) / 1024.0 / count as f64;
+        let parts = [
+            ("supervisor", each(|usage| usage.supervisors)),
+            ("other processes", each(|usage| usage.private - usage.supervisors)),
+            ("staged", each(|usage| usage.shared)),
+            ("kernel", each(|usage| usage.all - usage.private - usage.shared)),
+        ];
+        let parts = parts.map(|(name, amount)| (name.to_owned(), amount)).into();
+        let mut row = Row::new(Scenario::Memory, Subject::Thawbox, case, Unit::Mebibytes);
+        row.samples.push(Sample { value: each(|usage| usage.all), parts, counters: None });
+        row
     }
 }
 
@@ -87,6 +125,10 @@ mod tests {
     fn shared_memory_counts_and_other_caches_do_not() {
         let memory = "MemTotal: 1000 kB\nMemFree: 500 kB\nCached: 200 kB\nSwapCached: 7 kB\nShmem: 50 kB\nAnonPages: 90 kB";
         let zones = "    cpu: 0\n      count: 3\n    cpu: 1\n      count: 2\n";
-        assert_eq!(Usage::parse(memory, zones), Usage { all: 330.0, private: 90.0, shared: 50.0 });
+        let statuses = "VmRSS:\t40 kB\nRssAnon:\t8 kB\nVmRSS:\t40 kB\nRssAnon:\t12 kB\n";
+        assert_eq!(
+            Usage::parse(memory, zones, statuses),
+            Usage { all: 330.0, private: 90.0, shared: 50.0, supervisors: 20.0 }
+        );
     }
 }

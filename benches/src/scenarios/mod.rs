@@ -8,56 +8,90 @@ pub mod pool;
 pub mod s3;
 mod shares;
 mod starts;
+pub mod stored;
 
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
-use thawbox_machine::Platform;
+use thawbox_api::config::DEFAULT_IMAGE;
 use thawbox_sandbox::{Accel, Command, Config, Event, Host, OrNone, Process, Sandbox, Time};
 use thawbox_store::{IoContext, create_private};
+use thawbox_supervisor::Node;
+use thawbox_vmm_client::MonitorLauncher;
 
 use crate::firecracker::Peer;
 use crate::{Error, Plan, Row, Scenario};
+
+const LEASE: Duration = Duration::from_secs(1800);
 
 /// What the scenarios with a Linux guest share.
 struct Bench<'a> {
     /// It has a home folder of its own.
     host: Host,
-    platform: Platform,
+    launcher: MonitorLauncher,
     plan: &'a Plan,
     config: Config,
     peer: Option<Peer>,
     folder: TempDir,
 }
 
-/// Runs every scenario but `native`, `network`, `pool` and `s3`, on this machine's KVM.
-pub async fn with_guests(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
-    let platform = host.platform(Accel::Kvm)?;
-    let folder = work_folder(&platform)?;
-    host.blueprint(&plan.config).await?;
-    let (users, host) = (host, host.clone().with_home(&folder.path().join("home"))?);
-    host.copy_image(users, plan.config.image.as_deref())?;
-    let mut config = plan.config.clone();
-    // Sandboxes that an interrupted benchmark leaves behind still go in the end.
-    config.lease = config.lease.or(Some(OrNone(Some(Time(Duration::from_secs(1800))))));
+/// Runs the scenarios that run beside the monitors, on this machine's KVM.
+pub async fn measure_on_kvm(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
+    let launcher = host.as_ref().launcher(Accel::Kvm)?;
+    let (folder, host) = scratch_host(host, &plan.config).await?;
+    let config = with_lease(&plan.config);
     host.start(&config).await?.remove().await?;
     let peer = match &plan.firecracker {
-        Some(program) => {
-            Some(Peer::prepare(program, &platform, host.blueprint(&config).await?, folder.path()).await?)
-        }
+        Some(program) => Some(
+            Peer::prepare(program, &launcher, crate::boot_spec(&host, &config).await?, folder.path()).await?,
+        ),
         None => None,
     };
-    let bench = Bench { host, platform, plan, config, peer, folder };
+    let bench = Bench { host, launcher, plan, config, peer, folder };
     let rows = bench.measure().await;
-    bench.remove_all().await?;
+    remove_all(&bench.host).await?;
     rows
 }
 
+/// Makes a scratch folder, and a host whose home is `home` in it. Builds whatever `config` boots from.
+async fn scratch_host(users: &Host, config: &Config) -> Result<(TempDir, Host), Error> {
+    let folder = scratch_folder(users)?;
+    crate::boot_spec(users, config).await?;
+    let host = users.clone().with_home(&folder.path().join("home"))?;
+    copy_image(config.image.as_deref(), users, &host)?;
+    Ok((folder, host))
+}
+
+/// Adds a lease if there is none, so that the sandboxes of an interrupted benchmark expire.
+fn with_lease(config: &Config) -> Config {
+    let mut config = config.clone();
+    config.lease.get_or_insert(OrNone(Some(Time(LEASE))));
+    config
+}
+
+async fn remove_all(host: &Host) -> Result<(), Error> {
+    for sandbox in host.list().await? {
+        host.remove(&sandbox.id).await?;
+    }
+    Ok(())
+}
+
+/// Gives a host an imported image that another has.
+fn copy_image(name: Option<&str>, from: &Host, to: &Host) -> Result<(), thawbox_sandbox::Error> {
+    let Some(name) = name.filter(|name| *name != DEFAULT_IMAGE) else { return Ok(()) };
+    let from: &Node = from.as_ref();
+    let to: &Node = to.as_ref();
+    let record =
+        from.images().load(name)?.ok_or_else(|| thawbox_sandbox::Error::NotFound("image", name.into()))?;
+    to.home.blobs().adopt(&from.home.blobs().open(&record.digest)?, thawbox_store::Blob::check_content)?;
+    to.images().store(name, &record)
+}
+
 /// A folder on the same file system as the cache.
-fn work_folder(platform: &Platform) -> Result<TempDir, Error> {
-    let cache = platform.cache.folder();
+fn scratch_folder(host: &Host) -> Result<TempDir, Error> {
+    let cache = host.as_ref().cache.folder();
     create_private(cache)?;
-    Ok(TempDir::with_prefix_in("bench-", cache).doing("create a folder in", cache)?)
+    Ok(TempDir::with_prefix_in("bench-", cache).io_context("create a folder in", cache)?)
 }
 
 impl Bench<'_> {
@@ -75,13 +109,6 @@ impl Bench<'_> {
 
     fn wants(&self, scenario: Scenario) -> bool {
         self.plan.scenarios.contains(&scenario)
-    }
-
-    async fn remove_all(&self) -> Result<(), Error> {
-        for sandbox in self.host.list().await? {
-            self.host.remove(&sandbox.id).await?;
-        }
-        Ok(())
     }
 }
 

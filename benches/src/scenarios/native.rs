@@ -8,18 +8,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
-use thawbox_machine::{After, Blueprint, Console, Identity, Machine, Monitor, Platform, Snapshot};
 use thawbox_protocol::monitor::{Job, Preload};
 use thawbox_sandbox::{Accel, Host};
-use thawbox_snapshot::Shape;
-use thawbox_store::{Blobs, Cache, Draft, IoContext};
+use thawbox_snapshot::VmSize;
+use thawbox_store::{AtomicFile, Blobs, Cache, IoContext};
+use thawbox_vmm_client::{
+    AfterSave, BootSpec, Console, InstanceConfig, Monitor, MonitorLauncher, Snapshot, Vm,
+};
 
 use crate::firecracker::ProbePeer;
 use crate::report::{Sample, Subject, Unit};
 use crate::rounds::Rounds;
 use crate::{Error, Plan, Row, Scenario};
 
-const SHAPE: Shape = Shape { cpus: 1, memory: 256 << 20, disk: 16 << 20 };
+const VM_SIZE: VmSize = VmSize { cpus: 1, memory: 256 << 20, disk: 16 << 20 };
 const CASE: &str = "restore";
 const SAVE_CASE: &str = "save, 32 MiB dirtied";
 /// `mov dx, 0x3f8; mov al, '\n'; again: out dx, al; jmp again`
@@ -31,55 +33,58 @@ const DIRTIER: &[u8] = b"\xbf\0\0\0\x02\x89\x3f\x81\xc7\0\x10\0\0\x81\xff\0\0\0\
 const LOAD_ADDRESS: u64 = 16 << 20;
 /// The least that a monitor accepts.
 const IMAGE_BYTES: usize = 2 << 20;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// The times are short, so this many samples are taken for each of the plan's runs.
 const SAMPLES_PER_RUN: usize = 5;
 
 /// Why this machine has no `/dev/kvm` for the probe, if it has none.
-pub async fn refusal(host: &Host) -> Option<Error> {
-    let probe = async { Ok(Monitor::errand(&host.platform(Accel::Kvm)?, &Job::Probe).await?) };
+pub async fn kvm_unavailable_reason(host: &Host) -> Option<Error> {
+    let probe = async { Ok(Monitor::run_oneshot(&host.as_ref().launcher(Accel::Kvm)?, &Job::Probe).await?) };
     probe.await.err()
 }
 
 pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
-    let mut platform = host.platform(Accel::Kvm)?;
-    let folder = super::work_folder(&platform)?;
-    platform.cache = Cache::new(folder.path().join("cache"));
+    let mut launcher = host.as_ref().launcher(Accel::Kvm)?;
+    let folder = super::scratch_folder(host)?;
+    launcher.cache = Cache::new(folder.path().join("cache"));
     let blob = |name, content: &[u8]| {
         let path = folder.path().join(name);
         fs::write(&path, content)
-            .doing("write", &path)
-            .and_then(|()| platform.cache.copy_of(&path))
+            .io_context("write", &path)
+            .and_then(|()| launcher.cache.copy_of(&path))
             .map(Arc::new)
     };
-    let (kernel, image) = (blob("kernel", &elf(TALKER))?, blob("image", &vec![0; IMAGE_BYTES])?);
-    let blueprint = Blueprint { shape: SHAPE, kernel, image, arguments: String::new(), patience: PATIENCE };
-    let dirtier = Blueprint { kernel: blob("dirtier", &elf(DIRTIER))?, ..blueprint.clone() };
-    let snapshot = prepare(&platform, &blueprint).await?;
+    let kernel = blob("kernel", &elf(TALKER))?;
+    let image = blob("image", &vec![0; IMAGE_BYTES])?;
+    let boot_spec =
+        BootSpec { size: VM_SIZE, kernel, image, arguments: String::new(), boot_timeout: TIMEOUT };
+    let dirtier = BootSpec { kernel: blob("dirtier", &elf(DIRTIER))?, ..boot_spec.clone() };
+    let snapshot = prepare(&launcher, &boot_spec).await?;
     let peer = match &plan.firecracker {
-        Some(program) => Some(ProbePeer::prepare(program, &blueprint, folder.path()).await?),
+        Some(program) => Some(ProbePeer::prepare(program, &boot_spec, folder.path()).await?),
         None => None,
     };
 
     let mut rounds = Rounds::default();
     rounds.add((Scenario::Native, Subject::Thawbox, CASE), Unit::Milliseconds, || async {
         let began = Instant::now();
-        let machine = restore(&platform, &snapshot, Preload::For(String::new())).await?;
+        let preload = Preload::For { program: String::new(), with_mounts: false };
+        let vm = restore(&launcher, &snapshot, preload).await?;
         let sample = Sample::time(began.elapsed(), &[]);
-        machine.monitor.kill();
-        machine.monitor.stopped().await;
+        vm.monitor.kill();
+        vm.monitor.stopped().await;
         Ok([sample])
     });
     if let Some(peer) = &peer {
         rounds
             .add((Scenario::Native, Subject::Firecracker, CASE), Unit::Milliseconds, || peer.time_restore());
     }
-    let rows = rounds.run(plan.runs * SAMPLES_PER_RUN, &*platform.progress).await;
-    Monitor::errand(&platform, &Job::Unstage(snapshot.manifest.encode().into())).await?;
+    let rows = rounds.run(plan.runs * SAMPLES_PER_RUN, &*launcher.progress).await;
+    Monitor::run_oneshot(&launcher, &Job::Unstage(snapshot.manifest.encode().into())).await?;
 
     let mut saves = Rounds::default();
     let row = |subject| (Scenario::Native, subject, SAVE_CASE);
-    saves.add(row(Subject::Thawbox), Unit::Milliseconds, || time_save(&platform, &dirtier, folder.path()));
+    saves.add(row(Subject::Thawbox), Unit::Milliseconds, || time_save(&launcher, &dirtier, folder.path()));
     if let Some(peer) = &peer {
         saves.add(row(Subject::Firecracker), Unit::Milliseconds, || peer.time_diff(&dirtier));
     }
@@ -87,49 +92,57 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
 }
 
 /// Times a save into a new folder, until the layers and a record are synced.
-async fn time_save(platform: &Platform, blueprint: &Blueprint, parent: &Path) -> Result<[Sample; 1], Error> {
-    let folder = TempDir::new_in(parent).doing("create a folder in", parent)?;
-    let machine = blueprint.power_on(platform, &Identity::default(), &Console::default()).await?;
-    machine.monitor.wait_for_console(PATIENCE).await?;
+async fn time_save(
+    launcher: &MonitorLauncher,
+    boot_spec: &BootSpec,
+    parent: &Path,
+) -> Result<[Sample; 1], Error> {
+    let folder = TempDir::new_in(parent).io_context("create a folder in", parent)?;
+    let vm = boot_spec.power_on(launcher, &InstanceConfig::default(), &Console::default()).await?;
+    vm.monitor.wait_for_console(TIMEOUT).await?;
     let began = Instant::now();
-    let snapshot = machine.save(&Blobs::new(folder.path().into()), After::Resume).await?;
-    Draft::write_whole(&folder.path().join("record"), &snapshot.manifest.encode())?;
+    let snapshot = vm.save(&Blobs::new(folder.path().into()), AfterSave::Resume).await?;
+    AtomicFile::write_whole(&folder.path().join("record"), &snapshot.manifest.encode())?;
     let sample = Sample::time(began.elapsed(), &[]);
-    machine.monitor.kill();
-    machine.monitor.stopped().await;
+    vm.monitor.kill();
+    vm.monitor.stopped().await;
     Ok([sample])
 }
 
-/// Saves the probe and records its working set, as for a template.
-async fn prepare(platform: &Platform, blueprint: &Blueprint) -> Result<Snapshot, Error> {
-    let original = blueprint.power_on(platform, &Identity::default(), &Console::default()).await?;
-    original.monitor.wait_for_console(PATIENCE).await?;
-    let mut snapshot = original.save(&platform.cache.blobs(), After::Stay).await?;
+/// Saves the probe and records its working set, as for a base snapshot.
+async fn prepare(launcher: &MonitorLauncher, boot_spec: &BootSpec) -> Result<Snapshot, Error> {
+    let original = boot_spec.power_on(launcher, &InstanceConfig::default(), &Console::default()).await?;
+    original.monitor.wait_for_console(TIMEOUT).await?;
+    let mut snapshot = original.save(&launcher.cache.blobs(), AfterSave::StayPaused).await?;
     drop(original);
-    let working_set = restore(platform, &snapshot, Preload::Record).await?.working_set("").await?;
+    let working_set = restore(launcher, &snapshot, Preload::Record).await?.working_set("").await?;
     snapshot.manifest.working_sets.push(working_set);
     Ok(snapshot)
 }
 
-async fn restore(platform: &Platform, snapshot: &Snapshot, preload: Preload) -> Result<Machine, Error> {
-    let machine =
-        snapshot.restore(platform, None, preload, &Identity::default(), &Console::default()).await?;
-    machine.monitor.wait_for_console(PATIENCE).await?;
-    Ok(machine)
+async fn restore(launcher: &MonitorLauncher, snapshot: &Snapshot, preload: Preload) -> Result<Vm, Error> {
+    let vm =
+        snapshot.restore(launcher, None, preload, &InstanceConfig::default(), &Console::default()).await?;
+    vm.monitor.wait_for_console(TIMEOUT).await?;
+    Ok(vm)
 }
 
 /// An ELF file with one segment, which holds `code`.
 fn elf(code: &[u8]) -> Vec<u8> {
     const HEADER: u16 = 64;
     const SEGMENT: u16 = 56;
-    let (executable, x86_64, loadable, readable_code) = (2_u16, 62_u16, 1_u32, 5_u32);
-    let (offset, length) = (u64::from(HEADER + SEGMENT), code.len() as u64);
+    const ET_EXEC: u16 = 2;
+    const EM_X86_64: u16 = 62;
+    const PT_LOAD: u32 = 1;
+    const READ_AND_EXECUTE: u32 = 5;
+    let offset = u64::from(HEADER + SEGMENT);
+    let length = code.len() as u64;
     [
         &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0"[..],
-        [executable, x86_64, 1, 0].map(u16::to_le_bytes).as_flattened(),
+        [ET_EXEC, EM_X86_64, 1, 0].map(u16::to_le_bytes).as_flattened(),
         [LOAD_ADDRESS, HEADER.into(), 0].map(u64::to_le_bytes).as_flattened(),
         [0, 0, HEADER, SEGMENT, 1, 0, 0, 0].map(u16::to_le_bytes).as_flattened(),
-        [loadable, readable_code].map(u32::to_le_bytes).as_flattened(),
+        [PT_LOAD, READ_AND_EXECUTE].map(u32::to_le_bytes).as_flattened(),
         [offset, LOAD_ADDRESS, LOAD_ADDRESS, length, length, 1].map(u64::to_le_bytes).as_flattened(),
         code,
     ]

@@ -27,7 +27,8 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     let mut config = plan.config.clone();
     config.network.hosts.insert(NAME.into(), Ipv4Addr::LOCALHOST.into());
     config.network.egress.allow.push(Allow::new(format!("{NAME}:{port}"), false));
-    let (sandbox, port) = (&host.start(&config).await?, &port);
+    let sandbox = &host.start(&config).await?;
+    let port = &port;
     let mut rounds = Rounds::default();
     for (case, unit) in CASES {
         rounds.add((Scenario::Network, Subject::Thawbox, case), unit, move || async move {
@@ -41,9 +42,8 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
             }])
         });
     }
-    let platform = host.platform(host.choose_accel(config.accel)?)?;
     tokio::select! {
-        rows = rounds.run(plan.runs, &*platform.progress) => rows,
+        rows = rounds.run(plan.runs, &*host.as_ref().progress) => rows,
         error = serve(listener) => Err(Error::System("serve the guest", error)),
     }
 }

@@ -20,26 +20,36 @@ const SNAPSHOT: &str = "bench";
 
 impl Bench<'_> {
     pub(super) async fn operations(&self) -> Result<Vec<Row>, Error> {
-        let (argv, dirty) = (self.plan.commands().remove(0), owned(DIRTY));
+        let argv = self.plan.commands().remove(0);
+        let dirty = owned(DIRTY);
         let ours = |scenario, case| (scenario, Subject::Thawbox, case);
         let theirs = |scenario, case| (scenario, Subject::Firecracker, case);
-        let (sandbox, case) = (self.used_sandbox().await?, argv.join(" "));
-        let (original, copy) = (self.folder.path().join("original"), self.folder.path().join("copy"));
-        let [mut in_one, mut saves, mut forks, mut teardowns] = [(); 4].map(|()| Rounds::default());
+        let sandbox = self.used_sandbox().await?;
+        let case = argv.join(" ");
+        let original = self.folder.path().join("original");
+        let copy = self.folder.path().join("copy");
+        let mut in_one_sandbox = Rounds::default();
+        let mut saves = Rounds::default();
+        let mut forks = Rounds::default();
+        let mut teardowns = Rounds::default();
 
         if self.wants(Scenario::Exec) {
-            in_one.add(ours(Scenario::Exec, case.as_str()), Unit::Milliseconds, || async {
+            in_one_sandbox.add(ours(Scenario::Exec, case.as_str()), Unit::Milliseconds, || async {
                 let began = Instant::now();
                 Ok([Sample::time(run_in(&sandbox, &argv).await? - began, &[])])
             });
         }
         if self.wants(Scenario::Stream) {
-            fs::write(&original, vec![b'x'; STREAMED_MIB << 20]).doing("write", &original)?;
+            fs::write(&original, vec![b'x'; STREAMED_MIB << 20]).io_context("write", &original)?;
             let upload = || sandbox.upload(&original, Path::new(GUEST_FILE), None);
             upload().await?;
-            in_one.add(ours(Scenario::Stream, "in"), Unit::MebibytesPerSecond, move || rate(upload()));
+            in_one_sandbox.add(
+                ours(Scenario::Stream, "in"),
+                Unit::MebibytesPerSecond,
+                move || rate(upload()),
+            );
             let download = || rate(sandbox.download(Path::new(GUEST_FILE), &copy, None));
-            in_one.add(ours(Scenario::Stream, "out"), Unit::MebibytesPerSecond, download);
+            in_one_sandbox.add(ours(Scenario::Stream, "out"), Unit::MebibytesPerSecond, download);
         }
         if self.wants(Scenario::Save) {
             saves.add(ours(Scenario::Save, "32 MiB dirtied"), Unit::Milliseconds, || self.save(&dirty));
@@ -49,7 +59,8 @@ impl Bench<'_> {
         }
         if self.wants(Scenario::Teardown) {
             teardowns.add(ours(Scenario::Teardown, "idle"), Unit::Milliseconds, || async {
-                let (sandbox, began) = (self.used_sandbox().await?, Instant::now());
+                let sandbox = self.used_sandbox().await?;
+                let began = Instant::now();
                 sandbox.remove().await?;
                 Ok([Sample::time(began.elapsed(), &[])])
             });
@@ -63,8 +74,8 @@ impl Bench<'_> {
         }
 
         let mut rows = Vec::new();
-        for rounds in [in_one, saves, forks, teardowns] {
-            rows.extend(rounds.run(self.plan.runs, &*self.platform.progress).await?);
+        for rounds in [in_one_sandbox, saves, forks, teardowns] {
+            rows.extend(rounds.run(self.plan.runs, &*self.launcher.progress).await?);
         }
         sandbox.remove().await?;
         Ok(rows)
@@ -88,7 +99,8 @@ impl Bench<'_> {
     }
 
     async fn fork(&self) -> Result<[Sample; 1], Error> {
-        let (sandbox, began) = (self.used_sandbox().await?, Instant::now());
+        let sandbox = self.used_sandbox().await?;
+        let began = Instant::now();
         let forks = self.host.fork(&sandbox, 1, false).await?;
         let sample = Sample::time(began.elapsed(), &[]);
         for sandbox in forks.into_iter().chain([sandbox]) {

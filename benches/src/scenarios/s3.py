@@ -44,7 +44,8 @@ CASES = {
     "files listed and inspected": list_long,
 }
 
-case, place = CASES[sys.argv[1]], Path(sys.argv[2])
-place.mkdir(exist_ok=True)
+case = CASES[sys.argv[1]]
+work_folder = Path(sys.argv[2])
+work_folder.mkdir(exist_ok=True)
 began = time.perf_counter()
-print(case(place) / (time.perf_counter() - began))
+print(case(work_folder) / (time.perf_counter() - began))

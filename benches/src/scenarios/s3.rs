@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use thawbox_sandbox::serving::random_hex;
+use thawbox_api::id::random_hex;
 use thawbox_sandbox::{Command, Config, Host, S3Mount};
 
 use crate::rclone::Rclone;
@@ -24,8 +24,11 @@ const CASES: [(&str, Unit, bool); 5] = [
 
 /// The supervisor runs on this machine even under emulation, since the emulated host has no network.
 pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
-    let (mut config, prefix) = (plan.config.clone(), format!("thawbox-bench/{}", random_hex(8)?));
-    (config.s3.user, config.s3.org, config.s3.quota) = (None, None, None);
+    let prefix = format!("thawbox-bench/{}", random_hex(8)?);
+    let mut config = plan.config.clone();
+    config.s3.user = None;
+    config.s3.org = None;
+    config.s3.quota = None;
     config.s3.mounts = vec![S3Mount::new(&prefix, TARGET)];
     let rows = compare(host, plan, &config, &prefix).await;
     let tidied = run(host, &config, &["sh", "-c", &format!("rm -rf {TARGET}/*")]).await;
@@ -33,19 +36,19 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
 }
 
 async fn compare(host: &Host, plan: &Plan, config: &Config, prefix: &str) -> Result<Vec<Row>, Error> {
-    let ours = async |case: &str, folder: &str| {
+    let ours = &async |case: &str, folder: &str| {
         let (printed, requests) =
             run(host, config, &["python3", "-c", WORKLOAD, case, &format!("{TARGET}/{folder}")]).await?;
         sample(&printed, requests)
     };
-    let theirs = async |program: &Path, case: &str, folder: &str| {
+    let theirs = &async |program: &Path, case: &str, folder: &str| {
         let mount = Rclone::mount(program, &config.s3, prefix).await?;
         let mut python = tokio::process::Command::new("python3");
         let output = python.args(["-c", WORKLOAD, case]).arg(mount.path().join(folder)).output().await;
         let requests = mount.end().await?;
         sample(&output.map_err(Error::system("run python3"))?.stdout, requests)
     };
-    let (made, ours, theirs) = (Cell::new(0), &ours, &theirs);
+    let made = Cell::new(0);
     let folder =
         &|makes_files| if makes_files { made.replace(made.get() + 1).to_string() } else { "kept".into() };
     let mut rounds = Rounds::default();
@@ -60,8 +63,7 @@ async fn compare(host: &Host, plan: &Plan, config: &Config, prefix: &str) -> Res
             rounds.add((Scenario::S3, Subject::Rclone, case), unit, take);
         }
     }
-    let platform = host.platform(host.choose_accel(config.accel)?)?;
-    rounds.run(plan.runs, &*platform.progress).await
+    rounds.run(plan.runs, &*host.as_ref().progress).await
 }
 
 /// Runs a command in a new sandbox, and returns its stdout and the number of requests that it has cost.
@@ -70,7 +72,10 @@ async fn run(host: &Host, config: &Config, argv: &[&str]) -> Result<(Vec<u8>, u6
     let output = process.output().await?;
     eprint!("{}", String::from_utf8_lossy(&output.stderr));
     match output.exit.code {
-        0 => Ok((output.stdout, sandbox.s3_requests())),
+        0 => Ok((
+            output.stdout,
+            sandbox.as_ref().supervisor().map_or(0, |supervisor| supervisor.s3_requests()),
+        )),
         code => Err(Error::Command(argv[0].into(), code)),
     }
 }

@@ -1,6 +1,7 @@
 """Times file operations in the folder that holds this file, as root in a guest.
 
-Each line of input names a case. Each answer is a rate, and the first says only that the files are ready.
+The argument is the number of small files. Each line of input names a case. Each answer is a rate, and the
+first says only that the files are ready.
 """
 
 import os
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable
 
 LARGE_MIB = 32
-SMALL_FILES = 300
+SMALL_FILES = int(sys.argv[1])
 CHUNK = os.urandom(1 << 20)
 PAGE = CHUNK[:4096]
 BUFFER = bytearray(len(CHUNK))

@@ -31,21 +31,23 @@ enum Worker {
 impl Bench<'_> {
     pub(super) async fn shares(&self) -> Result<Vec<Row>, Error> {
         let workload = format!("{TARGET}/{WORKLOAD_NAME}");
+        let small_files = self.plan.small_files.to_string();
         let mut config = self.config.clone();
         config.volumes = vec![Volume::new(self.shared_folder("thawbox-share")?, TARGET)];
-        // The work folder is in thawbox's cache.
+        // The scratch folder is in thawbox's cache.
         config.allow_sensitive = Some(true);
         let sandbox = self.host.start(&config).await?;
-        let mut process = sandbox.exec(&Command::new(["python3", &workload]).user("root").stdin()).await?;
+        let mut process =
+            sandbox.exec(&Command::new(["python3", &workload, &small_files]).user("root").stdin()).await?;
         let stdin = process.take_stdin().expect("it was asked for");
         let mut workers = vec![(Subject::Thawbox, Worker::Thawbox(process.into(), stdin).ready().await?)];
 
         if let Some(programs) = &self.plan.qemu {
-            (self.platform.progress)("booting QEMU");
-            let (blueprint, source) =
-                (self.host.blueprint(&config).await?, self.shared_folder("qemu-share")?);
-            let script = format!("exec python3 {workload}");
-            let guest = Guest::boot(programs, &blueprint, &source, &script, self.folder.path())?;
+            (self.launcher.progress)("booting QEMU");
+            let boot_spec = crate::boot_spec(&self.host, &config).await?;
+            let source = self.shared_folder("qemu-share")?;
+            let script = format!("exec python3 {workload} {small_files}");
+            let guest = Guest::boot(programs, &boot_spec, &source, &script, self.folder.path())?;
             workers.push((Subject::Qemu, Worker::Qemu(guest.into()).ready().await?));
         }
 
@@ -56,7 +58,7 @@ impl Bench<'_> {
                 rounds.add((Scenario::Shares, *subject, case), unit, take);
             }
         }
-        let rows = rounds.run(self.plan.runs, &*self.platform.progress).await?;
+        let rows = rounds.run(self.plan.runs, &*self.launcher.progress).await?;
         for (_, worker) in workers {
             if let Worker::Qemu(guest) = worker.into_inner() {
                 guest.end().await?;
@@ -68,8 +70,8 @@ impl Bench<'_> {
 
     fn shared_folder(&self, name: &str) -> Result<PathBuf, Error> {
         let folder = self.folder.path().join(name);
-        fs::create_dir(&folder).doing("create", &folder)?;
-        fs::write(folder.join(WORKLOAD_NAME), WORKLOAD).doing("write in", &folder)?;
+        fs::create_dir(&folder).io_context("create", &folder)?;
+        fs::write(folder.join(WORKLOAD_NAME), WORKLOAD).io_context("write in", &folder)?;
         Ok(folder)
     }
 }

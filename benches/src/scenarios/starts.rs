@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use rustix::fs::{Advice, fadvise};
-use thawbox_machine::{Console, Monitor, Template};
 use thawbox_protocol::monitor::Job;
 use thawbox_sandbox::{Command, Config, MemoryBackend, Process, Sandbox, Size};
 use thawbox_store::IoContext;
+use thawbox_vmm_client::{BaseSnapshot, Console, Monitor};
 
 use super::{Bench, finish, first_output};
 use crate::report::{Sample, Subject, Unit};
@@ -20,7 +20,7 @@ const SIZES: [Size; 2] = [Size(256 << 20), Size(4 << 30)];
 
 impl Bench<'_> {
     pub(super) async fn starts(&self) -> Result<Vec<Row>, Error> {
-        let (commands, progress) = (self.plan.commands(), &*self.platform.progress);
+        let commands = self.plan.commands();
         let variant = |change: &dyn Fn(&mut Config)| {
             let mut config = self.config.clone();
             change(&mut config);
@@ -30,8 +30,13 @@ impl Bench<'_> {
         let file = variant(&|config| config.memory_backend = Some(MemoryBackend::File));
         let cold = variant(&|config| config.cold = Some(true));
         let sized = SIZES.map(|size| (size.to_string(), variant(&|config| config.memory = Some(size))));
-        let (argv, count) = (&commands[0], self.plan.concurrency);
-        let [mut warm, mut boots, mut uncached, mut crowds, mut sizes] = [(); 5].map(|()| Rounds::default());
+        let argv = &commands[0];
+        let count = self.plan.concurrency;
+        let mut warm = Rounds::default();
+        let mut boots = Rounds::default();
+        let mut uncached = Rounds::default();
+        let mut concurrent = Rounds::default();
+        let mut sizes = Rounds::default();
 
         for argv in &commands {
             let case = &argv.join(" ");
@@ -47,7 +52,7 @@ impl Bench<'_> {
             }
             if self.wants(Scenario::Uncached) {
                 uncached.add(ours(Scenario::Uncached), Unit::Milliseconds, || async {
-                    self.evict_template().await?;
+                    self.evict_base_snapshot().await?;
                     self.start(&self.config, argv, 1).await
                 });
             }
@@ -60,7 +65,9 @@ impl Bench<'_> {
             }
             if self.wants(Scenario::Uncached) {
                 uncached.add(theirs(Scenario::Uncached), Unit::Milliseconds, || async {
-                    peer.files().iter().try_for_each(|path| evict(path))?;
+                    for path in peer.files() {
+                        evict(&path)?;
+                    }
                     peer.time_restores(argv, 1).await
                 });
             }
@@ -69,9 +76,11 @@ impl Bench<'_> {
         if self.wants(Scenario::Concurrent) {
             let case = format!("{count} at once");
             let row = |subject| (Scenario::Concurrent, subject, case.as_str());
-            crowds.add(row(Subject::Thawbox), Unit::Milliseconds, || self.start(&self.config, argv, count));
+            concurrent
+                .add(row(Subject::Thawbox), Unit::Milliseconds, || self.start(&self.config, argv, count));
             if let Some(peer) = &self.peer {
-                crowds.add(row(Subject::Firecracker), Unit::Milliseconds, || peer.time_restores(argv, count));
+                concurrent
+                    .add(row(Subject::Firecracker), Unit::Milliseconds, || peer.time_restores(argv, count));
             }
         }
         for (case, config) in sized.iter().filter(|_| self.wants(Scenario::Size)) {
@@ -81,20 +90,21 @@ impl Bench<'_> {
         }
 
         let mut rows = Vec::new();
-        for rounds in [warm, boots, uncached, crowds, sizes] {
-            rows.extend(rounds.run(self.plan.runs, progress).await?);
+        for rounds in [warm, boots, uncached, concurrent, sizes] {
+            rows.extend(rounds.run(self.plan.runs, &*self.launcher.progress).await?);
         }
         Ok(rows)
     }
 
     /// Starts `count` sandboxes at once, and removes none until all have answered.
     async fn start(&self, config: &Config, argv: &[String], count: usize) -> Result<Vec<Sample>, Error> {
-        let (command, began) = (Command::new(argv), Instant::now());
+        let command = Command::new(argv);
+        let began = Instant::now();
         let started = try_join_all((0..count).map(|_| self.start_one(config, &command, began))).await?;
         let mut samples = Vec::new();
         for (mut sample, sandbox, process) in started {
             finish(process, argv).await?;
-            sample.counters = Some(sandbox.counters().await?);
+            sample.counters = Some(sandbox.as_ref().counters().await?);
             sandbox.remove().await?;
             samples.push(sample);
         }
@@ -109,25 +119,32 @@ impl Bench<'_> {
     ) -> Result<(Sample, Sandbox, Process), Error> {
         let (sandbox, mut process) = self.host.run(config, command).await?;
         let total = first_output(&mut process).await? - began;
-        let start = sandbox.start().expect("this process supervises it");
+        let start = sandbox
+            .as_ref()
+            .supervisor()
+            .map(|supervisor| &supervisor.start_report)
+            .expect("this process supervises it");
         let guest = total.saturating_sub(start.prepare + start.machine);
         let sample =
             Sample::time(total, &[("prepare", start.prepare), ("machine", start.machine), ("guest", guest)]);
         Ok((sample, sandbox, process))
     }
 
-    /// Takes the template's staged pages, its layers and its image out of the host's memory.
-    pub(super) async fn evict_template(&self) -> Result<(), Error> {
-        let blueprint = self.host.blueprint(&self.config).await?;
+    /// Takes the base snapshot's staged pages, its layers and its image out of the host's memory.
+    pub(super) async fn evict_base_snapshot(&self) -> Result<(), Error> {
+        let boot_spec = crate::boot_spec(&self.host, &self.config).await?;
         let manifest =
-            Template::provide(&self.platform, &blueprint, &Console::default()).await?.snapshot.manifest;
-        Monitor::errand(&self.platform, &Job::Unstage(manifest.encode().into())).await?;
-        manifest.files().try_for_each(|digest| evict(&self.platform.cache.blobs().path(digest)))
+            BaseSnapshot::provide(&self.launcher, &boot_spec, &Console::default()).await?.snapshot.manifest;
+        Monitor::run_oneshot(&self.launcher, &Job::Unstage(manifest.encode().into())).await?;
+        for digest in manifest.files() {
+            evict(&self.launcher.cache.blobs().path(digest))?;
+        }
+        Ok(())
     }
 }
 
 fn evict(path: &Path) -> Result<(), Error> {
-    let file = File::open(path).doing("open", path)?;
-    file.sync_all().doing("sync", path)?;
-    Ok(fadvise(&file, 0, None, Advice::DontNeed).doing("evict", path)?)
+    let file = File::open(path).io_context("open", path)?;
+    file.sync_all().io_context("sync", path)?;
+    Ok(fadvise(&file, 0, None, Advice::DontNeed).io_context("evict", path)?)
 }

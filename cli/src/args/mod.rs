@@ -21,7 +21,7 @@ const EXIT_CODES: &str = "Exit status: the command's own; 128+N for signal N; 12
 #[derive(Parser)]
 #[command(name = "thawbox", version, after_help = EXIT_CODES)]
 pub enum Action {
-    /// Build the kernel, the default image and a template ahead of the first run
+    /// Build the kernel, the default image and a base snapshot ahead of the first run
     Setup {
         /// Kernel options, in the syntax of .config, to add to thawbox's own from now on
         #[arg(long, value_name = "FRAGMENT")]
@@ -102,13 +102,10 @@ pub enum Action {
         #[arg(value_name = "DST")]
         destination: OsString,
     },
-    /// Print what a sandbox has written over a :cow volume, as a patch for `git apply`
-    Diff {
-        /// A sandbox's id or name
-        id: String,
-        /// The volume's path in the guest, if there is more than one
-        target: Option<PathBuf>,
-    },
+    /// Print what a sandbox has changed on a :cow volume, as a patch for `git apply`
+    Diff(crate::cow::Diff),
+    /// Bring the commits that a sandbox has made on a :cow volume to the host, as a new branch
+    Fetch(crate::cow::Fetch),
     /// Print the network rules and ports of a sandbox, after replacing the rules with any that are given
     Policy(crate::policy::PolicyOptions),
     /// Show the CPU, memory, disk, I/O and network that sandboxes use
@@ -131,6 +128,9 @@ pub enum Action {
     },
     /// Remove sandboxes, running or paused
     Rm {
+        /// Give up the writes to S3 mounts that have not been uploaded
+        #[arg(long)]
+        discard: bool,
         /// Their ids or names
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
@@ -169,7 +169,7 @@ pub enum Action {
     Mcp(SandboxOptions),
     /// Measure starts, saves, transfers and memory, alone or beside Firecracker
     Bench(crate::bench::BenchOptions),
-    /// Run a command on the emulated host, which has KVM and sees this machine's files
+    /// Run a command on an emulated host, which has KVM and sees this machine's files
     Emulate(Emulate),
 }
 
@@ -242,14 +242,17 @@ pub enum ImageAction {
 }
 
 #[derive(Args)]
-#[group(required = true, multiple = false)]
+#[command(group = clap::ArgGroup::new("action").required(true).args(["stop", "status", "broker", "argv"]))]
 pub struct Emulate {
-    /// Stop the emulated host, with all the sandboxes on it
+    /// Stop both emulated hosts, with all their sandboxes and commands
     #[arg(long)]
     pub stop: bool,
-    /// Exit with 0 if the emulated host is running, and otherwise with 1
+    /// Exit with 0 if either emulated host is running, and otherwise with 1
     #[arg(long)]
     pub status: bool,
+    /// Run the command on the host of the sandboxes, which has only their files, and without your environment
+    #[arg(long, conflicts_with_all = ["stop", "status"])]
+    pub confined: bool,
     #[arg(long, hide = true)]
     pub broker: Option<PathBuf>,
     /// The program and its arguments

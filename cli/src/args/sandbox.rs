@@ -67,7 +67,7 @@ pub struct SandboxOptions {
     /// Share no page of memory or of the image with another sandbox
     #[arg(long)]
     no_shared_pages: bool,
-    /// Boot the kernel instead of restoring a template
+    /// Boot the kernel instead of restoring a base snapshot
     #[arg(long)]
     cold: bool,
     /// An uncompressed ELF kernel to use instead of thawbox's own

@@ -8,5 +8,9 @@ pub const IMMUTABLE_FOLDER: &str = "/dev/thawbox/immutable";
 pub const IMMUTABLE_TAG: &str = "immutable";
 /// The 9p tag of every device that serves the root.
 pub const ROOT_TAG: &str = "root";
+/// A kernel argument, and so a variable of init's, that only the confined host has.
+pub const CONFINED_VARIABLE: &str = "THAWBOX_CONFINED";
+/// The folder of the confined host's 9p devices that stands for the real machine's `/`.
+pub const CONFINED_ROOT: &str = "misc/files";
 /// The initramfs holds kernel modules under this name followed by 0, 1 and so on, in the order of loading.
 pub const MODULE_PREFIX: &str = "module";

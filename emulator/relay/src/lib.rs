@@ -1,11 +1,11 @@
-//! Carries Unix socket connections over one link, on one thread at each end.
+//! Carries Unix socket connections over one mux, on one thread at each end.
 //!
 //! Clients connect at the [`Side::Parent`] end and are served at the other. All that a server wrote reaches
 //! its client, however slow. What a client wrote is abandoned if it vanishes while the server is not reading,
 //! so that the server hears of it at once.
 
+mod connection;
 pub mod layout;
-mod pair;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -18,19 +18,19 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
-use self::pair::Pair;
+use self::connection::Connection;
 use self::wire::Wire;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
-pub use thawbox_protocol::link::Side;
-use thawbox_protocol::link::{Channel, Link, WINDOW};
 use thawbox_protocol::lock;
+pub use thawbox_protocol::mux::Side;
+use thawbox_protocol::mux::{Channel, Mux, WINDOW};
 
 /// What an epoll event or a waker stands for. Connections take the numbers after these.
 type Token = u64;
 const WIRE: Token = 0;
-const ENTRANCE: Token = 1;
+const CLIENT_QUEUE: Token = 1;
 const ACCEPT: Token = 2;
 
 /// Anything that is to be dropped when a connection ends.
@@ -39,28 +39,28 @@ pub type Guard = Box<dyn Send>;
 /// One end of the relay. Dropping it ends its connections.
 pub struct Relay {
     side: Side,
-    link: Link,
+    mux: Mux,
     wire: Wire,
     epoll: OwnedFd,
-    entrance: Arc<Entrance>,
-    pairs: BTreeMap<Token, Pair>,
+    client_queue: Arc<ClientQueue>,
+    connections: BTreeMap<Token, Connection>,
     last_token: Token,
     woken: Arc<Mutex<Vec<Token>>>,
     buffer: Vec<u8>,
 }
 
 /// Where other threads hand in clients' connections.
-pub struct Entrance {
+pub struct ClientQueue {
     waiting: Mutex<Vec<(UnixStream, Guard)>>,
-    bell: OwnedFd,
+    wakeup: OwnedFd,
 }
 
-impl Entrance {
+impl ClientQueue {
     /// Connects `socket` to the server at the other end.
-    pub fn admit(&self, socket: UnixStream, guard: Guard) {
+    pub fn push(&self, socket: UnixStream, guard: Guard) {
         lock(&self.waiting).push((socket, guard));
-        // Only a counter that is about to overflow refuses, and then the bell is ringing already.
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        // Only a counter that is about to overflow refuses, and then the eventfd is readable already.
+        let _ = rustix::io::write(&self.wakeup, &1_u64.to_ne_bytes());
     }
 }
 
@@ -68,16 +68,16 @@ impl Relay {
     /// A relay over `stream`: a socket or a virtio-serial port.
     pub fn new(side: Side, stream: OwnedFd) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        epoll::add(&epoll, &bell, EventData::new_u64(ENTRANCE), EventFlags::IN | EventFlags::ET)?;
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        epoll::add(&epoll, &wakeup, EventData::new_u64(CLIENT_QUEUE), EventFlags::IN | EventFlags::ET)?;
         let wire = Wire::new(stream)?;
         Ok(Self {
             side,
-            link: Link::blocking(side, wire.outbox()),
+            mux: Mux::blocking(side, wire.outbox()),
             wire,
             epoll,
-            entrance: Arc::new(Entrance { waiting: Mutex::default(), bell }),
-            pairs: BTreeMap::new(),
+            client_queue: Arc::new(ClientQueue { waiting: Mutex::default(), wakeup }),
+            connections: BTreeMap::new(),
             last_token: ACCEPT,
             woken: Arc::new(Mutex::new(vec![ACCEPT])),
             buffer: vec![0; WINDOW],
@@ -85,17 +85,17 @@ impl Relay {
     }
 
     /// Where to hand in clients.
-    pub fn entrance(&self) -> Arc<Entrance> {
-        self.entrance.clone()
+    pub fn client_queue(&self) -> Arc<ClientQueue> {
+        self.client_queue.clone()
     }
 
     /// Relays until the stream ends. `serve` is given each connection from the other end, and must not block.
     pub fn run(&mut self, serve: impl FnMut(OwnedFd)) -> io::Result<()> {
-        self.link.clone().read_from(Running { relay: self, serve })
+        self.mux.clone().read_from(Running { relay: self, serve })
     }
 
     /// Does what is ready to be done, or else waits. Returns whether the wire has input.
-    fn turn(&mut self, serve: &mut impl FnMut(OwnedFd)) -> io::Result<bool> {
+    fn poll_once(&mut self, serve: &mut impl FnMut(OwnedFd)) -> io::Result<bool> {
         let woken = mem::take(&mut *lock(&self.woken));
         for token in woken {
             match token {
@@ -115,7 +115,7 @@ impl Relay {
         for &mut Event { flags, data, .. } in events {
             match data.u64() {
                 WIRE => has_input = flags != EventFlags::OUT,
-                ENTRANCE => self.open(),
+                CLIENT_QUEUE => self.open(),
                 token => self.advance(token, flags),
             }
         }
@@ -124,37 +124,38 @@ impl Relay {
 
     /// A connection for which there is no channel is dropped, which its client sees as its end.
     fn open(&mut self) {
-        let waiting = mem::take(&mut *lock(&self.entrance.waiting));
+        let waiting = mem::take(&mut *lock(&self.client_queue.waiting));
         for (socket, guard) in waiting {
-            if let Ok(channel) = self.link.open(0) {
-                self.join(socket, channel, guard, EventFlags::IN);
+            if let Ok(channel) = self.mux.open(0) {
+                self.add_connection(socket, channel, guard, EventFlags::IN);
             }
         }
     }
 
     fn accept(&mut self, serve: &mut impl FnMut(OwnedFd)) {
         let waker = self.waker(ACCEPT);
-        while let Poll::Ready(Some((_, channel))) = self.link.poll_accept(&Context::from_waker(&waker)) {
+        while let Poll::Ready(Some((_, channel))) = self.mux.poll_accept(&Context::from_waker(&waker)) {
             if let Ok((ours, theirs)) = UnixStream::pair() {
                 // The request goes in first, so that the server finds it without waiting.
-                self.join(ours, channel, Box::new(()), EventFlags::empty());
+                self.add_connection(ours, channel, Box::new(()), EventFlags::empty());
                 serve(theirs.into());
             }
         }
     }
 
-    fn join(&mut self, socket: UnixStream, channel: Channel, guard: Guard, ready: EventFlags) {
+    fn add_connection(&mut self, socket: UnixStream, channel: Channel, guard: Guard, ready: EventFlags) {
         self.last_token += 1;
         let token = self.last_token;
-        let pair = Pair::new(self.side, socket, channel, Watch::new(token), self.waker(token), guard);
-        self.pairs.insert(token, pair);
+        let connection =
+            Connection::new(self.side, socket, channel, EpollWatch::new(token), self.waker(token), guard);
+        self.connections.insert(token, connection);
         self.advance(token, ready);
     }
 
     fn advance(&mut self, token: Token, ready: EventFlags) {
-        let Some(pair) = self.pairs.get_mut(&token) else { return };
-        if !pair.advance(&self.epoll, ready, &mut self.buffer) {
-            self.pairs.remove(&token);
+        let Some(connection) = self.connections.get_mut(&token) else { return };
+        if !connection.advance(&self.epoll, ready, &mut self.buffer) {
+            self.connections.remove(&token);
         }
     }
 
@@ -163,7 +164,7 @@ impl Relay {
     }
 }
 
-/// The link's input. Waiting for it is what runs the relay.
+/// The mux's input. Waiting for it is what runs the relay.
 struct Running<'a, F> {
     relay: &'a mut Relay,
     serve: F,
@@ -172,7 +173,7 @@ struct Running<'a, F> {
 impl<F: FnMut(OwnedFd)> Read for Running<'_, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            if self.relay.turn(&mut self.serve)? {
+            if self.relay.poll_once(&mut self.serve)? {
                 match self.relay.wire.read(buffer) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     result => return result,
@@ -182,7 +183,7 @@ impl<F: FnMut(OwnedFd)> Read for Running<'_, F> {
     }
 }
 
-/// Only the relay's own thread uses the link, so a waker need not interrupt its wait.
+/// Only the relay's own thread uses the mux, so a waker need not interrupt its wait.
 struct Enqueue {
     token: Token,
     woken: Arc<Mutex<Vec<Token>>>,
@@ -195,12 +196,12 @@ impl Wake for Enqueue {
 }
 
 /// What epoll is watching a descriptor for. `None` silences hang-ups too.
-struct Watch {
+struct EpollWatch {
     token: Token,
     interest: Option<EventFlags>,
 }
 
-impl Watch {
+impl EpollWatch {
     fn new(token: Token) -> Self {
         Self { token, interest: None }
     }

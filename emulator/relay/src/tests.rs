@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Entrance, Relay, Side, WINDOW};
+use super::{ClientQueue, Relay, Side, WINDOW};
 
-const DEADLINE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Ends {
-    entrance: Arc<Entrance>,
+    client_queue: Arc<ClientQueue>,
     served: Receiver<UnixStream>,
 }
 
@@ -22,21 +22,21 @@ impl Ends {
         let (near, far) = UnixStream::pair().unwrap();
         let mut parent = Relay::new(Side::Parent, near.into()).unwrap();
         let mut child = Relay::new(Side::Child, far.into()).unwrap();
-        let entrance = parent.entrance();
+        let client_queue = parent.client_queue();
         let (serve, served) = mpsc::channel();
         thread::spawn(move || parent.run(drop));
         thread::spawn(move || child.run(|socket| serve.send(socket.into()).unwrap()));
-        Self { entrance, served }
+        Self { client_queue, served }
     }
 
     /// A client's socket and its server's.
     fn connect(&self) -> (UnixStream, UnixStream) {
-        let (client, admitted) = UnixStream::pair().unwrap();
-        self.entrance.admit(admitted, Box::new(()));
-        let server = self.served.recv_timeout(DEADLINE).unwrap();
+        let (client, queued) = UnixStream::pair().unwrap();
+        self.client_queue.push(queued, Box::new(()));
+        let server = self.served.recv_timeout(TIMEOUT).unwrap();
         for socket in [&client, &server] {
-            socket.set_read_timeout(Some(DEADLINE)).unwrap();
-            socket.set_write_timeout(Some(DEADLINE)).unwrap();
+            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+            socket.set_write_timeout(Some(TIMEOUT)).unwrap();
         }
         (client, server)
     }
@@ -48,7 +48,10 @@ impl Ends {
         let mut idle_rounds = 0;
         while idle_rounds < 4 {
             match socket.write(&[7; 1 << 16]) {
-                Ok(length) => (total, idle_rounds) = (total + length, 0),
+                Ok(length) => {
+                    total += length;
+                    idle_rounds = 0;
+                }
                 Err(error) => {
                     assert_eq!(error.kind(), ErrorKind::WouldBlock);
                     // Another connection's exchange shows that both relays have had their turn.
@@ -91,7 +94,7 @@ fn a_server_that_is_not_reading_learns_that_its_client_has_vanished() {
     ends.stall(&client);
     drop(client);
     let mut watched = [PollFd::new(&server, PollFlags::empty())];
-    poll(&mut watched, Some(&Timespec::try_from(DEADLINE).unwrap())).unwrap();
+    poll(&mut watched, Some(&Timespec::try_from(TIMEOUT).unwrap())).unwrap();
     assert!(watched[0].revents().contains(PollFlags::HUP));
 }
 

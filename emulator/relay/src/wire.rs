@@ -1,4 +1,4 @@
-//! The stream that carries the link, which is never allowed to block the relay.
+//! The stream that carries the mux, which is never allowed to block the relay.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut, Write};
@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
-use super::{WIRE, Watch, lock};
+use super::{EpollWatch, WIRE, lock};
 
 /// A virtio-serial port yields at most one buffer of this size for each element of a `readv`.
 const PORT_BUFFER: usize = 4096;
@@ -16,7 +16,7 @@ const PORT_BUFFER: usize = 4096;
 pub(super) struct Wire {
     stream: OwnedFd,
     outbox: Outbox,
-    watch: Watch,
+    watch: EpollWatch,
 }
 
 /// Collects the frames of one turn, so that they leave together. The channels' windows bound its size.
@@ -26,7 +26,7 @@ pub(super) struct Outbox(Arc<Mutex<VecDeque<u8>>>);
 impl Wire {
     pub(super) fn new(stream: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&stream, true)?;
-        Ok(Self { stream, outbox: Outbox::default(), watch: Watch::new(WIRE) })
+        Ok(Self { stream, outbox: Outbox::default(), watch: EpollWatch::new(WIRE) })
     }
 
     pub(super) fn outbox(&self) -> Outbox {

@@ -1,12 +1,14 @@
 //! What QEMU and the emulated host's console say.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use thawbox_protocol::text::printable;
 use thawbox_store::IoContext;
 
 use crate::Error;
+use crate::broker_dir::remove_file;
 
 /// Enough for a kernel panic and what led to it.
 const TAIL_BYTES: u64 = 6000;
@@ -19,7 +21,8 @@ pub(super) struct Log {
 
 impl Log {
     pub(super) fn create(path: PathBuf) -> Result<Self, Error> {
-        let file = File::options().read(true).append(true).create(true).open(&path).doing("create", &path)?;
+        let file =
+            File::options().read(true).append(true).create(true).open(&path).io_context("create", &path)?;
         Ok(Self { file, path: Some(path) })
     }
 
@@ -38,7 +41,7 @@ impl Log {
         let mut bytes = vec![0; TAIL_BYTES as usize];
         let length = self.file.read_at(&mut bytes, start).unwrap_or(0);
         let text = String::from_utf8_lossy(&bytes[..length]);
-        let whole_lines: Vec<_> = text.lines().skip(usize::from(start > 0)).collect();
+        let whole_lines: Vec<_> = text.lines().skip(usize::from(start > 0)).map(printable).collect();
         let tail = if whole_lines.is_empty() { "(none)".into() } else { whole_lines.join("\n") };
         Error::Failed { what, tail }
     }
@@ -47,7 +50,7 @@ impl Log {
 impl Drop for Log {
     fn drop(&mut self) {
         if let Some(path) = &self.path {
-            let _ = fs::remove_file(path);
+            remove_file(path);
         }
     }
 }

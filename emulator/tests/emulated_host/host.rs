@@ -11,12 +11,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tempfile::TempDir;
 use thawbox_emulator::{Emulator, Error};
-use thawbox_protocol::agent::{Bytes, Exec, Op, Reply, Request, Status, Stream, Tie, VERSION};
+use thawbox_protocol::guest::agent::{AttachMode, Bytes, Exec, Op, Reply, Request, Status, Stream, VERSION};
 use thawbox_protocol::message::{receive, send};
 use thawbox_store::{Cache, Digest, Progress, cache_folder, shared_memory_folder};
 
 pub const BROKER_FLAG: &str = "--broker";
-const DEADLINE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const KERNEL_KIND: &str = "emulator-kernel";
 
 pub struct Host {
@@ -32,9 +32,15 @@ pub struct Outcome {
 }
 
 impl Host {
-    /// One that is not running yet. Its kernel is a copy of the one in the user's cache.
+    /// A confined one that is not running yet. Its kernel is a copy of the one in the user's cache.
     pub fn new() -> Self {
         Self::with_broker(&[])
+    }
+
+    pub fn unconfined() -> Self {
+        let mut host = Self::new();
+        host.emulator = host.emulator.clone().unconfined();
+        host
     }
 
     /// As [`Self::new`], with `wrapper` in front of the broker's command line.
@@ -66,15 +72,15 @@ impl Host {
             block_on(async { self.emulator.connect(progress).await.map(|stream| stream.into_std()) });
         let stream = stream?.unwrap();
         stream.set_nonblocking(false).unwrap();
-        stream.set_read_timeout(Some(DEADLINE)).unwrap();
-        stream.set_write_timeout(Some(DEADLINE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Ok(stream)
     }
 
     /// Sends a request, and returns the connection with the first reply.
     pub fn request(&self, op: Op) -> (UnixStream, Reply) {
         let mut stream = self.connect(&|_| {}).unwrap();
-        send(&mut stream, &Request { version: VERSION, wake: None, op }).unwrap();
+        send(&mut stream, &Request { version: VERSION, init: None, op }).unwrap();
         let reply = receive(&mut stream).unwrap();
         (stream, reply)
     }
@@ -82,8 +88,12 @@ impl Host {
     /// Starts a shell script with `path` as `$1`. It is killed when the connection ends.
     pub fn start(&self, script: &str, path: &Path) -> UnixStream {
         let words = [b"/bin/sh", &b"-ec"[..], script.as_bytes(), b"sh", path.as_os_str().as_encoded_bytes()];
-        let exec =
-            Exec { argv: words.map(Bytes::from).into(), stdin: true, tie: Tie::Owned, ..Exec::default() };
+        let exec = Exec {
+            argv: words.map(Bytes::from).into(),
+            stdin: true,
+            attach: AttachMode::Owned,
+            ..Exec::default()
+        };
         let (stream, reply) = self.request(Op::Exec(exec));
         assert!(matches!(reply, Reply::Started { .. }), "{reply:?}");
         stream
@@ -98,13 +108,16 @@ impl Host {
 
     /// The broker and QEMU.
     pub fn processes(&self) -> (Process, Process) {
-        let broker = self.broker_pid();
-        let parent = format!("\nPPid:\t{}\n", broker.as_raw_nonzero());
+        (Process::open(self.broker_pid()), Process::open(self.qemu_pid()))
+    }
+
+    pub fn qemu_pid(&self) -> Pid {
+        let parent = format!("\nPPid:\t{}\n", self.broker_pid().as_raw_nonzero());
         let mut children = fs::read_dir("/proc").unwrap().flatten().filter(|entry| {
             fs::read_to_string(entry.path().join("status")).is_ok_and(|status| status.contains(&parent))
         });
         let qemu = children.next().unwrap().file_name().to_str().unwrap().parse().unwrap();
-        (Process::open(broker), Process::open(Pid::from_raw(qemu).unwrap()))
+        Pid::from_raw(qemu).unwrap()
     }
 
     pub fn broker_pid(&self) -> Pid {
@@ -112,7 +125,7 @@ impl Host {
     }
 
     /// The folder of its sockets and logs.
-    pub fn rendezvous(&self) -> PathBuf {
+    pub fn broker_dir(&self) -> PathBuf {
         let address = self.connect(&|_| {}).unwrap().peer_addr().unwrap();
         let folder = address.as_pathname().unwrap().parent().unwrap();
         assert_eq!(folder.parent().unwrap(), shared_memory_folder().unwrap());
@@ -132,7 +145,8 @@ impl Drop for Host {
 
 /// Reads a command's output to its end.
 pub fn finish(mut stream: UnixStream) -> Outcome {
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     loop {
         match receive(&mut stream).unwrap() {
             Reply::Output(Stream::Stdout, bytes) => stdout.extend_from_slice(&bytes),
@@ -159,7 +173,7 @@ impl Process {
     }
 
     pub fn wait(&self) {
-        assert!(self.ends_within(DEADLINE));
+        assert!(self.ends_within(TIMEOUT));
     }
 
     fn ends_within(&self, limit: Duration) -> bool {

@@ -1,4 +1,4 @@
-//! What programs find in the emulated host.
+//! What programs find in the unconfined host.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use tempfile::TempDir;
 use thawbox_emulator::{SCRATCH_FOLDER, immutable_path};
-use thawbox_protocol::agent::{Input, Op, Reply, Status};
+use thawbox_protocol::guest::agent::{FailureKind, Input, Op, Reply, Status};
 use thawbox_protocol::message::{receive, send};
 
 use crate::host::{Host, Outcome, finish};
@@ -20,6 +20,7 @@ use crate::host::{Host, Outcome, finish};
 crate::tests![
     it_has_kvm_with_nested_paging_and_userfaultfd,
     a_command_has_stdio_and_an_exit_status,
+    its_init_refuses_what_only_a_sandbox_serves_and_names_a_missing_program,
     its_clock_is_the_real_one,
     changes_are_seen_at_once_on_both_sides,
     a_mapped_file_can_be_written,
@@ -60,9 +61,21 @@ fn a_command_has_stdio_and_an_exit_status(host: &Host) {
     assert_eq!(finish(stream), expected);
 }
 
+fn its_init_refuses_what_only_a_sandbox_serves_and_names_a_missing_program(host: &Host) {
+    let failure = |op| match host.request(op).1 {
+        Reply::Failed(failure) => failure,
+        reply => panic!("unexpected {reply:?}"),
+    };
+    assert_eq!(failure(Op::Freeze).kind, FailureKind::Unsupported);
+    let message = failure(Op::Splice { program: b"/no/such/program".to_vec().into() }).message;
+    assert!(message.starts_with("cannot run /no/such/program: No such file"), "{message}");
+}
+
 fn its_clock_is_the_real_one(host: &Host) {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
-    let (before, answer, after) = (now(), host.sh("date +%s", "".as_ref()), now());
+    let before = now();
+    let answer = host.sh("date +%s", "".as_ref());
+    let after = now();
     // It lags by however long the message that set it was under way.
     assert!((before - 10..=after + 1).contains(&answer.trim().parse().unwrap()), "{before} {answer}");
 }
@@ -149,7 +162,8 @@ fn a_rebuilt_program_is_fresh_while_the_old_one_runs(host: &Host) {
 
 fn an_immutable_file_is_read_through_links_and_cannot_be_written(host: &Host) {
     let folder = folder();
-    let (file, link) = (folder.path().join("file"), folder.path().join("link"));
+    let file = folder.path().join("file");
+    let link = folder.path().join("link");
     fs::write(&file, "fixed\n").unwrap();
     symlink(&file, &link).unwrap();
     let script = r#"cat "$1"; (echo changed >"$1") || echo refused"#;
@@ -190,7 +204,8 @@ fn a_vanished_client_ends_a_spliced_program_that_is_not_reading(host: &Host) {
         while stream.write(&[0; 1 << 16]).is_ok() {}
         assert_eq!(host.request(Op::Ping).1, Reply::Done);
     }
-    host.sh("kill -0 $1", pid);
+    // Stopped, it cannot notice the end of its connection.
+    host.sh("kill -STOP $1", pid);
     drop(stream);
     host.sh("tail --pid=$1 -s 0.1 -f /dev/null", pid);
 }

@@ -10,7 +10,7 @@ use std::thread;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::getsid;
 use thawbox_emulator::Emulator;
-use thawbox_protocol::agent::{Op, Reply};
+use thawbox_protocol::guest::agent::{Op, Reply};
 use thawbox_protocol::message::receive;
 
 use crate::host::{Host, block_on};
@@ -25,7 +25,7 @@ crate::tests![
 ];
 
 fn is_replaced_after(host: &Host, kill: impl FnOnce()) {
-    let folder = host.rendezvous();
+    let folder = host.broker_dir();
     let mut command = host.start("read never", "".as_ref());
     kill();
     receive::<Reply>(&mut command).unwrap_err();
@@ -52,7 +52,8 @@ fn when_the_broker_is_killed_qemu_dies_and_the_next_call_starts_another(host: &H
 }
 
 fn stopping_ends_qemu_and_leaves_nothing(host: &Host) {
-    let ((broker, qemu), folder) = (host.processes(), host.rendezvous());
+    let (broker, qemu) = host.processes();
+    let folder = host.broker_dir();
     let mut command = host.start("read never", "".as_ref());
     assert!(host.emulator.is_running());
     host.stop();

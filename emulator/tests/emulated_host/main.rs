@@ -1,5 +1,6 @@
 //! Tests with a real QEMU. This program is also their broker, and one of their commands.
 
+mod confined;
 mod host;
 mod inside;
 mod lifecycle;
@@ -27,15 +28,19 @@ fn main() -> ExitCode {
 }
 
 fn run_tests() -> ExitCode {
-    let shared = Arc::new(Host::new());
-    let trials = inside::TESTS.iter().chain(lifecycle::TESTS).map(|&(name, test)| {
-        let host = shared.clone();
-        Trial::test(name, move || {
-            test(&host);
-            Ok(())
+    let confined = Arc::new(Host::new());
+    let unconfined = Arc::new(Host::unconfined());
+    let groups = [(inside::TESTS, &unconfined), (confined::TESTS, &confined), (lifecycle::TESTS, &confined)];
+    let trials = groups.into_iter().flat_map(|(tests, shared)| {
+        tests.iter().map(move |&(name, test)| {
+            let host = shared.clone();
+            Trial::test(name, move || {
+                test(&host);
+                Ok(())
+            })
         })
     });
-    // The tests take turns with one emulated host, and some of them kill it.
+    // The tests take turns with the emulated hosts, and some of them kill one.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }

@@ -4,18 +4,18 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::PollFlags;
-use thawbox_protocol::agent::{Bytes, Exit, Reply, Stream};
+use thawbox_protocol::guest::agent::{Bytes, Exit, Reply, Stream};
 use thawbox_protocol::message::{self, CHUNK};
 
 use super::Command;
 use super::input::Stdin;
 use super::output::Output;
 use crate::connection::Connection;
-use crate::failure::Refusal;
+use crate::failure::RequestError;
 
 const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 /// Leaves room for the framing, so that a full message fits one vsock packet.
-const PIECE: usize = CHUNK - 64;
+const MAX_OUTPUT_BYTES: usize = CHUNK - 64;
 const HANG_UP: PollFlags = PollFlags::RDHUP.union(PollFlags::HUP).union(PollFlags::ERR);
 /// How many messages a client may deliver before the pump's other work gets a turn.
 const INPUTS_PER_TURN: usize = 16;
@@ -28,17 +28,17 @@ pub struct Client {
     offsets: [u64; 2],
     /// The offset from which it wants no more.
     limit: u64,
-    greeting: Option<Reply>,
+    started_reply: Option<Reply>,
     outbox: Vec<u8>,
     owner: bool,
     /// Whether the last reply has been put in the outbox.
-    concluded: bool,
+    has_final_reply: bool,
     /// Whether the host has sent something malformed, after which only its hanging up matters.
-    garbled: bool,
+    sent_malformed: bool,
 }
 
 impl Client {
-    /// Of the output from `limit` on, it is only told how much there was. If an `owner` leaves while the
+    /// Output from `limit` on is not sent, only counted. If an `owner` leaves while the
     /// command runs, the command is killed.
     pub fn new(
         connection: Connection,
@@ -47,8 +47,18 @@ impl Client {
         limit: u64,
         owner: bool,
     ) -> Self {
-        let (greeting, outbox) = (Some(command.started()), Vec::new());
-        Self { connection, offsets, limit, greeting, outbox, owner, concluded: false, garbled: false }
+        let started_reply = Some(command.started());
+        let outbox = Vec::new();
+        Self {
+            connection,
+            offsets,
+            limit,
+            started_reply,
+            outbox,
+            owner,
+            has_final_reply: false,
+            sent_malformed: false,
+        }
     }
 
     pub fn is_owner(&self) -> bool {
@@ -64,38 +74,39 @@ impl Client {
 
     /// Its place in a stream, while it is reading.
     pub fn offset(&self, stream: usize) -> Option<u64> {
-        Some(self.offsets[stream]).filter(|offset| !self.concluded && *offset < self.limit)
+        Some(self.offsets[stream]).filter(|offset| !self.has_final_reply && *offset < self.limit)
     }
 
     /// The events to wait for. Input waits in the socket while stdin is blocked, but a hang-up is still seen.
     pub fn interest(&self, stdin: &Stdin, outputs: &[Output; 2], exited: bool) -> PollFlags {
         let is_behind = |(offset, output): (&u64, &Output)| *offset < output.ring.end().min(self.limit);
         let behind = self.offsets.iter().zip(outputs).any(is_behind);
-        let news = self.greeting.is_some() || behind || exited && outputs.iter().all(Output::is_complete);
+        let has_output =
+            self.started_reply.is_some() || behind || exited && outputs.iter().all(Output::is_complete);
         let mut events = PollFlags::RDHUP;
-        events.set(PollFlags::IN, self.is_listened_to(stdin));
-        events.set(PollFlags::OUT, !self.outbox.is_empty() || news && !self.concluded);
+        events.set(PollFlags::IN, self.accepts_input(stdin));
+        events.set(PollFlags::OUT, !self.outbox.is_empty() || has_output && !self.has_final_reply);
         events
     }
 
-    fn is_listened_to(&self, stdin: &Stdin) -> bool {
-        !self.garbled && stdin.blocked().is_none()
+    fn accepts_input(&self, stdin: &Stdin) -> bool {
+        !self.sent_malformed && stdin.blocked().is_none()
     }
 
     /// Whether it has input to pass on that polling would not announce.
     pub fn is_due(&self, stdin: &Stdin) -> bool {
-        self.is_listened_to(stdin) && self.connection.has_read_ahead()
+        self.accepts_input(stdin) && self.connection.has_read_ahead()
     }
 
     /// Passes on its input, given the `events` that polling reported. An error means that it has left.
-    pub fn listen(&mut self, events: PollFlags, stdin: &mut Stdin) -> io::Result<()> {
+    pub fn receive_input(&mut self, events: PollFlags, stdin: &mut Stdin) -> io::Result<()> {
         if events.intersects(HANG_UP) {
-            while !self.garbled && !stdin.is_overfull() && self.pass_input(stdin)? {}
+            while !self.sent_malformed && !stdin.is_overfull() && self.pass_input(stdin)? {}
             return Err(io::ErrorKind::ConnectionReset.into());
         }
         if events.contains(PollFlags::IN) || self.is_due(stdin) {
             for _ in 0..INPUTS_PER_TURN {
-                if !self.is_listened_to(stdin) || !self.pass_input(stdin)? {
+                if !self.accepts_input(stdin) || !self.pass_input(stdin)? {
                     break;
                 }
             }
@@ -114,9 +125,9 @@ impl Client {
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput) =>
             {
-                self.garbled = true;
-                if !self.concluded {
-                    self.conclude(&Reply::Failed(Refusal::from(error).0))?;
+                self.sent_malformed = true;
+                if !self.has_final_reply {
+                    self.queue_final(&Reply::Failed(RequestError::from(error).0))?;
                 }
                 Ok(false)
             }
@@ -125,9 +136,9 @@ impl Client {
     }
 
     /// Sends what is new, in one write. An error means that it has left.
-    pub fn speak(&mut self, outputs: &[Output; 2], exit: Option<Exit>) -> io::Result<()> {
-        if self.outbox.is_empty() && !self.concluded {
-            self.compose(outputs, exit)?;
+    pub fn send_output(&mut self, outputs: &[Output; 2], exit: Option<Exit>) -> io::Result<()> {
+        if self.outbox.is_empty() && !self.has_final_reply {
+            self.fill_outbox(outputs, exit)?;
         }
         if !self.outbox.is_empty() {
             let sent = self.connection.try_send(&self.outbox)?;
@@ -136,23 +147,26 @@ impl Client {
         Ok(())
     }
 
-    fn compose(&mut self, outputs: &[Output; 2], exit: Option<Exit>) -> io::Result<()> {
-        if let Some(greeting) = self.greeting.take() {
-            self.queue(&greeting)?;
+    fn fill_outbox(&mut self, outputs: &[Output; 2], exit: Option<Exit>) -> io::Result<()> {
+        if let Some(started_reply) = self.started_reply.take() {
+            self.queue(&started_reply)?;
         }
         let mut all_sent = true;
         for (index, output) in outputs.iter().enumerate() {
-            let (stream, ring) = (STREAMS[index], &output.ring);
-            let next = match self.offsets[index] < self.limit {
-                true => ring.start(),
-                false if output.is_complete() => ring.end(),
-                false => 0,
+            let stream = STREAMS[index];
+            let ring = &output.ring;
+            let next = if self.offsets[index] < self.limit {
+                ring.start()
+            } else if output.is_complete() {
+                ring.end()
+            } else {
+                0
             };
             if let dropped @ 1.. = next.saturating_sub(self.offsets[index]) {
                 self.queue(&Reply::Dropped(stream, dropped))?;
                 self.offsets[index] += dropped;
             }
-            if let wanted @ 1.. = self.limit.saturating_sub(self.offsets[index]).min(PIECE as u64)
+            if let wanted @ 1.. = self.limit.saturating_sub(self.offsets[index]).min(MAX_OUTPUT_BYTES as u64)
                 && let piece @ [_, ..] = ring.read(self.offsets[index], wanted as usize)
             {
                 self.queue(&Reply::Output(stream, Bytes::from(piece)))?;
@@ -160,11 +174,14 @@ impl Client {
             }
             all_sent &= output.is_complete() && self.offsets[index] == ring.end();
         }
-        exit.filter(|_| all_sent).map_or(Ok(()), |exit| self.conclude(&Reply::Exited(exit)))
+        if all_sent && let Some(exit) = exit {
+            self.queue_final(&Reply::Exited(exit))?;
+        }
+        Ok(())
     }
 
-    fn conclude(&mut self, reply: &Reply) -> io::Result<()> {
-        self.concluded = true;
+    fn queue_final(&mut self, reply: &Reply) -> io::Result<()> {
+        self.has_final_reply = true;
         self.queue(reply)
     }
 

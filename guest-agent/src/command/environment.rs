@@ -3,14 +3,14 @@
 use std::ffi::CString;
 use std::io;
 
-use thawbox_protocol::agent::Exec;
+use thawbox_protocol::guest::agent::Exec;
 
 use crate::accounts::User;
 use crate::failure::invalid;
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// See the fields of the same names in [`crate::sys::spawn::Plan`].
+/// See the fields of the same names in [`crate::sys::spawn::SpawnPlan`].
 #[derive(Debug)]
 pub struct Invocation {
     pub programs: Vec<CString>,
@@ -81,7 +81,7 @@ fn c_strings(texts: impl IntoIterator<Item = Vec<u8>>, what: &str) -> io::Result
 #[cfg(test)]
 mod tests {
     use rustix::process::{Gid, Uid};
-    use thawbox_protocol::agent::{Bytes, TerminalSize};
+    use thawbox_protocol::guest::agent::{Bytes, TerminalSize};
 
     use super::*;
     use crate::accounts::Credentials;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, SpecialCodeIndex};
-use thawbox_protocol::agent::Input;
+use thawbox_protocol::guest::agent::Input;
 
 /// How much is kept of what connections sent before they vanished. A live one is simply not read.
 const MAX_BACKLOG: usize = 1 << 20;
@@ -88,7 +88,8 @@ mod tests {
         stdin.accept(Input::Stdin(b"too late".to_vec().into()));
         assert!(stdin.blocked().is_some());
 
-        let (mut received, mut buffer) = (Vec::new(), [0; 5000]);
+        let mut received = Vec::new();
+        let mut buffer = [0; 5000];
         while let count @ 1.. = rustix::io::read(&reader, &mut buffer).unwrap() {
             received.extend_from_slice(&buffer[..count]);
             stdin.flush();

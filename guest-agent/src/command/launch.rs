@@ -7,19 +7,19 @@ use std::time::Instant;
 
 use rustix::event::{self, EventfdFlags};
 use rustix::io::Errno;
-use thawbox_protocol::agent::{Bytes, Exec, FailureKind};
+use thawbox_protocol::guest::agent::{Bytes, Exec, FailureKind};
 use thawbox_protocol::lock;
 
 use super::environment::Invocation;
 use super::pump::Pump;
 use super::stdio::{self, Pipe};
-use super::{Command, Seat};
+use super::{Command, PumpState};
 use crate::accounts::User;
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::devices::Devices;
-use crate::failure::{Context, Refusal};
+use crate::failure::{Context, RequestError};
 use crate::reaper::Child;
-use crate::sys::spawn::{Fault, Plan, Step};
+use crate::sys::spawn::{SpawnError, SpawnPlan, Step};
 
 /// How much of a command line is remembered for listings.
 const LISTED_BYTES: usize = 512;
@@ -28,51 +28,53 @@ const LISTED_BYTES: usize = 512;
 pub struct Launcher {
     cgroups: Arc<Cgroups>,
     devices: Devices,
-    spare: Mutex<Option<Kit>>,
+    prepared: Mutex<Option<PreparedSpawn>>,
 }
 
 /// The parts of a command that can be made before it is asked for.
-struct Kit {
+struct PreparedSpawn {
     cgroup: Cgroup,
     outputs: [Pipe; 2],
-    bell: OwnedFd,
+    wakeup: OwnedFd,
 }
 
-impl Kit {
+impl PreparedSpawn {
     fn new(cgroups: &Cgroups) -> io::Result<Self> {
         let pipe = || Pipe::from_command().cannot("create a pipe");
-        let bell =
+        let wakeup =
             event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).cannot("create an eventfd")?;
-        Ok(Self { cgroup: cgroups.create()?, outputs: [pipe()?, pipe()?], bell })
+        Ok(Self { cgroup: cgroups.create()?, outputs: [pipe()?, pipe()?], wakeup })
     }
 }
 
 impl Launcher {
     pub fn new(cgroups: Arc<Cgroups>) -> io::Result<Self> {
-        Ok(Self { cgroups, devices: Devices::open()?, spare: Mutex::default() })
+        Ok(Self { cgroups, devices: Devices::open()?, prepared: Mutex::default() })
     }
 
     /// Makes what the next command needs, so that it starts sooner.
     pub fn prepare(&self) -> io::Result<()> {
-        let mut spare = lock(&self.spare);
-        if spare.is_none() {
-            *spare = Some(Kit::new(&self.cgroups)?);
+        let mut prepared = lock(&self.prepared);
+        if prepared.is_none() {
+            *prepared = Some(PreparedSpawn::new(&self.cgroups)?);
         }
         Ok(())
     }
 
     /// Starts a command, which the caller must then follow. Without `sudo`, it cannot gain privileges.
-    pub fn launch(&self, exec: &Exec, user: &User, sudo: bool) -> Result<Arc<Command>, Refusal> {
+    pub fn launch(&self, exec: &Exec, user: &User, sudo: bool) -> Result<Arc<Command>, RequestError> {
         let invocation = Invocation::new(exec, user)?;
-        let spare = lock(&self.spare).take();
-        let Kit { cgroup, outputs, bell } = spare.map_or_else(|| Kit::new(&self.cgroups), Ok)?;
-        let (uid, null) = (user.credentials.uid, self.devices.null());
+        let prepared = lock(&self.prepared).take();
+        let PreparedSpawn { cgroup, outputs, wakeup } =
+            prepared.map_or_else(|| PreparedSpawn::new(&self.cgroups), Ok)?;
+        let uid = user.credentials.uid;
+        let null = self.devices.null();
         let (streams, ends) = match exec.terminal {
             Some(size) => stdio::terminal(&self.devices, size, exec.stdin, uid).cannot("open a terminal")?,
             None => stdio::piped(outputs, exec.stdin, null).cannot("create a pipe")?,
         };
         let spawn = |cgroup: &Cgroup| {
-            Child::spawn(&Plan {
+            Child::spawn(&SpawnPlan {
                 programs: &invocation.programs,
                 argv: &invocation.argv,
                 env: &invocation.env,
@@ -93,24 +95,26 @@ impl Launcher {
             }
             child => (child, cgroup),
         };
-        let child = child.map_err(|fault| explain(fault, &invocation))?;
+        let child = child.map_err(|error| describe_spawn_error(error, &invocation))?;
 
         let cgroup = Arc::new(cgroup);
         let deadline = exec.timeout.and_then(|timeout| began.checked_add(timeout));
         Ok(Arc::new(Command {
             pid: child.pid(),
-            argv: abridge(&exec.argv),
+            argv: truncate_argv(&exec.argv),
             user: user.name.clone(),
             began,
             ended: OnceLock::new(),
             cgroup: Arc::downgrade(&cgroup),
             terminal: streams.master.clone(),
-            seat: Mutex::new(Seat::Parked(Box::new(Pump::new(child, cgroup, streams, bell, deadline)))),
+            pump_state: Mutex::new(PumpState::Parked(Box::new(Pump::new(
+                child, cgroup, streams, wakeup, deadline,
+            )))),
         }))
     }
 }
 
-fn explain((step, errno): Fault, invocation: &Invocation) -> Refusal {
+fn describe_spawn_error((step, errno): SpawnError, invocation: &Invocation) -> RequestError {
     use FailureKind::{NotExecutable, Other, ProgramNotFound};
 
     let program = invocation.argv[0].to_string_lossy();
@@ -129,10 +133,10 @@ fn explain((step, errno): Fault, invocation: &Invocation) -> Refusal {
         }
         (Step::Find | Step::Run, _) => (NotExecutable, errno.to_string()),
     };
-    Refusal::new(kind, format!("cannot run {program:?}: {cause}"))
+    RequestError::new(kind, format!("cannot run {program:?}: {cause}"))
 }
 
-fn abridge(argv: &[Bytes]) -> Vec<Bytes> {
+fn truncate_argv(argv: &[Bytes]) -> Vec<Bytes> {
     let mut room = LISTED_BYTES;
     let shorten = |argument: &Bytes| {
         room = room.checked_sub(1)?;
@@ -150,7 +154,7 @@ mod tests {
     #[test]
     fn long_command_lines_are_cut_short_for_listings() {
         let lengths =
-            |argv: &[Bytes]| abridge(argv).iter().map(|argument| argument.len()).collect::<Vec<_>>();
+            |argv: &[Bytes]| truncate_argv(argv).iter().map(|argument| argument.len()).collect::<Vec<_>>();
         assert_eq!(lengths(&[Bytes::from("sh"), Bytes::from([b'x'; 9000]), Bytes::from("more")]), [2, 508]);
         assert_eq!(lengths(&vec![Bytes::new(); 9000]).len(), LISTED_BYTES);
     }

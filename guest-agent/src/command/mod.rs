@@ -8,6 +8,7 @@ mod output;
 mod pump;
 mod registry;
 mod ring;
+mod service;
 mod stdio;
 
 use std::os::fd::OwnedFd;
@@ -15,12 +16,11 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 use std::{io, mem};
 
-pub use client::Client;
-pub use launch::Launcher;
+use client::Client;
 use pump::Pump;
-pub use registry::Registry;
 use rustix::process::{self, Pid, Signal};
-use thawbox_protocol::agent::{Bytes, Exit, ProcessInfo, Reply, Scope, TerminalSize};
+pub use service::{CommandService, Outcome};
+use thawbox_protocol::guest::agent::{Bytes, Exit, ProcessInfo, Reply, Scope, TerminalSize};
 use thawbox_protocol::lock;
 
 use crate::cgroup::Cgroup;
@@ -38,17 +38,17 @@ pub struct Command {
     cgroup: Weak<Cgroup>,
     /// The master side of its terminal, gone once that is closed.
     terminal: Option<Weak<OwnedFd>>,
-    seat: Mutex<Seat>,
+    pump_state: Mutex<PumpState>,
 }
 
 /// Where a command's pump is.
-enum Seat {
+enum PumpState {
     /// No thread runs it: the command is brand new, or it is over and has no clients.
     Parked(Box<Pump>),
-    /// A thread runs it, and will take these clients when the eventfd `bell` rings.
-    Running { arrivals: Vec<Client>, bell: Arc<OwnedFd> },
-    /// The thread that ran it failed.
-    Lost,
+    /// A thread runs it, and will take these clients when the eventfd `wakeup` is written.
+    Running { new_clients: Vec<Client>, wakeup: Arc<OwnedFd> },
+    /// The thread that ran it has panicked.
+    Panicked,
 }
 
 impl Command {
@@ -86,7 +86,8 @@ impl Command {
     pub fn resize(&self, size: TerminalSize) -> io::Result<()> {
         let terminal =
             self.terminal.as_ref().ok_or_else(|| invalid(format!("command {} has no terminal", self.pid)))?;
-        terminal.upgrade().map_or(Ok(()), |master| stdio::resize(&master, size)).cannot("resize the terminal")
+        let Some(master) = terminal.upgrade() else { return Ok(()) };
+        stdio::resize(&master, size).cannot("resize the terminal")
     }
 
     fn describe(&self) -> ProcessInfo {
@@ -100,49 +101,49 @@ impl Command {
     }
 
     /// The bytes of output that it holds, if it is over and nobody reads it.
-    fn retired_bytes(&self) -> Option<usize> {
-        match &*lock(&self.seat) {
-            Seat::Parked(pump) => self.ended.get().map(|_| pump.held_bytes()),
-            Seat::Running { .. } => None,
-            Seat::Lost => Some(0),
+    fn idle_bytes(&self) -> Option<usize> {
+        match &*lock(&self.pump_state) {
+            PumpState::Parked(pump) => self.ended.get().map(|_| pump.held_bytes()),
+            PumpState::Running { .. } => None,
+            PumpState::Panicked => Some(0),
         }
     }
 
     /// Adds `client`. If no thread runs the pump, this one does until there is nothing left to do, and
     /// returns true.
     fn follow(&self, client: Option<Client>) -> bool {
-        let mut seat = lock(&self.seat);
-        let mut pump = match mem::replace(&mut *seat, Seat::Lost) {
-            Seat::Parked(pump) => pump,
-            Seat::Running { mut arrivals, bell } => {
-                arrivals.extend(client);
-                pump::ring(&bell);
-                *seat = Seat::Running { arrivals, bell };
+        let mut pump_state = lock(&self.pump_state);
+        let mut pump = match mem::replace(&mut *pump_state, PumpState::Panicked) {
+            PumpState::Parked(pump) => pump,
+            PumpState::Running { mut new_clients, wakeup } => {
+                new_clients.extend(client);
+                pump::wake(&wakeup);
+                *pump_state = PumpState::Running { new_clients, wakeup };
                 return false;
             }
-            Seat::Lost => return false,
+            PumpState::Panicked => return false,
         };
-        *seat = Seat::Running { arrivals: Vec::new(), bell: pump.bell() };
-        drop(seat);
+        *pump_state = PumpState::Running { new_clients: Vec::new(), wakeup: pump.wakeup() };
+        drop(pump_state);
 
-        let _watch = KillOnPanic(self);
-        pump.admit(client);
+        let _guard = KillOnPanic(self);
+        pump.add_clients(client);
         loop {
             pump.run(self);
-            let mut seat = lock(&self.seat);
-            if !matches!(&*seat, Seat::Running { arrivals, .. } if !arrivals.is_empty()) {
-                *seat = Seat::Parked(pump);
+            let mut pump_state = lock(&self.pump_state);
+            if !matches!(&*pump_state, PumpState::Running { new_clients, .. } if !new_clients.is_empty()) {
+                *pump_state = PumpState::Parked(pump);
                 return true;
             }
-            drop(seat);
-            pump.admit(self.take_arrivals());
+            drop(pump_state);
+            pump.add_clients(self.take_new_clients());
         }
     }
 
-    fn take_arrivals(&self) -> Vec<Client> {
-        match &mut *lock(&self.seat) {
-            Seat::Running { arrivals, .. } => mem::take(arrivals),
-            Seat::Parked(_) | Seat::Lost => Vec::new(),
+    fn take_new_clients(&self) -> Vec<Client> {
+        match &mut *lock(&self.pump_state) {
+            PumpState::Running { new_clients, .. } => mem::take(new_clients),
+            PumpState::Parked(_) | PumpState::Panicked => Vec::new(),
         }
     }
 }
@@ -154,7 +155,7 @@ impl Drop for KillOnPanic<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.0.kill();
-            *lock(&self.0.seat) = Seat::Lost;
+            *lock(&self.0.pump_state) = PumpState::Panicked;
         }
     }
 }

@@ -21,13 +21,13 @@ pub struct Output {
     pub ring: Ring,
     source: Option<Arc<OwnedFd>>,
     /// After the command's exit: at most this many bytes that are still in the source belong to it.
-    owed: Option<usize>,
+    remaining: Option<usize>,
 }
 
 impl Output {
     /// `source` must not block.
     pub fn new(source: Arc<OwnedFd>) -> Self {
-        Self { ring: Ring::default(), source: Some(source), owed: None }
+        Self { ring: Ring::default(), source: Some(source), remaining: None }
     }
 
     pub fn is_open(&self) -> bool {
@@ -36,12 +36,12 @@ impl Output {
 
     /// Whether the command has exited, and the ring has had all that it wrote.
     pub fn is_complete(&self) -> bool {
-        self.owed == Some(0)
+        self.remaining == Some(0)
     }
 
     /// Notes that the command has exited.
-    pub fn cut_off(&mut self, terminal: bool) {
-        self.owed = Some(match &self.source {
+    pub fn mark_exited(&mut self, terminal: bool) {
+        self.remaining = Some(match &self.source {
             None => 0,
             Some(_) if terminal => TERMINAL_BACKLOG,
             Some(pipe) => rustix::io::ioctl_fionread(pipe).map_or(usize::MAX, |bytes| bytes as usize),
@@ -54,7 +54,7 @@ impl Output {
             return CHUNK;
         }
         let unread = slowest.map_or(0, |offset| self.ring.end() - offset);
-        (READ_AHEAD.saturating_sub(unread) as usize).min(CHUNK).min(self.owed.unwrap_or(usize::MAX))
+        (READ_AHEAD.saturating_sub(unread) as usize).min(CHUNK).min(self.remaining.unwrap_or(usize::MAX))
     }
 
     /// The source, if there is room for what it may have.
@@ -64,7 +64,7 @@ impl Output {
 
     /// Whether to read without waiting, because finding nothing would complete the stream.
     pub fn is_due(&self, slowest: Option<u64>) -> bool {
-        self.owed.is_some_and(|owed| owed > 0) && self.room(slowest) > 0
+        self.remaining.is_some_and(|remaining| remaining > 0) && self.room(slowest) > 0
     }
 
     /// Reads once. What background processes write to a complete stream is discarded, so they never block.
@@ -74,13 +74,16 @@ impl Output {
         let mut bytes = Vec::with_capacity(self.room(slowest));
         match rustix::io::read(source, spare_capacity(&mut bytes)) {
             Err(Errno::INTR) => {}
-            Err(Errno::AGAIN) => self.owed = self.owed.and(Some(0)),
+            Err(Errno::AGAIN) => self.remaining = self.remaining.and(Some(0)),
             // A terminal reports its end as EIO.
-            Ok(0) | Err(_) => (self.source, self.owed) = (None, self.owed.and(Some(0))),
+            Ok(0) | Err(_) => {
+                self.source = None;
+                self.remaining = self.remaining.and(Some(0));
+            }
             Ok(_) if self.is_complete() => {}
             Ok(count) => {
                 self.ring.push(&bytes);
-                self.owed = self.owed.map(|owed| owed.saturating_sub(count));
+                self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(count));
             }
         }
     }
@@ -102,7 +105,7 @@ mod tests {
     fn what_is_written_after_the_exit_is_drained_but_not_kept() {
         let (mut output, write) = piped();
         write(b"before");
-        output.cut_off(false);
+        output.mark_exited(false);
         write(b"after");
         assert!(output.is_due(None) && !output.is_complete());
         output.pull(None);

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{self, PollFd, PollFlags, Timespec};
-use thawbox_protocol::agent::{Exit, Status};
+use thawbox_protocol::guest::agent::{Exit, Status};
 
 use super::input::Stdin;
 use super::output::Output;
 use super::stdio::Streams;
 use super::{Client, Command};
-use crate::cgroup::{Cgroup, Occupancy};
+use crate::cgroup::{Cgroup, PopulatedWatch};
 use crate::reaper::Child;
 
 /// A command's descriptors, buffers and clients.
@@ -22,9 +22,9 @@ pub struct Pump {
     stdin: Stdin,
     outputs: [Output; 2],
     clients: Vec<Client>,
-    bell: Arc<OwnedFd>,
+    wakeup: Arc<OwnedFd>,
     deadline: Option<Instant>,
-    overdue: bool,
+    timed_out: bool,
 }
 
 enum Phase {
@@ -33,14 +33,14 @@ enum Phase {
     /// It has ended. The answer comes first, so its cgroup has not been looked at yet.
     Exited,
     /// Processes that it left behind still run.
-    Survivors(Occupancy),
+    Survivors(PopulatedWatch),
     /// No process is left.
     Over,
 }
 
 /// What a poll found.
 struct Events {
-    bell: bool,
+    wakeup: bool,
     phase: bool,
     stdin: bool,
     outputs: [bool; 2],
@@ -52,7 +52,7 @@ impl Pump {
         child: Child,
         cgroup: Arc<Cgroup>,
         streams: Streams,
-        bell: OwnedFd,
+        wakeup: OwnedFd,
         deadline: Option<Instant>,
     ) -> Self {
         let Streams { stdin, outputs, slave, .. } = streams;
@@ -62,22 +62,22 @@ impl Pump {
             stdin,
             outputs,
             clients: Vec::new(),
-            bell: Arc::new(bell),
+            wakeup: Arc::new(wakeup),
             deadline,
-            overdue: false,
+            timed_out: false,
         }
     }
 
-    /// An eventfd. Ringing it makes the pump take its command's newly arrived clients.
-    pub fn bell(&self) -> Arc<OwnedFd> {
-        self.bell.clone()
+    /// An eventfd. Writing to it makes the pump take its command's newly arrived clients.
+    pub fn wakeup(&self) -> Arc<OwnedFd> {
+        self.wakeup.clone()
     }
 
     pub fn held_bytes(&self) -> usize {
         self.outputs.iter().map(|output| output.ring.allocated()).sum()
     }
 
-    pub fn admit(&mut self, clients: impl IntoIterator<Item = Client>) {
+    pub fn add_clients(&mut self, clients: impl IntoIterator<Item = Client>) {
         for mut client in clients {
             client.clamp_offsets(&self.outputs);
             self.clients.push(client);
@@ -108,9 +108,9 @@ impl Pump {
                 }
             }
             self.serve_clients(command, events.clients);
-            if events.bell {
-                let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-                self.admit(command.take_arrivals());
+            if events.wakeup {
+                let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);
+                self.add_clients(command.take_new_clients());
             }
         }
     }
@@ -122,26 +122,27 @@ impl Pump {
     fn wait(&self) -> Events {
         let phase = match &self.phase {
             Phase::Running { child, .. } => Some((child.as_fd(), PollFlags::IN)),
-            Phase::Survivors(occupancy) => Some((occupancy.as_fd(), PollFlags::PRI)),
+            Phase::Survivors(watch) => Some((watch.as_fd(), PollFlags::PRI)),
             Phase::Exited | Phase::Over => None,
         };
         let output =
             |stream: usize| Some((self.outputs[stream].wanted(self.slowest_reader(stream))?, PollFlags::IN));
         let stdin = self.stdin.blocked().map(|sink| (sink, PollFlags::OUT));
-        let mut watched = vec![Some((self.bell.as_fd(), PollFlags::IN)), phase, stdin, output(0), output(1)];
+        let mut watched =
+            vec![Some((self.wakeup.as_fd(), PollFlags::IN)), phase, stdin, output(0), output(1)];
         let first_client = watched.len();
         let exited = !matches!(self.phase, Phase::Running { .. });
         let interest = |client: &Client| client.interest(&self.stdin, &self.outputs, exited);
         watched.extend(self.clients.iter().map(|client| Some((client.as_fd(), interest(client)))));
 
-        let mut found = poll(&watched, self.patience());
+        let mut found = poll(&watched, self.timeout());
         let clients = found.split_off(first_client);
-        let [bell, phase, stdin, stdout, stderr] = std::array::from_fn(|index| !found[index].is_empty());
-        Events { bell, phase, stdin, outputs: [stdout, stderr], clients }
+        let [wakeup, phase, stdin, stdout, stderr] = std::array::from_fn(|index| !found[index].is_empty());
+        Events { wakeup, phase, stdin, outputs: [stdout, stderr], clients }
     }
 
     /// How long the next poll may wait.
-    fn patience(&self) -> Option<Duration> {
+    fn timeout(&self) -> Option<Duration> {
         let due = (0..2).any(|stream| self.outputs[stream].is_due(self.slowest_reader(stream)))
             || self.clients.iter().any(|client| client.is_due(&self.stdin));
         if due {
@@ -161,7 +162,7 @@ impl Pump {
             _ => {}
         }
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
-            self.overdue = true;
+            self.timed_out = true;
             command.kill();
         }
     }
@@ -169,18 +170,25 @@ impl Pump {
     fn record_exit(&mut self, command: &Command, status: Status) {
         let exit = Exit {
             status,
-            timed_out: self.overdue && status == Status::Signal(libc::SIGKILL as u8),
+            timed_out: self.timed_out && status == Status::Signal(libc::SIGKILL as u8),
             oom_kills: self.cgroup.as_ref().map_or(0, |cgroup| cgroup.oom_kills()),
         };
         command.ended.get_or_init(|| (exit, Instant::now()));
-        self.outputs.iter_mut().for_each(|output| output.cut_off(command.terminal.is_some()));
-        (self.phase, self.stdin, self.deadline) = (Phase::Exited, Stdin::default(), None);
+        for output in &mut self.outputs {
+            output.mark_exited(command.terminal.is_some());
+        }
+        self.phase = Phase::Exited;
+        self.stdin = Stdin::default();
+        self.deadline = None;
     }
 
     fn look_for_survivors(&mut self) {
-        match self.cgroup.as_ref().and_then(|cgroup| cgroup.occupancy()) {
-            Some(occupancy) => self.phase = Phase::Survivors(occupancy),
-            None => (self.phase, self.cgroup) = (Phase::Over, None),
+        match self.cgroup.as_ref().and_then(|cgroup| cgroup.watch_populated()) {
+            Some(watch) => self.phase = Phase::Survivors(watch),
+            None => {
+                self.phase = Phase::Over;
+                self.cgroup = None;
+            }
         }
     }
 
@@ -190,8 +198,8 @@ impl Pump {
         self.clients.retain_mut(|client| {
             let events = events.next().unwrap_or(PollFlags::empty());
             let stays = client
-                .listen(events, &mut self.stdin)
-                .and_then(|()| client.speak(&self.outputs, exit))
+                .receive_input(events, &mut self.stdin)
+                .and_then(|()| client.send_output(&self.outputs, exit))
                 .is_ok();
             if !stays && client.is_owner() && exit.is_none() {
                 command.kill();
@@ -201,16 +209,16 @@ impl Pump {
     }
 }
 
-/// Rings a pump's bell.
-pub fn ring(bell: &OwnedFd) {
-    // It fails only if the bell has been rung too often to count.
-    let _ = rustix::io::write(bell, &1_u64.to_ne_bytes());
+/// Interrupts a pump's poll.
+pub fn wake(wakeup: &OwnedFd) {
+    // It fails only if the counter is full, and so is readable already.
+    let _ = rustix::io::write(wakeup, &1_u64.to_ne_bytes());
 }
 
 /// The events of each entry. A poll that fails finds none, and is simply made again.
-fn poll(watched: &[Option<(BorrowedFd, PollFlags)>], patience: Option<Duration>) -> Vec<PollFlags> {
+fn poll(watched: &[Option<(BorrowedFd, PollFlags)>], timeout: Option<Duration>) -> Vec<PollFlags> {
     let mut fds: Vec<_> = watched.iter().flatten().map(|(fd, events)| PollFd::new(fd, *events)).collect();
-    let _ = event::poll(&mut fds, patience.and_then(|patience| Timespec::try_from(patience).ok()).as_ref());
+    let _ = event::poll(&mut fds, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());
     let mut found = fds.iter().map(PollFd::revents);
     watched.iter().map(|entry| entry.and_then(|_| found.next()).unwrap_or(PollFlags::empty())).collect()
 }

@@ -3,27 +3,27 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use thawbox_protocol::agent::{FailureKind, ProcessInfo};
+use thawbox_protocol::guest::agent::{FailureKind, ProcessInfo};
 use thawbox_protocol::lock;
 
 use super::{Client, Command};
-use crate::failure::Refusal;
+use crate::failure::RequestError;
 
 const MAX_FINISHED: usize = 128;
-/// How long a finished command's clients get to hang up, before a template is saved regardless.
-const SETTLE_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a finished command's clients get to hang up, before a base snapshot is saved regardless.
+const DETACH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Commands, oldest first.
 pub struct Registry {
     commands: Mutex<Vec<Arc<Command>>>,
-    retired: Condvar,
+    idle: Condvar,
     max_bytes: usize,
 }
 
 impl Registry {
     /// Finished commands may hold `max_bytes` of output between them.
     pub fn new(max_bytes: usize) -> Self {
-        Self { commands: Mutex::default(), retired: Condvar::new(), max_bytes }
+        Self { commands: Mutex::default(), idle: Condvar::new(), max_bytes }
     }
 
     pub fn add(&self, command: Arc<Command>) {
@@ -32,9 +32,11 @@ impl Registry {
         commands.push(command);
     }
 
-    pub fn find(&self, pid: u32) -> Result<Arc<Command>, Refusal> {
+    pub fn find(&self, pid: u32) -> Result<Arc<Command>, RequestError> {
         let found = lock(&self.commands).iter().find(|command| command.pid == pid).cloned();
-        found.ok_or_else(|| Refusal::new(FailureKind::NoSuchProcess, format!("no command has the id {pid}")))
+        found.ok_or_else(|| {
+            RequestError::new(FailureKind::NoSuchProcess, format!("no command has the id {pid}"))
+        })
     }
 
     pub fn list(&self) -> Vec<ProcessInfo> {
@@ -47,7 +49,7 @@ impl Registry {
         let served = command.follow(client);
         if served {
             self.forget_excess();
-            self.retired.notify_all();
+            self.idle.notify_all();
         }
         served
     }
@@ -55,16 +57,16 @@ impl Registry {
     /// Forgets the commands that ended longest ago. One with clients or surviving processes is kept.
     fn forget_excess(&self) {
         let mut commands = lock(&self.commands);
-        let mut retired: Vec<_> = commands
+        let mut idle: Vec<_> = commands
             .iter()
             .filter_map(|command| {
-                Some((command.ended.get().map(|(_, when)| *when), command.pid, command.retired_bytes()?))
+                Some((command.ended.get().map(|(_, when)| *when), command.pid, command.idle_bytes()?))
             })
             .collect();
-        retired.sort_unstable();
-        let mut bytes: usize = retired.iter().map(|(.., bytes)| bytes).sum();
-        for (index, (_, pid, held)) in retired.iter().enumerate() {
-            if retired.len() - index <= MAX_FINISHED && bytes <= self.max_bytes {
+        idle.sort_unstable();
+        let mut bytes: usize = idle.iter().map(|(.., bytes)| bytes).sum();
+        for (index, (_, pid, held)) in idle.iter().enumerate() {
+            if idle.len() - index <= MAX_FINISHED && bytes <= self.max_bytes {
                 break;
             }
             commands.retain(|command| command.pid != *pid);
@@ -74,10 +76,10 @@ impl Registry {
 
     /// Forgets all finished commands, once they have been cleaned up after.
     pub fn forget_finished(&self) {
-        let winding_down = |commands: &mut Vec<Arc<Command>>| {
-            commands.iter().any(|command| command.ended.get().is_some() && command.retired_bytes().is_none())
+        let is_finishing = |commands: &mut Vec<Arc<Command>>| {
+            commands.iter().any(|command| command.ended.get().is_some() && command.idle_bytes().is_none())
         };
-        let waited = self.retired.wait_timeout_while(lock(&self.commands), SETTLE_PATIENCE, winding_down);
+        let waited = self.idle.wait_timeout_while(lock(&self.commands), DETACH_TIMEOUT, is_finishing);
         let (mut commands, _) = waited.unwrap_or_else(PoisonError::into_inner);
         commands.retain(|command| command.ended.get().is_none());
     }

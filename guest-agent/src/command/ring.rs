@@ -62,7 +62,9 @@ mod tests {
     fn the_latest_bytes_keep_their_offsets_and_the_ring_its_size() {
         let stream: Vec<u8> = (0..5 * CAPACITY / 2).map(|offset| (offset % 251) as u8).collect();
         let mut ring = Ring::default();
-        stream.chunks(60_001).for_each(|chunk| ring.push(chunk));
+        for chunk in stream.chunks(60_001) {
+            ring.push(chunk);
+        }
         assert_eq!((ring.start(), ring.end()), ((stream.len() - CAPACITY) as u64, stream.len() as u64));
         assert_eq!(ring.allocated(), CAPACITY);
 

@@ -9,7 +9,7 @@ use rustix::pipe::{self, PipeFlags};
 use rustix::process::Uid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
-use thawbox_protocol::agent::TerminalSize;
+use thawbox_protocol::guest::agent::TerminalSize;
 
 use super::input::Stdin;
 use super::output::Output;
@@ -49,9 +49,13 @@ impl Pipe {
     }
 }
 
-/// Stdin is a third pipe if it is `fed`, and otherwise `null`.
-pub fn piped([stdout, stderr]: [Pipe; 2], fed: bool, null: Arc<OwnedFd>) -> Result<(Streams, ChildEnds)> {
-    let (stdin, theirs) = match fed.then(Pipe::to_command).transpose()? {
+/// Stdin is a third pipe if it is `has_input`, and otherwise `null`.
+pub fn piped(
+    [stdout, stderr]: [Pipe; 2],
+    has_input: bool,
+    null: Arc<OwnedFd>,
+) -> Result<(Streams, ChildEnds)> {
+    let (stdin, theirs) = match has_input.then(Pipe::to_command).transpose()? {
         Some(pipe) => (Stdin::new(pipe.ours, false), pipe.theirs),
         None => (Stdin::default(), null),
     };
@@ -63,7 +67,7 @@ pub fn piped([stdout, stderr]: [Pipe; 2], fed: bool, null: Arc<OwnedFd>) -> Resu
 pub fn terminal(
     devices: &Devices,
     size: TerminalSize,
-    fed: bool,
+    has_input: bool,
     owner: Uid,
 ) -> Result<(Streams, ChildEnds)> {
     let master = Arc::new(devices.new_terminal()?);
@@ -78,7 +82,7 @@ pub fn terminal(
 
     let theirs = Arc::new(rustix::io::fcntl_dupfd_cloexec(&slave, 0)?);
     let streams = Streams {
-        stdin: if fed { Stdin::new(master.clone(), true) } else { Stdin::default() },
+        stdin: if has_input { Stdin::new(master.clone(), true) } else { Stdin::default() },
         master: Some(Arc::downgrade(&master)),
         outputs: [Output::new(master), Output::default()],
         slave: Some(slave),

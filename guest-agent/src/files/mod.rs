@@ -14,7 +14,7 @@ mod writing;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use thawbox_protocol::files::{Action, Message, Request};
+use thawbox_protocol::guest::files::{Action, Message, Request};
 use thawbox_protocol::message::{self, CHUNK};
 
 use crate::accounts::{Accounts, Names, User};
@@ -26,7 +26,7 @@ use crate::failure::Context;
 pub fn serve(connection: &mut Connection, request: &Request, accounts: &Accounts, allows_sudo: bool) {
     let outcome = accounts.resolve(request.location.user.as_deref()).and_then(|user| {
         let names = accounts.names();
-        user.act(request.privileged && allows_sudo, || perform(connection, request, &user, &names))
+        user.run_as(request.privileged && allows_sudo, || perform(connection, request, &user, &names))
     });
     if let Err(error) = outcome
         && message::send(connection, &Message::Failed(error.into())).is_ok()

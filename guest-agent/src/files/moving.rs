@@ -31,7 +31,7 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
 /// Neither `from` nor what is at `to` is touched until the copy is whole.
 pub fn move_by_copying(from: &Path, to: &Path) -> io::Result<()> {
     let source = fs::symlink_metadata(from)?;
-    let landing = match fs::symlink_metadata(to) {
+    let copy_path = match fs::symlink_metadata(to) {
         // Two mounts can show one file, and removing the source would then remove the copy.
         Ok(existing) if identity(&existing) == identity(&source) => return Err(invalid("they are the same")),
         Ok(existing) if existing.is_dir() != source.is_dir() => {
@@ -40,23 +40,22 @@ pub fn move_by_copying(from: &Path, to: &Path) -> io::Result<()> {
         Ok(existing) if existing.is_dir() && fs::read_dir(to)?.next().is_some() => {
             return Err(Errno::NOTEMPTY.into());
         }
-        Ok(_) => beside(to)?,
+        Ok(_) => temporary_sibling(to)?,
         // A rename on an S3 mount would be a second copy.
         Err(_) => to.to_owned(),
     };
     let mut copy = TreeCopy::default();
-    let copied = copy.run(from, &landing).and_then(|()| match landing == to {
-        true => Ok(()),
-        false => fs::rename(&landing, to),
-    });
+    let copied = copy
+        .run(from, &copy_path)
+        .and_then(|()| if copy_path == to { Ok(()) } else { fs::rename(&copy_path, to) });
     if copied.is_err() && copy.has_begun {
-        let _ = folders::remove(&landing);
+        let _ = folders::remove(&copy_path);
     }
     copied?;
     folders::remove(from).cannot("remove the original after copying it")
 }
 
-fn beside(path: &Path) -> io::Result<PathBuf> {
+fn temporary_sibling(path: &Path) -> io::Result<PathBuf> {
     let mut random = [0; 8];
     getrandom(&mut random, GetRandomFlags::empty())?;
     Ok(path.with_file_name(format!(".thawbox-{:016x}", u64::from_le_bytes(random))))
@@ -81,10 +80,11 @@ impl TreeCopy {
         self.add(from, to)?;
         while let Some((rest, metadata, folder)) = self.levels.last_mut() {
             if let Some(entry) = rest.next().transpose()? {
-                let (from, to) = (entry.path(), folder.join(entry.file_name()));
+                let from = entry.path();
+                let to = folder.join(entry.file_name());
                 self.add(&from, &to).cannot(format_args!("copy {}", from.display()))?;
             } else {
-                imitate(folder, metadata);
+                copy_metadata(folder, metadata);
                 self.levels.pop();
             }
         }
@@ -116,13 +116,13 @@ impl TreeCopy {
             let _ = labels::replace(&copy, &labels::read(from));
             close(copy)?;
         }
-        imitate(to, &metadata);
+        copy_metadata(to, &metadata);
         Ok(())
     }
 }
 
 /// Keeps the owner, the mode and the times, as far as the user and the file system can.
-fn imitate(copy: &Path, original: &Metadata) {
+fn copy_metadata(copy: &Path, original: &Metadata) {
     let has_same_owner = lchown(copy, Some(original.uid()), Some(original.gid())).is_ok();
     if !original.is_symlink() {
         let kept = if has_same_owner { 0o7777 } else { 0o1777 };

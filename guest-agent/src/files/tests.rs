@@ -10,7 +10,7 @@ use std::thread;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::process::{Gid, Uid};
 use tempfile::{TempDir, tempdir};
-use thawbox_protocol::files::{ChangeKind, Kind, MAX_CHANGES, Message, Watch};
+use thawbox_protocol::guest::files::{ChangeKind, Kind, MAX_CHANGES, Message, Watch};
 use thawbox_protocol::message::{self, CHUNK};
 
 use super::watching::Tree;
@@ -21,7 +21,9 @@ use crate::connection::Connection;
 /// A scratch folder with these files, each of which holds its own name.
 fn scratch(files: &[&str]) -> TempDir {
     let root = tempdir().unwrap();
-    files.iter().for_each(|name| put(root.path(), name));
+    for name in files {
+        put(root.path(), name);
+    }
     root
 }
 
@@ -60,7 +62,7 @@ fn upload(path: &Path, content: &[u8], is_finished: bool) -> io::Result<()> {
 }
 
 fn changes(tree: &mut Tree) -> Vec<String> {
-    tree.catch_up().unwrap();
+    tree.read_events().unwrap();
     tree.take_changes().into_iter().map(|(name, kind)| format!("{kind:?} {}", name.display())).collect()
 }
 
@@ -176,7 +178,8 @@ fn a_file_is_overwritten_in_place() {
 #[test]
 fn labels_that_cannot_be_set_leave_the_old_ones() {
     let root = scratch(&["file"]);
-    let (path, label) = (root.path().join("file"), |key: &str| (key.to_owned(), "value".to_owned()));
+    let path = root.path().join("file");
+    let label = |key: &str| (key.to_owned(), "value".to_owned());
     let file = fs::File::open(&path).unwrap();
     labels::replace(&file, &[label("old")]).unwrap();
     assert!(labels::replace(&file, &[label("new"), label(&"long".repeat(100))]).is_err());
@@ -195,8 +198,10 @@ fn a_write_goes_through_a_dangling_link_and_not_into_a_fifo() {
 
 #[test]
 fn a_recursive_watch_follows_folders_that_come_move_and_go() {
-    let (root, outside) = (scratch(&["old/file"]), scratch(&["guest/file"]));
-    let (root, outside) = (root.path(), outside.path());
+    let root = scratch(&["old/file"]);
+    let outside = scratch(&["guest/file"]);
+    let root = root.path();
+    let outside = outside.path();
     let mut tree = Tree::watch(root, Watch { recursive: true, ..Watch::default() }).unwrap();
     put(root, "a/b/early");
     assert_eq!(changes(&mut tree), ["Create a", "Create a/b", "Create a/b/early", "Write a/b/early"]);
@@ -219,7 +224,7 @@ fn a_plain_watch_sees_one_level_and_its_own_end() {
     let mut tree = Tree::watch(root.path(), Watch::default()).unwrap();
     put(root.path(), "inner/other");
     root.close().unwrap();
-    tree.catch_up().unwrap();
+    tree.read_events().unwrap();
     assert_eq!(tree.take_changes(), ["inner", ""].map(|name| (PathBuf::from(name), ChangeKind::Remove)));
 }
 
@@ -230,7 +235,7 @@ fn changes_that_nobody_fetches_end_the_watch() {
     let mut tree = Tree::watch(root.path(), Watch::default()).unwrap();
     let outcome = (0..=MAX_CHANGES).try_for_each(|index| {
         files[index % 2].write_all(b"x")?;
-        if index % 1024 == 0 { tree.catch_up() } else { Ok(()) }
+        if index % 1024 == 0 { tree.read_events() } else { Ok(()) }
     });
     assert!(outcome.unwrap_err().to_string().contains("changes were lost"));
 }

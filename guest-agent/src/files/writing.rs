@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
-use thawbox_protocol::files::Message;
+use thawbox_protocol::guest::files::Message;
 use thawbox_protocol::lock;
 use thawbox_protocol::message::{self, CHUNK};
 
@@ -27,16 +27,16 @@ static UNFINISHED: Mutex<Vec<(u64, u64)>> = Mutex::new(Vec::new());
 
 pub fn receive(connection: &mut Connection, path: &Path, labels: &[(String, String)]) -> io::Result<()> {
     labels::check(labels)?;
-    let mut upload = Upload { connection, held: Vec::new(), is_whole: false };
+    let mut upload = Upload { connection, held: Vec::new(), is_complete: false };
     upload.fill()?;
     match open(path)? {
         (file, Some(created)) => fill_new(file, &created, upload, labels),
-        (file, None) if upload.is_whole => {
+        (file, None) if upload.is_complete => {
             replace(path, file, &upload.held[..], upload.held.len() as u64, labels)
         }
         (file, None) => {
             let mut spool = spool(path).cannot("create a temporary file")?;
-            upload.pour(&mut spool)?;
+            upload.write_to(&mut spool)?;
             let length = spool.stream_position()?;
             spool.rewind()?;
             replace(path, file, spool, length, labels)
@@ -49,29 +49,29 @@ struct Upload<'a> {
     connection: &'a mut Connection,
     held: Vec<u8>,
     /// Whether `held` is all that is left.
-    is_whole: bool,
+    is_complete: bool,
 }
 
 impl Upload<'_> {
     fn fill(&mut self) -> io::Result<()> {
-        while !self.is_whole && self.held.len() <= SMALL {
+        while !self.is_complete && self.held.len() <= SMALL {
             match message::decode(&self.connection.receive()?)? {
                 Message::Data(length) if length as usize <= CHUNK => {
                     let start = self.held.len();
                     self.held.resize(start + length as usize, 0);
                     self.connection.read_exact(&mut self.held[start..])?;
                 }
-                Message::End => self.is_whole = true,
+                Message::End => self.is_complete = true,
                 _ => return Err(invalid("the host has sent something other than the file")),
             }
         }
         Ok(())
     }
 
-    fn pour(mut self, file: &mut File) -> io::Result<()> {
+    fn write_to(mut self, file: &mut File) -> io::Result<()> {
         loop {
             file.write_all(&self.held)?;
-            if self.is_whole {
+            if self.is_complete {
                 return Ok(());
             }
             self.held.clear();
@@ -108,7 +108,7 @@ fn fill_new(mut file: File, path: &Path, upload: Upload, labels: &[(String, Stri
     let _ = file.set_permissions(Permissions::from_mode(MODE));
     let identity = identity(&file)?;
     lock(&UNFINISHED).push(identity);
-    let filled = labels::replace(&file, labels).and_then(|()| upload.pour(&mut file));
+    let filled = labels::replace(&file, labels).and_then(|()| upload.write_to(&mut file));
     lock(&UNFINISHED).retain(|other| *other != identity);
     if let Err(error) = filled {
         // This comes before the close, at which an S3 mount would upload the part.

@@ -12,6 +12,8 @@ use crate::failure::Context;
 
 /// Packets this large cross a tunnel in the fewest steps.
 pub const MTU: usize = 65535;
+/// A reset is not sent again, so a tunnel has room for those of all connections at once.
+const QUEUE_LENGTH: libc::c_int = 2048;
 
 /// Linux's `in6_rtmsg`, whose fields libc keeps to itself.
 #[derive(Default)]
@@ -34,8 +36,9 @@ pub fn bring_up_loopback() -> io::Result<()> {
 /// Makes an interface with these addresses and both default routes. Its packets can be read from the file.
 pub fn open_tunnel(name: &str, address: Ipv4Addr, address6: Ipv6Addr) -> io::Result<File> {
     let tunnel = File::options().read(true).write(true).open("/dev/net/tun")?;
-    let (socket, socket6, mut request) =
-        (socket(AddressFamily::INET)?, socket(AddressFamily::INET6)?, about(name));
+    let socket6 = socket(AddressFamily::INET6)?;
+    let socket = socket(AddressFamily::INET)?;
+    let mut request = ifreq_for(name);
     let mut address_bytes = [0; 14];
     address_bytes[2..6].copy_from_slice(&address.octets().map(|byte| byte as libc::c_char));
     let inet = |sa_data| libc::sockaddr { sa_family: libc::AF_INET as libc::sa_family_t, sa_data };
@@ -43,25 +46,29 @@ pub fn open_tunnel(name: &str, address: Ipv4Addr, address6: Ipv6Addr) -> io::Res
     // the route points to outlives the call.
     unsafe {
         request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as libc::c_short;
-        control(&tunnel, libc::TUNSETIFF, &mut request)?;
+        ioctl_with(&tunnel, libc::TUNSETIFF, &mut request)?;
         // With no link-local address, IPv6 sets no timers that would wake an idle guest.
         std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/addr_gen_mode"), "1")?;
         request.ifr_ifru.ifru_mtu = MTU as libc::c_int;
-        control(&socket, libc::SIOCSIFMTU, &mut request)?;
+        ioctl_with(&socket, libc::SIOCSIFMTU, &mut request)?;
+        request.ifr_ifru.ifru_metric = QUEUE_LENGTH;
+        ioctl_with(&socket, libc::SIOCSIFTXQLEN, &mut request)?;
         request.ifr_ifru.ifru_addr = inet(address_bytes);
-        control(&socket, libc::SIOCSIFADDR, &mut request)?;
+        ioctl_with(&socket, libc::SIOCSIFADDR, &mut request)?;
         bring_up(&socket, name)?;
 
         let mut route: libc::rtentry = std::mem::zeroed();
-        (route.rt_dst, route.rt_genmask, route.rt_flags) = (inet([0; 14]), inet([0; 14]), libc::RTF_UP);
+        route.rt_dst = inet([0; 14]);
+        route.rt_genmask = inet([0; 14]);
+        route.rt_flags = libc::RTF_UP;
         route.rt_dev = request.ifr_name.as_mut_ptr();
-        control(&socket, libc::SIOCADDRT, &mut route)?;
+        ioctl_with(&socket, libc::SIOCADDRT, &mut route)?;
 
         let interface = netdevice::name_to_index(&socket, name)? as libc::c_int;
         let ifr6_addr = libc::in6_addr { s6_addr: address6.octets() };
         let mut assignment = libc::in6_ifreq { ifr6_addr, ifr6_prefixlen: 128, ifr6_ifindex: interface };
-        control(&socket6, libc::SIOCSIFADDR, &mut assignment)?;
-        control(
+        ioctl_with(&socket6, libc::SIOCSIFADDR, &mut assignment)?;
+        ioctl_with(
             &socket6,
             libc::SIOCADDRT,
             &mut Route6 { flags: libc::RTF_UP.into(), interface, ..Route6::default() },
@@ -71,28 +78,30 @@ pub fn open_tunnel(name: &str, address: Ipv4Addr, address6: Ipv6Addr) -> io::Res
 }
 
 fn bring_up(socket: &OwnedFd, name: &str) -> io::Result<()> {
-    let mut request = about(name);
+    let mut request = ifreq_for(name);
     request.ifr_ifru.ifru_flags =
         (libc::IFF_UP | if name == "lo" { 0 } else { libc::IFF_NOARP }) as libc::c_short;
     // SAFETY: this ioctl reads one `ifreq`.
-    unsafe { control(socket, libc::SIOCSIFFLAGS, &mut request) }
+    unsafe { ioctl_with(socket, libc::SIOCSIFFLAGS, &mut request) }
 }
 
 fn socket(family: AddressFamily) -> io::Result<OwnedFd> {
     net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None).cannot("open a socket")
 }
 
-fn about(name: &str) -> libc::ifreq {
+fn ifreq_for(name: &str) -> libc::ifreq {
     // SAFETY: `ifreq` is plain data, for which all zeros are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from as libc::c_char);
+    for (to, from) in request.ifr_name.iter_mut().zip(name.bytes()) {
+        *to = from as libc::c_char;
+    }
     request
 }
 
 /// # Safety
 ///
 /// `T` must be what `request` takes.
-unsafe fn control<T>(file: &impl AsFd, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+unsafe fn ioctl_with<T>(file: &impl AsFd, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
     // SAFETY: the caller vouches for it.
     checked(unsafe { libc::ioctl(file.as_fd().as_raw_fd(), request, std::ptr::from_mut(argument)) }).map(drop)
 }

@@ -8,6 +8,7 @@ pub mod random;
 pub mod scheduling;
 pub mod signals;
 pub mod spawn;
+pub mod tcp;
 pub mod vsock;
 
 use std::io;

@@ -22,19 +22,42 @@ const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// Everything about a new process. It leads a session of its own, and has only its stdio open.
-pub struct Plan<'a> {
+pub struct SpawnPlan<'a> {
     /// The places where the program may be. The first that can be run is.
     pub programs: &'a [CString],
+    /// Its arguments, the first of which is its name.
     pub argv: &'a [CString],
+    /// Its variables, each as `NAME=value`.
     pub env: &'a [CString],
-    /// The first of these that can be entered is the working folder.
+    /// The first of these that can be entered is the working folder. With none, it keeps the caller's.
     pub folders: &'a [CString],
+    /// Its descriptors 0, 1 and 2.
     pub stdio: [BorrowedFd<'a>; 3],
     /// Whether stdin becomes the controlling terminal.
     pub terminal: bool,
+    /// With none, it keeps the caller's.
     pub credentials: Option<&'a Credentials>,
+    /// Whether setuid programs are kept from raising its privileges.
     pub no_new_privileges: bool,
+    /// The cgroup's folder. With none, it joins the caller's.
     pub cgroup: Option<BorrowedFd<'a>>,
+}
+
+impl<'a> SpawnPlan<'a> {
+    /// A program with no arguments and no variables, which shares the caller's stderr.
+    pub fn new(program: &'a [CString; 1], stdin: BorrowedFd<'a>, stdout: BorrowedFd<'a>) -> Self {
+        Self {
+            programs: program,
+            argv: program,
+            env: &[],
+            folders: &[],
+            stdio: [stdin, stdout, stdio::stderr()],
+            terminal: false,
+            credentials: None,
+            no_new_privileges: false,
+            cgroup: None,
+        }
+    }
 }
 
 /// The step at which a start failed.
@@ -53,20 +76,20 @@ pub enum Step {
 }
 
 /// Why a start failed.
-pub type Fault = (Step, Errno);
+pub type SpawnError = (Step, Errno);
 
-/// What the child is given, and its answer.
-struct Handover<'a> {
-    plan: &'a Plan<'a>,
+/// What the child is given, and where it leaves its error.
+struct ChildContext<'a> {
+    plan: &'a SpawnPlan<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
-    fault: Option<Fault>,
+    error: Option<SpawnError>,
 }
 
 /// Returns a pidfd once the program runs. The kernel stores the child's id in `pid` before the child starts.
-pub fn spawn(plan: &Plan, pid: &AtomicI32) -> Result<OwnedFd, Fault> {
+pub fn spawn(plan: &SpawnPlan, pid: &AtomicI32) -> Result<OwnedFd, SpawnError> {
     let pointers = |list: &[CString]| list.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect();
-    let mut handover = Handover { plan, argv: pointers(plan.argv), env: pointers(plan.env), fault: None };
+    let mut context = ChildContext { plan, argv: pointers(plan.argv), env: pointers(plan.env), error: None };
     let mut pidfd: libc::c_int = -1;
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD | libc::CLONE_PARENT_SETTID;
     let arguments = libc::clone_args {
@@ -98,7 +121,7 @@ pub fn spawn(plan: &Plan, pid: &AtomicI32) -> Result<OwnedFd, Fault> {
             inlateout("rax") libc::SYS_clone3 => result,
             in("rdi") &raw const arguments,
             in("rsi") size_of::<libc::clone_args>(),
-            in("rdx") &raw mut handover,
+            in("rdx") &raw mut context,
             clobber_abi("C"),
         );
     }
@@ -107,21 +130,21 @@ pub fn spawn(plan: &Plan, pid: &AtomicI32) -> Result<OwnedFd, Fault> {
     }
     // SAFETY: the clone succeeded, so this is a new descriptor with no other owner.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
-    let Some(fault) = handover.fault else { return Ok(pidfd) };
+    let Some(error) = context.error else { return Ok(pidfd) };
     // Its cgroup can be removed only once the child is all gone.
     let _ = retry_on_intr(|| event::poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], None));
-    Err(fault)
+    Err(error)
 }
 
-extern "C" fn child(handover: &mut Handover) -> ! {
-    let Err(fault) = become_program(handover);
-    handover.fault = Some(fault);
+extern "C" fn child(context: &mut ChildContext) -> ! {
+    let Err(error) = become_program(context);
+    context.error = Some(error);
     // SAFETY: `_exit` runs no handlers, so it leaves the shared memory alone.
     unsafe { libc::_exit(127) }
 }
 
-fn become_program(handover: &Handover) -> Result<Infallible, Fault> {
-    let plan = handover.plan;
+fn become_program(context: &ChildContext) -> Result<Infallible, SpawnError> {
+    let plan = context.plan;
     prepare(plan).map_err(|errno| (Step::Prepare, errno))?;
     let mut entered = Ok(());
     for folder in plan.folders {
@@ -134,19 +157,19 @@ fn become_program(handover: &Handover) -> Result<Infallible, Fault> {
 
     let mut last = Errno::NOENT;
     for program in plan.programs {
-        last = execute(program, handover);
+        last = execute(program, context);
         if ![Errno::NOENT, Errno::NOTDIR, Errno::ACCESS].contains(&last) {
             return Err((Step::Run, last));
         }
     }
     // Those errors may be about the way to the file, the file itself or its interpreter.
     match plan.programs.iter().find(|program| fs::access(*program, Access::EXISTS).is_ok()) {
-        Some(program) => Err((Step::Run, execute(program, handover))),
+        Some(program) => Err((Step::Run, execute(program, context))),
         None => Err((Step::Find, last)),
     }
 }
 
-fn prepare(plan: &Plan) -> Result<(), Errno> {
+fn prepare(plan: &SpawnPlan) -> Result<(), Errno> {
     let [input, output, errors] = plan.stdio;
     stdio::dup2_stdin(input)?;
     stdio::dup2_stdout(output)?;
@@ -165,12 +188,15 @@ fn prepare(plan: &Plan) -> Result<(), Errno> {
     if plan.no_new_privileges {
         thread::set_no_new_privs(true)?;
     }
-    plan.credentials.map_or(Ok(()), Credentials::assume)
+    if let Some(credentials) = plan.credentials {
+        credentials.assume()?;
+    }
+    Ok(())
 }
 
-fn execute(program: &CStr, handover: &Handover) -> Errno {
+fn execute(program: &CStr, context: &ChildContext) -> Errno {
     // SAFETY: both lists hold pointers to the plan's strings, and end in a null pointer.
-    unsafe { libc::execve(program.as_ptr(), handover.argv.as_ptr(), handover.env.as_ptr()) };
+    unsafe { libc::execve(program.as_ptr(), context.argv.as_ptr(), context.env.as_ptr()) };
     last_errno()
 }
 

@@ -22,7 +22,8 @@ pub fn listen(port: u32) -> io::Result<OwnedFd> {
 
 /// Takes a waiting connection. One that does not come from the host is closed, and is an error.
 pub fn accept_from_host(listener: BorrowedFd) -> io::Result<OwnedFd> {
-    let (mut peer, mut length) = (address(libc::VMADDR_CID_ANY, 0), ADDRESS_BYTES);
+    let mut peer = address(libc::VMADDR_CID_ANY, 0);
+    let mut length = ADDRESS_BYTES;
     // SAFETY: the pointer and the length describe `peer`, and the new descriptor has no other owner.
     let connection = unsafe {
         let fd = libc::accept4(listener.as_raw_fd(), (&raw mut peer).cast(), &mut length, libc::SOCK_CLOEXEC);

@@ -7,7 +7,7 @@ use rmcp::model::Tool;
 use serde_json::json;
 use thawbox_sandbox::Sandbox;
 
-use super::arguments::{Arguments, bad};
+use super::arguments::{Arguments, invalid_argument};
 use super::read::is_binary;
 use super::{PATH, tool, with_sandbox};
 use crate::Error;
@@ -19,7 +19,7 @@ struct Edit {
     path: String,
     old: String,
     new: String,
-    everywhere: bool,
+    replace_all: bool,
 }
 
 pub fn describe() -> Tool {
@@ -44,14 +44,15 @@ pub async fn call(
         path: arguments.text("path")?,
         old: arguments.text("old_text")?,
         new: arguments.required("new_text")?,
-        everywhere: arguments.optional("replace_all")?.unwrap_or(false),
+        replace_all: arguments.optional("replace_all")?.unwrap_or(false),
     };
     if edit.old == edit.new {
-        return Err(bad("new_text", "it is the same as old_text"));
+        return Err(invalid_argument("new_text", "it is the same as old_text"));
     }
     let work = |sandbox: Arc<Sandbox>| async move {
-        let _turn = workspace.writing.lock().await;
-        let (mut reader, mut content) = (sandbox.files().open(&edit.path).await?, Vec::new());
+        let _guard = workspace.writing.lock().await;
+        let mut reader = sandbox.files().open(&edit.path).await?;
+        let mut content = Vec::new();
         while let Some(piece) = reader.next().await? {
             content.extend(piece);
             edit.check_size(content.len())?;
@@ -59,7 +60,8 @@ pub async fn call(
         let (edited, count) = edit.apply(&content)?;
         let mut writer = sandbox.files().create(&edit.path, &reader.info().labels).await?;
         writer.write(&edited).await?;
-        let (path, plural) = (writer.finish().await?.path, if count == 1 { "" } else { "s" });
+        let path = writer.finish().await?.path;
+        let plural = if count == 1 { "" } else { "s" };
         Ok(format!("Replaced {count} occurrence{plural} in {}.", path.display()))
     };
     with_sandbox(workspace, cancelled, work).await
@@ -79,11 +81,12 @@ impl Edit {
         let first = memmem::find(content, old.as_bytes()).ok_or_else(|| Error::NoMatch(self.path.clone()))?;
         let count = memmem::find_iter(content, &old).count();
         // A second occurrence may overlap the first, and is then not counted.
-        if !self.everywhere && memmem::find(&content[first + 1..], old.as_bytes()).is_some() {
+        if !self.replace_all && memmem::find(&content[first + 1..], old.as_bytes()).is_some() {
             return Err(Error::Ambiguous(self.path.clone(), count.max(2)));
         }
         self.check_size((content.len() - count * old.len()).saturating_add(count.saturating_mul(new.len())))?;
-        let (mut edited, mut copied) = (Vec::new(), 0);
+        let mut edited = Vec::new();
+        let mut copied = 0;
         for start in memmem::find_iter(content, &old) {
             edited.extend_from_slice(&content[copied..start]);
             edited.extend_from_slice(new.as_bytes());
@@ -106,8 +109,8 @@ fn has_only_crlf(content: &[u8]) -> bool {
 mod tests {
     use super::*;
 
-    fn edit(content: &[u8], old: &str, new: &str, everywhere: bool) -> Result<Vec<u8>, Error> {
-        let edit = Edit { path: "file".into(), old: old.into(), new: new.into(), everywhere };
+    fn edit(content: &[u8], old: &str, new: &str, replace_all: bool) -> Result<Vec<u8>, Error> {
+        let edit = Edit { path: "file".into(), old: old.into(), new: new.into(), replace_all };
         edit.apply(content).map(|(edited, _)| edited)
     }
 

@@ -3,7 +3,7 @@
 use rmcp::model::{Tool, ToolAnnotations};
 use serde_json::json;
 
-use super::arguments::{Arguments, bad};
+use super::arguments::{Arguments, invalid_argument};
 use super::tool;
 use crate::Error;
 use crate::workspace::Workspace;
@@ -42,7 +42,7 @@ pub fn describe_rollback() -> Tool {
 pub async fn checkpoint(workspace: &Workspace, mut arguments: Arguments) -> Result<String, Error> {
     let name = arguments.optional::<String>("name")?;
     if name.as_ref().is_some_and(|name| !(1..=MAX_NAME).contains(&name.chars().count())) {
-        return Err(bad("name", format!("it must have from 1 to {MAX_NAME} characters")));
+        return Err(invalid_argument("name", format!("it must have from 1 to {MAX_NAME} characters")));
     }
     Ok(format!("Saved the checkpoint {:?}.", workspace.checkpoint(name).await?))
 }

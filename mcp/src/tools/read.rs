@@ -6,7 +6,7 @@ use rmcp::model::{Tool, ToolAnnotations};
 use serde_json::json;
 use thawbox_sandbox::Sandbox;
 
-use super::arguments::{Arguments, bad};
+use super::arguments::{Arguments, invalid_argument};
 use super::{PATH, tool, with_sandbox};
 use crate::Error;
 use crate::clip::whole_characters;
@@ -17,13 +17,13 @@ const MAX_BYTES: usize = 64 << 10;
 /// A file is binary if it has a zero byte this early.
 const SNIFF_BYTES: usize = 8 << 10;
 
-/// Picks whole lines out of a file as it passes by.
+/// Selects a range of whole lines from a file as it is streamed.
 struct Page {
     first: u64,
     limit: u64,
-    /// How many lines, and how many bytes, have been passed over.
-    skipped: (u64, u64),
-    /// Whether the last byte that was passed over left a line unfinished.
+    skipped_lines: u64,
+    skipped_bytes: u64,
+    /// Whether the last byte that was skipped left a line unfinished.
     is_mid_line: bool,
     /// The lines that fit, and the start of the next.
     bytes: Vec<u8>,
@@ -55,11 +55,13 @@ pub async fn call(
     mut arguments: Arguments,
     cancelled: impl Future<Output = ()>,
 ) -> Result<String, Error> {
-    let (path, first) = (arguments.text("path")?, arguments.count("offset")?.unwrap_or(1));
+    let path = arguments.text("path")?;
+    let first = arguments.count("offset")?.unwrap_or(1);
     let mut page = Page::new(first, arguments.count("limit")?.unwrap_or(DEFAULT_LINES));
     let work = |sandbox: Arc<Sandbox>| async move {
         let mut reader = sandbox.files().open(&path).await?;
-        let (size, mut start) = (reader.info().size, Vec::new());
+        let size = reader.info().size;
+        let mut start = Vec::new();
         while start.len() < SNIFF_BYTES
             && let Some(piece) = reader.next().await?
         {
@@ -88,7 +90,8 @@ impl Page {
         Self {
             first,
             limit,
-            skipped: (0, 0),
+            skipped_lines: 0,
+            skipped_bytes: 0,
             is_mid_line: false,
             bytes: Vec::new(),
             lines: 0,
@@ -99,8 +102,9 @@ impl Page {
     fn push(&mut self, piece: &[u8]) {
         for part in piece.split_inclusive(|byte| *byte == b'\n') {
             let ends_line = part.ends_with(b"\n");
-            if self.skipped.0 + 1 < self.first {
-                self.skipped = (self.skipped.0 + u64::from(ends_line), self.skipped.1 + part.len() as u64);
+            if self.skipped_lines + 1 < self.first {
+                self.skipped_lines += u64::from(ends_line);
+                self.skipped_bytes += part.len() as u64;
                 self.is_mid_line = !ends_line;
                 continue;
             }
@@ -116,11 +120,12 @@ impl Page {
 
     /// `size` is the file's, or 0 if that is not known.
     fn into_text(self, size: u64) -> Result<String, Error> {
-        let Self { first, skipped, is_mid_line, bytes, lines, has_more, limit: _ } = self;
+        let Self { first, skipped_lines, skipped_bytes, is_mid_line, bytes, lines, has_more, limit: _ } =
+            self;
         if bytes.is_empty() {
-            return match skipped.0 + u64::from(is_mid_line) {
+            return match skipped_lines + u64::from(is_mid_line) {
                 0 => Ok("[the file is empty]".into()),
-                total => Err(bad("offset", format!("the file ends with line {total}"))),
+                total => Err(invalid_argument("offset", format!("the file ends with line {total}"))),
             };
         }
         let shown = match bytes.iter().rposition(|byte| *byte == b'\n') {
@@ -134,7 +139,7 @@ impl Page {
         if str::from_utf8(shown).is_err() {
             note("bytes that are not UTF-8 are shown as \u{fffd}; edit_file leaves them as they are".into());
         }
-        let rest = size.checked_sub(skipped.1 + shown.len() as u64).filter(|rest| *rest > 0);
+        let rest = size.checked_sub(skipped_bytes + shown.len() as u64).filter(|rest| *rest > 0);
         let rest = rest.map_or("more follows".into(), |rest| format!("{rest} more bytes follow"));
         match lines {
             _ if !has_more => {}

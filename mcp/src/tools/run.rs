@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use rmcp::model::{CallToolResult, ContentBlock, Tool};
 use serde_json::json;
+use thawbox_api::exec_limits::MAX_STRING;
 use thawbox_sandbox::{Command, Error as SandboxError, Event, Exit, Process, Reason, Sandbox, Scope, Stream};
 
-use super::arguments::{Arguments, bad};
+use super::arguments::{Arguments, invalid_argument};
 use super::{tool, with_sandbox};
 use crate::Error;
 use crate::clip::{Clip, END_BYTES};
@@ -52,14 +53,28 @@ pub async fn call(
     mut arguments: Arguments,
     cancelled: impl Future<Output = ()>,
 ) -> Result<CallToolResult, Error> {
-    let (text, folder) = (arguments.text("command")?, arguments.optional::<String>("cwd")?);
+    let text = arguments.text("command")?;
+    let folder = arguments.optional::<String>("cwd")?;
     let seconds = arguments.optional("timeout")?.unwrap_or(DEFAULT_SECONDS);
     if seconds <= 0.0 || seconds > MAX_SECONDS {
-        return Err(bad("timeout", format!("it must be more than 0 and at most {MAX_SECONDS} seconds")));
+        return Err(invalid_argument(
+            "timeout",
+            format!("it must be more than 0 and at most {MAX_SECONDS} seconds"),
+        ));
+    }
+    if text.len() > MAX_STRING {
+        let hint = "put the text in a file with write_file";
+        return Err(invalid_argument(
+            "command",
+            format!("it has {} bytes, and at most {MAX_STRING} fit; {hint}", text.len()),
+        ));
+    }
+    if text.contains('\0') {
+        return Err(invalid_argument("command", "it can hold no NUL"));
     }
     let folder = folder.filter(|folder| !folder.is_empty());
     let script = Script { text, folder, timeout: Duration::from_secs_f64(seconds) };
-    // To drop a command would leave it running, so this work looks after its own cancellation.
+    // Dropping the future would leave the command running, so `Script::run` handles cancellation itself.
     let work = |sandbox: Arc<Sandbox>| async move { script.run(&sandbox, cancelled).await };
     let (exit, stdout, stderr) = with_sandbox(workspace, pending(), work).await?;
 
@@ -110,12 +125,16 @@ impl Script {
 
     fn command(&self, shell: &str) -> Command {
         let command = Command::new([shell, "-c", "--", &self.text]).timeout(self.timeout);
-        self.folder.iter().fold(command, Command::dir)
+        match &self.folder {
+            Some(folder) => command.dir(folder),
+            None => command,
+        }
     }
 }
 
 async fn collect(mut process: Process) -> Result<(Exit, String, String), Error> {
-    let (mut stdout, mut stderr) = (Clip::default(), Clip::default());
+    let mut stdout = Clip::default();
+    let mut stderr = Clip::default();
     loop {
         match process.next().await? {
             Event::Output(Stream::Stdout, bytes) => stdout.push(&bytes),

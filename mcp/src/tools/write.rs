@@ -27,9 +27,10 @@ pub async fn call(
     mut arguments: Arguments,
     cancelled: impl Future<Output = ()>,
 ) -> Result<String, Error> {
-    let (path, content) = (arguments.text("path")?, arguments.required::<String>("content")?);
+    let path = arguments.text("path")?;
+    let content = arguments.required::<String>("content")?;
     let work = |sandbox: Arc<Sandbox>| async move {
-        let _turn = workspace.writing.lock().await;
+        let _guard = workspace.writing.lock().await;
         let written = sandbox.files().write(path, content.as_bytes()).await?;
         Ok(format!("Wrote {} bytes to {}.", content.len(), written.path.display()))
     };

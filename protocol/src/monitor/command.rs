@@ -7,23 +7,23 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::MemoryBackend;
-use crate::jail::Missing;
+use crate::monitor::jail::Missing;
 
-/// An order to a running monitor.
+/// A command to a running monitor.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Stops the guest and its devices until [`Command::Resume`]. It has no answer.
     Pause,
-    /// Lets the guest run. It has no answer.
+    /// Lets the guest run, if it is paused. It has no answer.
     Resume,
     /// Sends how a paused machine differs from its last kept save, or else from how it started:
     /// [`Answer::Pages`] and [`Answer::Zeros`] in rising order for each space, and then [`Answer::State`].
     Save,
     /// Says that the last save was stored, and is the parent of the next. It has no answer.
-    Keep,
-    /// Answered by a paused machine with [`Answer::Counters`].
+    CommitSave,
+    /// Answered with [`Answer::Counters`]. A guest that is running is paused for a moment.
     Counters,
-    /// Answered by a paused machine with [`Answer::WorkingSet`].
+    /// Answered with [`Answer::WorkingSet`]. A guest that is running is paused for a moment.
     WorkingSet,
     /// Moves a paused machine's clock on, so that its timers fire. It has no answer.
     SkipTime(Duration),
@@ -73,7 +73,7 @@ pub enum Answer {
     Usage(Usage),
 }
 
-/// What a monitor has taken of the host since it started. None of it is the guest's word.
+/// What a monitor has taken of the host since it started. None of it is reported by the guest.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     /// Its process id.
@@ -86,9 +86,9 @@ pub struct Usage {
     pub disk: u64,
     /// Bytes that the guest has read from its disk, and written to it.
     pub disk_io: [u64; 2],
-    /// The same for its shares.
-    pub share_io: [u64; 2],
-    /// What each share holds whose quota has been measured, by name.
+    /// The same for its volumes.
+    pub volume_io: [u64; 2],
+    /// What each volume holds whose quota has been measured, by name.
     pub quotas: Vec<(String, u64)>,
 }
 

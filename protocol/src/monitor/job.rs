@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::jail::{Isolation, Jail};
+use crate::monitor::jail::Confinement;
 
 /// What a monitor process is for. Unless it says otherwise, it answers [`Done`](super::Answer::Done) and exits.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ pub struct Boot {
     /// The image and the disk.
     pub storage: Storage,
     /// How the monitor confines itself.
-    pub confinement: (Jail, Isolation),
+    pub confinement: Confinement,
 }
 
 /// A machine to start from a snapshot.
@@ -77,7 +77,7 @@ pub struct Restore {
     /// What to load before the guest runs.
     pub preload: Preload,
     /// How the monitor confines itself.
-    pub confinement: (Jail, Isolation),
+    pub confinement: Confinement,
 }
 
 /// Where a layer of a snapshot's memory is.
@@ -85,8 +85,8 @@ pub struct Restore {
 pub enum MemoryLayer {
     /// In a file whose name is its digest.
     File(HostPath),
-    /// With the supervisor, which knows it by this digest. See [`SUPPLY_PORT`](super::SUPPLY_PORT).
-    Supplied([u8; 32]),
+    /// With the supervisor, which knows it by this digest. See [`LAYER_PORT`](super::LAYER_PORT).
+    Remote([u8; 32]),
 }
 
 /// The files behind a machine's storage devices. A layer's file name is its digest.
@@ -99,14 +99,14 @@ pub struct Storage {
     /// A folder in which to keep the guest's writes, in a file with no name.
     pub scratch: HostPath,
     /// The host's folders that the guest may use.
-    pub shares: Vec<Share>,
+    pub volumes: Vec<VolumeSpec>,
 }
 
 /// A folder of the host, and the limits on its use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Share {
+pub struct VolumeSpec {
     /// Its name in the root of the virtio-fs device. A restored guest keeps the files that it has open in a
-    /// share of the same name.
+    /// volume of the same name.
     pub name: String,
     /// An absolute path with no symbolic link in it.
     pub folder: HostPath,
@@ -136,10 +136,15 @@ pub enum MemoryBackend {
 /// What to load before a restored guest runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Preload {
-    /// The working set that was recorded for this program, or else the general one.
-    For(String),
+    /// The recorded working set that best suits this start.
+    For {
+        /// The name of the first program that will run. It is empty if that is not known.
+        program: String,
+        /// Whether the guest first mounts a volume or an S3 prefix, or installs a CA certificate.
+        with_mounts: bool,
+    },
     /// Nothing, so that [`WorkingSet`](super::Command::WorkingSet) can tell what the guest touches.
     Record,
-    /// As `For`, but with no huge pages, so that it can tell what else the guest writes.
+    /// As `For` this program without mounts, but with no huge pages, so that it can tell what else the guest writes.
     Review(String),
 }

@@ -1,22 +1,23 @@
-//! What the supervisor and the monitor say to each other, over a [link](crate::link) on the monitor's stdio.
+//! What the supervisor and the monitor say to each other, over a [mux](crate::mux) on the monitor's stdio.
 //!
 //! The supervisor opens [`CONTROL_PORT`] first, and sends [`VERSION`] and then a [`Job`]. It opens
 //! [`ACTIVITY_PORT`] second. Every other channel is a vsock connection to or from the guest, with the same port,
-//! except for those that the monitor opens to [`CONSOLE_PORT`], [`FAILURE_PORT`] and [`SUPPLY_PORT`].
-//! Dropping a vsock channel discards what the guest has no room for.
+//! except for those that the monitor opens to [`CONSOLE_PORT`], [`FAILURE_PORT`], [`LAYER_PORT`],
+//! [`DISK_HOLD_PORT`] and [`LOG_PORT`]. Dropping a vsock channel discards what the guest has no room for.
 
 mod command;
+pub mod jail;
 mod job;
 
 use std::ops::Range;
 
 pub use command::{Answer, Command, Counters, Space, Usage};
-pub use job::{Boot, HostPath, Job, MemoryBackend, MemoryLayer, Preload, Restore, Share, Storage};
+pub use job::{Boot, HostPath, Job, MemoryBackend, MemoryLayer, Preload, Restore, Storage, VolumeSpec};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 /// The version of this protocol. Both ends come from one release, so they must match.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 5;
 /// Ports from this one up are not vsock ports.
 pub const FIRST_RESERVED_PORT: u32 = u32::MAX - 15;
 /// Carries the job, then [`Command`]s, and the [`Answer`]s to both.
@@ -25,19 +26,25 @@ pub const CONTROL_PORT: u32 = FIRST_RESERVED_PORT;
 pub const CONSOLE_PORT: u32 = FIRST_RESERVED_PORT + 1;
 /// Carries one [`Failure`], after which the monitor exits.
 pub const FAILURE_PORT: u32 = FIRST_RESERVED_PORT + 2;
-/// Carries pairs of a supplied layer's digest and a [`Want`], each of which is answered with a [`Supply`].
-pub const SUPPLY_PORT: u32 = FIRST_RESERVED_PORT + 3;
+/// Carries pairs of a supplied layer's digest and a [`LayerRequest`], each of which is answered with a [`LayerResponse`].
+pub const LAYER_PORT: u32 = FIRST_RESERVED_PORT + 3;
 /// Carries [`Activity`] from the monitor. A byte of 0 to it means that none can be recorded, so that it must be
 /// refused until a byte of 1.
 pub const ACTIVITY_PORT: u32 = FIRST_RESERVED_PORT + 4;
+/// Carries a [`DiskHold`] from the monitor whenever that changes. Any byte to it has a held write tried again.
+pub const DISK_HOLD_PORT: u32 = FIRST_RESERVED_PORT + 5;
+/// Carries the monitor's diagnostics, as lines of text. What does not fit is dropped.
+pub const LOG_PORT: u32 = FIRST_RESERVED_PORT + 6;
+/// The most bytes of a line on [`LOG_PORT`], with its newline.
+pub const MAX_LOG_LINE: usize = 512;
 /// The most bytes of a path in an [`Activity`]. A longer one loses its beginning.
 pub const MAX_REPORTED_PATH: usize = 4096;
-/// How many chunks answer [`Want::Chunks`]. The pager often needs the neighbours, and a round trip costs more.
+/// How many chunks answer [`LayerRequest::Chunks`]. The pager often needs the neighbours, and a round trip costs more.
 pub const CHUNKS_AT_ONCE: u64 = 4;
 
 /// What a monitor needs of a supplied layer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Want {
+pub enum LayerRequest {
     /// The envelope of its index.
     Index,
     /// [`CHUNKS_AT_ONCE`] chunks of packed pages from this one on, or as many as there are.
@@ -47,16 +54,20 @@ pub enum Want {
 }
 
 /// How many unframed bytes follow this message, or why they cannot be had.
-pub type Supply = Result<u64, String>;
+pub type LayerResponse = Result<u64, String>;
 
-/// Something that a guest has asked of a share.
+/// The errno with which the host refuses the disk's next write for lack of room. The disk serves no request
+/// until that write succeeds.
+pub type DiskHold = Option<i32>;
+
+/// Something that a guest has asked of a volume.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Activity {
-    /// The share's name.
-    pub share: String,
+    /// The volume's name.
+    pub volume: String,
     /// What was asked.
-    pub act: Act,
-    /// Of what, from the share's folder.
+    pub op: FsOp,
+    /// Of what, from the volume's folder.
     pub path: ByteBuf,
     /// The new name of a rename or a hard link, or the text of a symbolic link.
     pub to: Option<ByteBuf>,
@@ -64,10 +75,10 @@ pub struct Activity {
     pub errno: Option<i32>,
 }
 
-/// What can be asked of a share.
+/// What can be asked of a volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Act {
+pub enum FsOp {
     /// To open a file for reading.
     Read,
     /// To open it for writing, or for both.
@@ -110,6 +121,6 @@ pub enum FailureKind {
     BadSnapshot,
     /// The guest panicked, rebooted or crashed.
     GuestStopped,
-    /// The monitor is gone without a word. It is the supervisor that says so.
+    /// The monitor has exited without sending a failure. Only the supervisor reports this.
     Vanished,
 }

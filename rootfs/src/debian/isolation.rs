@@ -16,14 +16,14 @@ const FIRST_SUBORDINATE_ID: u64 = 100_000;
 /// An mmdebstrap command, still without the recipe. It dies with the thread that spawns it.
 pub fn mmdebstrap(work: &Path) -> Result<Command, Error> {
     let is_root = rustix::process::geteuid().is_root();
-    let trial = in_namespaces(is_root).arg("true").output().doing("run", "setpriv")?;
+    let trial = in_namespaces(is_root).arg("true").output().io_context("run", "setpriv")?;
     if trial.status.success() {
         let mut command = in_namespaces(is_root);
         command.arg("mmdebstrap");
         Ok(command)
     } else if is_root {
         // Root in a container. With nothing mounted in it, the work folder is safe to delete.
-        let mut command = tied_to_thread();
+        let mut command = with_parent_death_signal();
         command.args(["mmdebstrap", "--skip=chroot/mount"]).env("TMPDIR", work);
         Ok(command)
     } else {
@@ -33,14 +33,14 @@ pub fn mmdebstrap(work: &Path) -> Result<Command, Error> {
     }
 }
 
-fn tied_to_thread() -> Command {
+fn with_parent_death_signal() -> Command {
     let mut command = programs::command("setpriv");
     command.args(["--pdeathsig", "KILL"]);
     command
 }
 
 fn in_namespaces(is_root: bool) -> Command {
-    let mut command = tied_to_thread();
+    let mut command = with_parent_death_signal();
     command.args(["unshare", "--mount", "--uts", "--ipc", "--pid", "--mount-proc", "--kill-child"]);
     if !is_root {
         command.args(["--map-auto", "--map-root-user"]);

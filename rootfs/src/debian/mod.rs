@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, thread};
 
-use thawbox_store::{Blob, Cache, Digest, Draft, IoContext, Progress};
+use thawbox_store::{AtomicFile, Blob, Cache, Digest, IoContext, Progress};
 
 use crate::erofs::{WRITER_VERSION, Writer};
 use crate::{Error, archive, programs};
@@ -50,15 +50,15 @@ const ARGUMENTS: &[&str] = &[
 
 /// The default image, which is downloaded and built if the cache lacks it.
 pub fn default_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
-    cache.get_or_build(CACHE_KIND, &recipe(), progress, |work| build(cache, work, progress))
+    cache.get_or_build(CACHE_KIND, &cache_key(), progress, |work| build(cache, work, progress))
 }
 
 /// The default image, if it has been built.
 pub fn cached_default_image(cache: &Cache) -> Option<Blob> {
-    cache.get(CACHE_KIND, &recipe())
+    cache.get(CACHE_KIND, &cache_key())
 }
 
-fn recipe() -> Digest {
+fn cache_key() -> Digest {
     let mut parts = vec![&[WRITER_VERSION][..]];
     parts.extend(VARIABLES.map(|(_, value)| value.as_bytes()));
     parts.extend(ARGUMENTS.iter().map(|argument| argument.as_bytes()));
@@ -71,21 +71,21 @@ fn build(cache: &Cache, work: &Path, progress: Progress) -> Result<Blob, Error> 
     command.args(ARGUMENTS).envs(VARIABLES);
     command.envs(PROXY_VARIABLES.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     progress("building the default image from Debian 13's packages");
-    let draft = cache.blobs().draft()?;
-    convert_output(command, &draft, progress)?;
-    Ok(cache.blobs().add(draft)?)
+    let output = cache.blobs().new_file()?;
+    convert_output(command, &output, progress)?;
+    Ok(cache.blobs().add(output)?)
 }
 
 /// Makes an image of the tar stream that `command` prints.
-fn convert_output(mut command: Command, draft: &Draft, progress: Progress) -> Result<(), Error> {
+fn convert_output(mut command: Command, output: &AtomicFile, progress: Progress) -> Result<(), Error> {
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = child.doing("run", command.get_program())?;
+    let mut child = child.io_context("run", command.get_program())?;
     let (stream, log) = child.stdout.take().zip(child.stderr.take()).expect("both are pipes");
     let (converted, log_tail) = thread::scope(|scope| {
         let follower = scope.spawn(|| follow(log, progress));
-        (archive::convert(stream, Writer::new(draft)), follower.join().unwrap_or_default())
+        (archive::convert(stream, Writer::new(output)), follower.join().unwrap_or_default())
     });
-    let status = child.wait().doing("wait for", "mmdebstrap")?;
+    let status = child.wait().io_context("wait for", "mmdebstrap")?;
     match converted {
         // Then mmdebstrap failed only because its output was closed.
         Err(error @ Error::Store(_)) => Err(error),
@@ -122,7 +122,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_failed_bootstrap_is_an_error_with_its_last_words_even_after_a_whole_archive() {
+    fn a_failed_bootstrap_is_an_error_with_its_last_lines_even_after_a_whole_archive() {
         let folder = tempfile::tempdir().unwrap();
         let mut command = programs::command("sh");
         let script = "head -c 1024 /dev/zero; { echo 'I: fetching...'; seq 100; echo 'E: no mirror'; } >&2";
@@ -130,7 +130,7 @@ mod tests {
         let steps = Mutex::new(Vec::new());
         let progress = |step: &str| steps.lock().unwrap().push(step.to_owned());
 
-        let error = convert_output(command, &Draft::new(folder.path()).unwrap(), &progress).unwrap_err();
+        let error = convert_output(command, &AtomicFile::new(folder.path()).unwrap(), &progress).unwrap_err();
         let message = error.to_string();
         assert!(message.ends_with("100\nE: no mirror\n(exit status: 3)"), "{message}");
         assert!(!message.contains("fetching"), "{message}");
@@ -143,7 +143,7 @@ mod tests {
         let cache = Cache::new(folder.path().to_owned());
         assert!(cached_default_image(&cache).is_none());
         let stored = crate::image_from_tar(&[0; 1024][..], &cache.blobs()).unwrap().digest;
-        cache.set(CACHE_KIND, &recipe(), &stored).unwrap();
+        cache.set(CACHE_KIND, &cache_key(), &stored).unwrap();
         assert_eq!(cached_default_image(&cache).unwrap().digest, stored);
         assert_eq!(default_image(&cache, &|step| panic!("{step}")).unwrap().digest, stored);
     }

@@ -35,7 +35,7 @@ impl<'a> Inode<'a> {
         };
         let size = if let Content::File { bytes, .. } = node.content { bytes } else { body.len() as u64 };
         let links = layout.links(id);
-        let compact = node.attributes.modified == layout.usual_time
+        let compact = node.attributes.modified == layout.common_mtime
             && u32::try_from(size).is_ok()
             && u16::try_from(links | node.attributes.uid | node.attributes.gid).is_ok();
         let xattrs = xattrs::encode(&node.attributes);

@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::BLOCK_BYTES;
-use super::inode::Inode;
 use crate::tree::{NodeId, ROOT, Time, Tree};
 
 /// An inode's number is its offset in the table, in these units.
@@ -15,14 +14,14 @@ const SLOT_BYTES: usize = 32;
 
 pub struct Layout {
     /// The commonest modification time. The superblock records it, so that inodes which have it can be short.
-    pub usual_time: Time,
+    pub common_mtime: Time,
     order: Vec<NodeId>,
-    places: Vec<Place>,
+    placements: Vec<Placement>,
     space: Space,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Placement {
     offset: usize,
     links: u32,
     /// Only for a folder.
@@ -36,29 +35,30 @@ struct Space {
 }
 
 impl Layout {
-    pub fn of(tree: &Tree) -> Self {
-        let mut places = vec![Place::default(); tree.id_limit()];
-        let order = walk(tree, &mut places);
+    /// `inode_bytes` gives an inode's encoded length. It must not depend on inode numbers, which are not final yet.
+    pub fn of(tree: &Tree, inode_bytes: impl Fn(&Self, NodeId) -> usize) -> Self {
+        let mut placements = vec![Placement::default(); tree.id_limit()];
+        let order = walk(tree, &mut placements);
         let mut times = BTreeMap::<Time, usize>::new();
         for &id in &order {
             *times.entry(tree[id].attributes.modified).or_default() += 1;
         }
-        let usual_time = times.into_iter().max_by_key(|&(_, count)| count).unwrap_or_default().0;
+        let common_mtime = times.into_iter().max_by_key(|&(_, count)| count).unwrap_or_default().0;
 
         // Programs take inode number 0 for a deleted entry, so the first slot stays empty.
-        let mut layout = Self { usual_time, order, places, space: Space { end: SLOT_BYTES, gap: 0..0 } };
+        let mut layout =
+            Self { common_mtime, order, placements, space: Space { end: SLOT_BYTES, gap: 0..0 } };
         for index in 0..layout.order.len() {
             let id = layout.order[index];
-            // The length does not depend on the numbers that are still unknown.
-            let bytes = Inode::new(tree, &layout, id).encode(0).len();
-            layout.places[id].offset = layout.space.take(bytes);
+            let bytes = inode_bytes(&layout, id);
+            layout.placements[id].offset = layout.space.take(bytes);
         }
         layout
     }
 
     /// Every inode, and its offset in the table.
     pub fn placed(&self) -> impl Iterator<Item = (NodeId, usize)> {
-        self.order.iter().map(|&id| (id, self.places[id].offset))
+        self.order.iter().map(|&id| (id, self.placements[id].offset))
     }
 
     pub fn table_bytes(&self) -> usize {
@@ -66,34 +66,34 @@ impl Layout {
     }
 
     pub fn number(&self, id: NodeId) -> u64 {
-        (self.places[id].offset / SLOT_BYTES) as u64
+        (self.placements[id].offset / SLOT_BYTES) as u64
     }
 
     pub fn links(&self, id: NodeId) -> u32 {
-        self.places[id].links
+        self.placements[id].links
     }
 
     pub fn parent(&self, folder: NodeId) -> NodeId {
-        self.places[folder].parent
+        self.placements[folder].parent
     }
 }
 
 /// Lists each node that has a name once, and fills in link counts and parents.
-fn walk(tree: &Tree, places: &mut [Place]) -> Vec<NodeId> {
+fn walk(tree: &Tree, placements: &mut [Placement]) -> Vec<NodeId> {
     let mut order = Vec::new();
     let mut folders = vec![ROOT];
     while let Some(folder) = folders.pop() {
         order.push(folder);
-        places[folder].links = 2;
+        placements[folder].links = 2;
         for (_, child) in tree.children(folder).filter(|&(_, child)| !tree[child].is_folder()) {
-            if places[child].links == 0 {
+            if placements[child].links == 0 {
                 order.push(child);
             }
-            places[child].links += 1;
+            placements[child].links += 1;
         }
         for (_, child) in tree.children(folder).filter(|&(_, child)| tree[child].is_folder()).rev() {
-            places[folder].links += 1;
-            places[child].parent = folder;
+            placements[folder].links += 1;
+            placements[child].parent = folder;
             folders.push(child);
         }
     }

@@ -15,7 +15,7 @@ mod xattrs;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
-use thawbox_store::{Draft, IoContext};
+use thawbox_store::{AtomicFile, IoContext};
 pub use xattrs::fit as xattrs_fit;
 
 use crate::Error;
@@ -36,15 +36,15 @@ const CHUNK_BYTES: u64 = 256 << 10;
 
 /// An image being written: first all data, then the tree that names it.
 pub struct Writer<'a> {
-    draft: &'a Draft,
+    output: &'a AtomicFile,
     next_block: u32,
     chunk: Vec<u8>,
 }
 
 impl<'a> Writer<'a> {
     /// Starts an image in an empty file.
-    pub fn new(draft: &'a Draft) -> Self {
-        Self { draft, next_block: 1, chunk: Vec::new() }
+    pub fn new(output: &'a AtomicFile) -> Self {
+        Self { output, next_block: 1, chunk: Vec::new() }
     }
 
     /// Appends all that `data` yields, and returns its first block and its length. Long runs of zeros
@@ -68,8 +68,8 @@ impl<'a> Writer<'a> {
 
     /// Reads back what [`Self::add_data`] wrote. Only the latest reader may be used.
     pub fn read_data(&self, first_block: u32, bytes: u64) -> Result<impl Read + use<'a>, Error> {
-        let mut file = self.draft.file();
-        file.seek(SeekFrom::Start(offset_of(first_block))).doing("read", self.draft.path())?;
+        let mut file = self.output.file();
+        file.seek(SeekFrom::Start(offset_of(first_block))).io_context("read", self.output.path())?;
         // The file ends early if the last data was a hole.
         Ok(file.chain(std::io::repeat(0)).take(bytes))
     }
@@ -82,7 +82,7 @@ impl<'a> Writer<'a> {
 
     /// Completes the image with the part of `tree` that can be reached from its root.
     pub fn finish(mut self, tree: &Tree) -> Result<(), Error> {
-        let layout = Layout::of(tree);
+        let layout = Layout::of(tree, |layout, id| Inode::new(tree, layout, id).encode(0).len());
         let mut table = vec![0; layout.table_bytes()];
         let table_block = self.reserve(table.len())?;
         for (id, start) in layout.placed() {
@@ -95,7 +95,7 @@ impl<'a> Writer<'a> {
         self.write(offset_of(table_block), &table)?;
         self.write(SUPERBLOCK_OFFSET, &superblock(&layout, table_block, self.next_block))?;
         let padded = offset_of(self.next_block).next_multiple_of(IMAGE_ALIGNMENT);
-        Ok(self.draft.file().set_len(padded).doing("write", self.draft.path())?)
+        Ok(self.output.file().set_len(padded).io_context("write", self.output.path())?)
     }
 
     /// Sets aside whole blocks for so many bytes, and returns the first.
@@ -107,7 +107,7 @@ impl<'a> Writer<'a> {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
-        Ok(self.draft.file().write_all_at(bytes, offset).doing("write", self.draft.path())?)
+        Ok(self.output.file().write_all_at(bytes, offset).io_context("write", self.output.path())?)
     }
 }
 
@@ -118,7 +118,8 @@ fn offset_of(block: u32) -> u64 {
 /// `struct erofs_super_block`, up to its last field that is not zero.
 fn superblock(layout: &Layout, table_block: u32, blocks: u32) -> Vec<u8> {
     let root = u16::try_from(layout.number(ROOT)).expect("the root is placed first");
-    let (checksum, extension_slots) = ([0; 4], 0);
+    let checksum = [0; 4];
+    let extension_slots = 0;
     [
         &MAGIC.to_le_bytes()[..],
         &checksum,
@@ -126,8 +127,8 @@ fn superblock(layout: &Layout, table_block: u32, blocks: u32) -> Vec<u8> {
         &[BLOCK_BYTES.ilog2() as u8, extension_slots],
         &root.to_le_bytes(),
         &(layout.placed().count() as u64).to_le_bytes(),
-        &layout.usual_time.seconds.to_le_bytes(),
-        &layout.usual_time.nanoseconds.to_le_bytes(),
+        &layout.common_mtime.seconds.to_le_bytes(),
+        &layout.common_mtime.nanoseconds.to_le_bytes(),
         &blocks.to_le_bytes(),
         &table_block.to_le_bytes(),
     ]

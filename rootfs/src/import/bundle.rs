@@ -6,20 +6,21 @@ use std::path::Path;
 
 use thawbox_store::{Blobs, IoContext, Progress};
 
-use super::assembly::Assembly;
-use super::documents::{self, Descriptor, Manifest, Saved};
+use super::builder::ImageBuilder;
+use super::documents::{self, Descriptor, DockerSaveEntry, Manifest};
 use super::layers::{self, Layer};
-use super::manifests::{self, Source};
-use super::{Checksum, ImportError, Imported};
+use super::manifests::{self, ContentSource};
+use super::verify::verify;
+use super::{ImportError, Imported};
 use crate::Error;
 use crate::budget::Budget;
-use crate::registry::Reference;
+use crate::oci::{OciDigest, Reference};
 use crate::tree::Content;
 
 /// Files that may describe images.
 pub enum Bundle<'a> {
     Folder(&'a Path),
-    Archive { files: &'a Assembly<'a>, packed_bytes: u64 },
+    Archive { files: &'a ImageBuilder<'a>, packed_bytes: u64 },
 }
 
 impl Bundle<'_> {
@@ -57,19 +58,24 @@ impl Bundle<'_> {
     }
 
     /// Only in an archive, where the paths that it lists cannot lead to the host's files.
-    fn saved_images(&self) -> Option<Vec<Saved>> {
+    fn saved_images(&self) -> Option<Vec<DockerSaveEntry>> {
         let Self::Archive { .. } = self else { return None };
-        let saved: Vec<Saved> =
+        let saved: Vec<DockerSaveEntry> =
             serde_json::from_slice(&self.read("manifest.json", "manifest.json").ok()?).ok()?;
         (!saved.is_empty()).then_some(saved)
     }
 
-    fn import_saved(&self, image: &Saved, blobs: &Blobs, progress: Progress) -> Result<Imported, Error> {
+    fn import_saved(
+        &self,
+        image: &DockerSaveEntry,
+        blobs: &Blobs,
+        progress: Progress,
+    ) -> Result<Imported, Error> {
         let what = "the image's configuration";
         let configuration = self.read(what, &image.config)?;
         let file_name = image.config.rsplit(['/', ':']).next().unwrap_or_default();
-        if let Some(digest) = Checksum::parse(&format!("sha256:{}", file_name.trim_end_matches(".json"))) {
-            digest.verify(what, &configuration)?;
+        if let Some(digest) = OciDigest::parse(&format!("sha256:{}", file_name.trim_end_matches(".json"))) {
+            verify(&digest, what, &configuration)?;
         }
         let layers = image.layers.iter().map(|path| {
             let (stream, size) = self.open(path)?;
@@ -90,7 +96,7 @@ impl Bundle<'_> {
                 let path = folder.join(name);
                 let metadata =
                     path.metadata().ok().filter(|metadata| metadata.is_file()).ok_or_else(missing)?;
-                Ok((Box::new(File::open(&path).doing("open", &path)?), metadata.len()))
+                Ok((Box::new(File::open(&path).io_context("open", &path)?), metadata.len()))
             }
             Self::Archive { files, .. } => match files.tree.find(name.as_bytes()).map(|node| &node.content) {
                 Some(&Content::File { first_block, bytes }) => {
@@ -102,16 +108,16 @@ impl Bundle<'_> {
     }
 }
 
-impl Source for Bundle<'_> {
-    fn open_manifest(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error> {
+impl ContentSource for Bundle<'_> {
+    fn open_manifest(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error> {
         self.open_blob(digest)
     }
 
-    fn open_blob(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error> {
+    fn open_blob(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error> {
         Ok(self.open(&format!("blobs/{}", digest.to_string().replace(':', "/")))?.0)
     }
 
-    /// Compressing twice gains a bomb nothing.
+    /// The smaller size counts, so that compressing the archive too does not raise the limit on unpacking.
     fn packed_bytes(&self, layer_bytes: u64) -> u64 {
         match *self {
             Self::Folder(_) => layer_bytes,

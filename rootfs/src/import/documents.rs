@@ -7,16 +7,17 @@ use std::io::Read;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-use super::{Checksum, ImportError, Settings};
+use super::{ImageConfig, ImportError};
+use crate::budget::MAX_DOCUMENT_BYTES;
+use crate::oci::OciDigest;
 
-pub const MAX_BYTES: u64 = 8 << 20;
 /// OCI's holds a tag or a whole reference, and containerd's a whole reference.
 const NAME_ANNOTATIONS: [&str; 2] = ["org.opencontainers.image.ref.name", "io.containerd.image.name"];
 
 pub fn read(what: &'static str, stream: impl Read) -> Result<Vec<u8>, ImportError> {
     let mut bytes = Vec::new();
-    match stream.take(MAX_BYTES + 1).read_to_end(&mut bytes) {
-        Ok(count) if count as u64 > MAX_BYTES => Err(ImportError::DocumentTooLarge(what)),
+    match stream.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes) {
+        Ok(count) if count as u64 > MAX_DOCUMENT_BYTES => Err(ImportError::DocumentTooLarge(what)),
         Ok(_) => Ok(bytes),
         Err(cause) => Err(ImportError::Unreadable { what: what.into(), cause }),
     }
@@ -45,7 +46,7 @@ pub struct Manifest {
 pub struct Descriptor {
     #[serde(default)]
     pub media_type: String,
-    pub digest: Checksum,
+    pub digest: OciDigest,
     pub size: u64,
     pub platform: Option<Platform>,
     artifact_type: Option<String>,
@@ -83,7 +84,7 @@ pub struct Platform {
 
 impl Platform {
     /// Some tools leave the fields empty, which Docker takes to mean any platform.
-    pub fn is_ours(&self) -> bool {
+    pub fn is_supported(&self) -> bool {
         matches!(&*self.os, "linux" | "") && matches!(&*self.architecture, "amd64" | "x86_64" | "")
     }
 }
@@ -100,7 +101,7 @@ pub struct Configuration {
     #[serde(flatten)]
     pub platform: Platform,
     #[serde(default, deserialize_with = "or_null")]
-    pub config: Execution,
+    pub config: RuntimeConfig,
     pub rootfs: RootFs,
 }
 
@@ -108,12 +109,12 @@ pub struct Configuration {
 pub struct RootFs {
     /// The digests of the uncompressed layers.
     #[serde(default, deserialize_with = "or_null")]
-    pub diff_ids: Vec<Checksum>,
+    pub diff_ids: Vec<OciDigest>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Execution {
+pub struct RuntimeConfig {
     env: Option<Vec<String>>,
     working_dir: Option<String>,
     user: Option<String>,
@@ -121,8 +122,8 @@ pub struct Execution {
     cmd: Option<Vec<String>>,
 }
 
-impl From<Execution> for Settings {
-    fn from(Execution { env, working_dir, user, entrypoint, cmd }: Execution) -> Self {
+impl From<RuntimeConfig> for ImageConfig {
+    fn from(RuntimeConfig { env, working_dir, user, entrypoint, cmd }: RuntimeConfig) -> Self {
         let is_variable = |pair: &String| pair.split_once('=').is_some_and(|(name, _)| !name.is_empty());
         let absolute = |path: String| if path.starts_with('/') { path } else { format!("/{path}") };
         Self {
@@ -139,7 +140,7 @@ impl From<Execution> for Settings {
 /// One image in the `manifest.json` of `docker save`. The strings are paths in the archive.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Saved {
+pub struct DockerSaveEntry {
     pub config: String,
     #[serde(default, deserialize_with = "or_null")]
     pub repo_tags: Vec<String>,

@@ -3,7 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::shown;
+use thawbox_protocol::text::printable;
+
+use crate::budget::{MAX_DOCUMENT_BYTES, MAX_INDEXES, MAX_LAYERS};
 
 /// What is wrong with the source of an import.
 #[derive(Debug, thiserror::Error)]
@@ -22,38 +24,38 @@ pub enum ImportError {
     #[error("the image has the wrong architecture or system: sandboxes run linux/amd64, \
              and it offers {}", list(.0))]
     WrongPlatform(Vec<String>),
-    #[error("the source lacks the file {}", shown(.0))]
+    #[error("the source lacks the file {}", printable(.0))]
     MissingFile(String),
-    #[error("cannot read {what}: {}", shown(cause))]
+    #[error("cannot read {what}: {}", printable(&cause.to_string()))]
     Unreadable { what: String, cause: io::Error },
-    #[error("{what} was cut short after {got} of {expected} bytes{}", because(cause.as_ref()))]
-    CutShort { what: String, got: u64, expected: u64, cause: Option<io::Error> },
+    #[error("{what} was cut short after {bytes_read} of {expected} bytes{}", because(cause.as_ref()))]
+    CutShort { what: String, bytes_read: u64, expected: u64, cause: Option<io::Error> },
     #[error("{what} is damaged: it is longer than the {expected} bytes that it should have")]
     TooLong { what: String, expected: u64 },
     #[error("{what} is damaged: its digest is {actual}, and should be {expected}")]
     WrongDigest { what: String, actual: String, expected: String },
-    #[error("{what} is malformed: {}", shown(cause))]
+    #[error("{what} is malformed: {}", printable(&cause.to_string()))]
     Malformed { what: &'static str, cause: serde_json::Error },
-    #[error("{0} is larger than the limit of {limit} MiB", limit = super::documents::MAX_BYTES >> 20)]
+    #[error("{0} is larger than the limit of {limit} MiB", limit = MAX_DOCUMENT_BYTES >> 20)]
     DocumentTooLarge(&'static str),
-    #[error("the image's indexes are nested more than {} deep", super::manifests::MAX_INDEXES)]
+    #[error("the image's indexes are nested more than {MAX_INDEXES} deep")]
     NestedTooDeep,
-    #[error("the image has {0} layers, and the limit is {limit}", limit = super::layers::MAX_LAYERS)]
+    #[error("the image has {0} layers, and the limit is {limit}", limit = MAX_LAYERS)]
     TooManyLayers(usize),
     #[error("the image is malformed: it has {layers} layers, and its configuration lists {listed}")]
     LayerCount { layers: usize, listed: usize },
     #[error("the manifest is not that of an OCI or Docker image; Docker's schema 1 is not supported")]
     UnknownManifest,
-    #[error("the source is not an image that can run: it holds {}", shown(.0))]
+    #[error("the source is not an image that can run: it holds {}", printable(.0))]
     UnknownMediaType(String),
     #[error("{0} compression is not supported: use gzip, zstd or none")]
     UnknownCompression(&'static str),
 }
 
 fn because(cause: Option<&io::Error>) -> String {
-    cause.map(|cause| format!(": {}", shown(cause))).unwrap_or_default()
+    cause.map(|cause| format!(": {}", printable(&cause.to_string()))).unwrap_or_default()
 }
 
 fn list(names: &[String]) -> String {
-    if names.is_empty() { "none".into() } else { shown(names.join(", ")) }
+    if names.is_empty() { "none".into() } else { printable(&names.join(", ")) }
 }

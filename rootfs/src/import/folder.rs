@@ -11,7 +11,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use thawbox_store::IoContext;
 
-use super::assembly::Assembly;
+use super::builder::ImageBuilder;
 use crate::erofs::{self, Writer};
 use crate::tree::{Attributes, Content, Device, Node, Time};
 use crate::{Error, Problem};
@@ -20,20 +20,21 @@ use crate::{Error, Problem};
 const XATTR_BYTES: usize = 64 << 10;
 
 /// Adds all that is under `root`, except what is in other file systems or in `store`, where the image grows.
-pub fn add(root: &Path, store: &Path, assembly: &mut Assembly) -> Result<(), Error> {
-    let root = root.canonicalize().doing("locate", root)?;
-    let store = store.canonicalize().doing("locate", store)?;
-    let file_system = root.metadata().doing("inspect", &root)?.dev();
+pub fn add(root: &Path, store: &Path, builder: &mut ImageBuilder) -> Result<(), Error> {
+    let root = root.canonicalize().io_context("locate", root)?;
+    let store = store.canonicalize().io_context("locate", store)?;
+    let file_system = root.metadata().io_context("inspect", &root)?.dev();
     let mut first_names = HashMap::<_, Vec<u8>>::new();
-    let mut ahead = vec![PathBuf::new()];
-    while let Some(relative) = ahead.pop() {
-        let (path, name) = (root.join(&relative), relative.as_os_str().as_bytes());
+    let mut pending = vec![PathBuf::new()];
+    while let Some(relative) = pending.pop() {
+        let path = root.join(&relative);
+        let name = relative.as_os_str().as_bytes();
         let refuse = |problem| Error::Member { path: relative.to_string_lossy().into_owned(), problem };
-        let metadata = path.symlink_metadata().doing("inspect", &path)?;
+        let metadata = path.symlink_metadata().io_context("inspect", &path)?;
         let inode = (metadata.dev(), metadata.ino());
         if let Some(first) = first_names.get(&inode) {
-            assembly.budget.add_entry(0, name.len())?;
-            assembly.tree.hard_link(name, first).map_err(refuse)?;
+            builder.budget.add_entry(0, name.len())?;
+            builder.tree.hard_link(name, first).map_err(refuse)?;
             continue;
         }
         let attributes = attributes(&path, &metadata)?;
@@ -41,13 +42,13 @@ pub fn add(root: &Path, store: &Path, assembly: &mut Assembly) -> Result<(), Err
             return Err(refuse(Problem::XattrsTooLarge));
         }
         let xattr_bytes: usize = attributes.xattrs.iter().map(|(key, value)| key.len() + value.len()).sum();
-        assembly.budget.add_entry(metadata.len(), name.len() + xattr_bytes)?;
-        let Some(content) = content(&path, &metadata, &mut assembly.writer)? else { continue };
-        assembly.tree.insert(name, Node { attributes, content }).map_err(refuse)?;
+        builder.budget.add_entry(metadata.len(), name.len() + xattr_bytes)?;
+        let Some(content) = content(&path, &metadata, &mut builder.writer)? else { continue };
+        builder.tree.insert(name, Node { attributes, content }).map_err(refuse)?;
 
         if metadata.is_dir() && metadata.dev() == file_system && path != store {
-            let names = sorted_names(&path).doing("list", &path)?;
-            ahead.extend(names.into_iter().rev().map(|name| relative.join(name)));
+            let names = sorted_names(&path).io_context("list", &path)?;
+            pending.extend(names.into_iter().rev().map(|name| relative.join(name)));
         } else if !metadata.is_dir() && metadata.nlink() > 1 {
             first_names.insert(inode, name.to_vec());
         }
@@ -70,16 +71,16 @@ fn content(path: &Path, metadata: &Metadata, writer: &mut Writer) -> Result<Opti
         FileType::RegularFile => {
             // Something else may have taken the file's place since it was inspected.
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let file = File::from(rustix::fs::open(path, flags, Mode::empty()).doing("open", path)?);
+            let file = File::from(rustix::fs::open(path, flags, Mode::empty()).io_context("open", path)?);
             let (first_block, bytes) = match writer.add_data(file.take(metadata.len())) {
-                Err(Error::Archive(cause)) => Err(cause).doing("read", path)?,
+                Err(Error::Archive(cause)) => Err(cause).io_context("read", path)?,
                 added => added?,
             };
             Content::File { first_block, bytes }
         }
         FileType::Directory => Content::Folder(BTreeMap::new()),
         FileType::Symlink => {
-            Content::Symlink(path.read_link().doing("read", path)?.into_os_string().into_vec())
+            Content::Symlink(path.read_link().io_context("read", path)?.into_os_string().into_vec())
         }
         FileType::CharacterDevice => Content::CharacterDevice(device),
         FileType::BlockDevice => Content::BlockDevice(device),
@@ -94,7 +95,7 @@ fn attributes(path: &Path, metadata: &Metadata) -> Result<Attributes, Error> {
         uid: metadata.uid(),
         gid: metadata.gid(),
         modified: Time { seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() as u32 },
-        xattrs: xattrs(path).doing("read the attributes of", path)?,
+        xattrs: xattrs(path).io_context("read the attributes of", path)?,
     })
 }
 

@@ -1,19 +1,19 @@
-//! Verifies an image's layers and lays them over each other.
+//! Verifies an image's layers and applies them in order.
 
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use thawbox_store::{Blobs, Progress};
 
-use super::assembly::Assembly;
-use super::checksum::Checked;
+use super::builder::ImageBuilder;
 use super::documents::{self, Configuration};
-use super::{Checksum, ImportError, Imported, Settings, compression};
-use crate::archive::Kind;
-use crate::budget::{Budget, Limit};
+use super::verify::VerifyingReader;
+use super::{ImageConfig, ImportError, Imported, compression};
+use crate::archive::TarKind;
+use crate::budget::{Budget, Limit, MAX_LAYERS};
+use crate::oci::OciDigest;
 use crate::{Error, Problem};
 
-pub const MAX_LAYERS: usize = 256;
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A layer as it is stored, compressed or not.
@@ -21,10 +21,10 @@ pub struct Layer<'a> {
     pub stream: Box<dyn Read + 'a>,
     pub size: u64,
     /// `docker save` states only the digest of the uncompressed layer.
-    pub digest: Option<Checksum>,
+    pub digest: Option<OciDigest>,
 }
 
-/// Takes each of `layers`, lowest first, only when it has done with the one before.
+/// Applies `layers`, lowest first. Each is opened only when the one before it has been read.
 pub fn import<'a>(
     configuration: &[u8],
     layers: impl ExactSizeIterator<Item = Result<Layer<'a>, Error>>,
@@ -35,7 +35,7 @@ pub fn import<'a>(
     let Configuration { platform, config, rootfs } =
         documents::parse("the image's configuration", configuration)?;
     let count = layers.len();
-    if !platform.is_ours() {
+    if !platform.is_supported() {
         return Err(ImportError::WrongPlatform(vec![platform.to_string()]).into());
     } else if count > MAX_LAYERS {
         return Err(ImportError::TooManyLayers(count).into());
@@ -43,26 +43,26 @@ pub fn import<'a>(
         return Err(ImportError::LayerCount { layers: count, listed: rootfs.diff_ids.len() }.into());
     }
 
-    let draft = blobs.draft()?;
-    let mut assembly = Assembly::new(&draft, budget);
+    let output = blobs.new_file()?;
+    let mut builder = ImageBuilder::new(&output, budget);
     for (index, (layer, diff_id)) in layers.zip(&rootfs.diff_ids).enumerate() {
-        apply(layer?, diff_id, &format!("layer {} of {count}", index + 1), &mut assembly, progress)?;
+        apply(layer?, diff_id, &format!("layer {} of {count}", index + 1), &mut builder, progress)?;
     }
-    let settings = Settings::from(config);
+    let settings = ImageConfig::from(config);
     if let Some(path) = &settings.workdir {
-        let made = assembly.tree.make_folder(path.as_bytes());
+        let made = builder.tree.make_folder(path.as_bytes());
         made.map_err(|problem| Error::Member { path: path.clone(), problem })?;
-        assembly.budget.check_tree(&assembly.tree)?;
+        builder.budget.check_tree(&builder.tree)?;
     }
     progress("writing the image");
-    Ok(Imported { image: blobs.add(assembly.finish(blobs)?.unwrap_or(draft))?, settings })
+    Ok(Imported { image: blobs.add(builder.finish(blobs)?.unwrap_or(output))?, settings })
 }
 
 fn apply(
     layer: Layer,
-    diff_id: &Checksum,
+    diff_id: &OciDigest,
     name: &str,
-    assembly: &mut Assembly,
+    builder: &mut ImageBuilder,
     progress: Progress,
 ) -> Result<(), Error> {
     let Layer { stream, size, digest } = layer;
@@ -71,37 +71,37 @@ fn apply(
     }
     let label = format!("{name}, {:.1} MB", size as f64 / 1e6);
     progress(&label);
-    let stream = Reporting { stream, label, size, got: 0, reported: Instant::now(), progress };
-    let mut stored = Checked::new(stream, name.to_owned(), digest.as_ref(), Some(size));
+    let stream = ProgressReader { stream, label, size, bytes_read: 0, reported: Instant::now(), progress };
+    let mut stored = VerifyingReader::new(stream, name.to_owned(), digest.as_ref(), Some(size));
     let unpacked = compression::decode(&mut stored).and_then(|tar| {
-        let mut tar = Checked::new(tar, format!("the content of {name}"), Some(diff_id), None);
-        assembly.unpack(&mut tar, Kind::Layer)?;
+        let mut tar = VerifyingReader::new(tar, format!("the content of {name}"), Some(diff_id), None);
+        builder.unpack(&mut tar, TarKind::Layer)?;
         Ok(tar.finish())
     });
-    // A damaged or cut download shows first as a bad archive, so its own check has the first word.
+    // A damaged or truncated download shows first as a bad archive, so report its digest or size if that is wrong.
     if matches!(unpacked, Ok(_) | Err(Error::Archive(_) | Error::Member { problem: Problem::CutShort, .. })) {
         stored.finish()?;
     }
     Ok(unpacked??)
 }
 
-/// Says now and then how far a slow layer has come.
-struct Reporting<'a, R> {
+/// Reports the progress of a slow layer at intervals.
+struct ProgressReader<'a, R> {
     stream: R,
     label: String,
     size: u64,
-    got: u64,
+    bytes_read: u64,
     reported: Instant,
     progress: Progress<'a>,
 }
 
-impl<R: Read> Read for Reporting<'_, R> {
+impl<R: Read> Read for ProgressReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.stream.read(buffer)?;
-        self.got += count as u64;
+        self.bytes_read += count as u64;
         if self.reported.elapsed() >= REPORT_INTERVAL {
             self.reported = Instant::now();
-            (self.progress)(&format!("{}: {}%", self.label, self.got * 100 / self.size.max(1)));
+            (self.progress)(&format!("{}: {}%", self.label, self.bytes_read * 100 / self.size.max(1)));
         }
         Ok(count)
     }

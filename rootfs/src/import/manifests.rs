@@ -6,18 +6,18 @@ use thawbox_store::{Blobs, Progress};
 
 use super::documents::{self, Descriptor, Manifest};
 use super::layers::{self, Layer};
-use super::{Checksum, ImportError, Imported};
+use super::verify::verify;
+use super::{ImportError, Imported};
 use crate::Error;
-use crate::budget::Budget;
+use crate::budget::{Budget, MAX_INDEXES};
+use crate::oci::OciDigest;
 use crate::registry::Repository;
 
-pub const MAX_INDEXES: usize = 8;
-
 /// Where content is looked up by digest. What it hands out is not verified yet.
-pub trait Source {
-    fn open_manifest(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error>;
+pub trait ContentSource {
+    fn open_manifest(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error>;
 
-    fn open_blob(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error>;
+    fn open_blob(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error>;
 
     /// The size against which the unpacked size is judged, given that of the layers.
     fn packed_bytes(&self, layer_bytes: u64) -> u64 {
@@ -25,23 +25,23 @@ pub trait Source {
     }
 }
 
-impl Source for Repository<'_> {
-    fn open_manifest(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error> {
+impl ContentSource for Repository<'_> {
+    fn open_manifest(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error> {
         Ok(Box::new(self.manifest(&digest.to_string())?))
     }
 
-    fn open_blob(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>, Error> {
+    fn open_blob(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error> {
         Ok(Box::new(self.blob(digest)?))
     }
 }
 
 pub fn import(
-    source: &impl Source,
+    source: &impl ContentSource,
     top: Manifest,
     blobs: &Blobs,
     progress: Progress,
 ) -> Result<Imported, Error> {
-    let Manifest { config, layers, manifests: _ } = descend(source, top)?;
+    let Manifest { config, layers, manifests: _ } = resolve_manifest(source, top)?;
     let config = config.ok_or(ImportError::UnknownManifest)?;
     if !documents::is_configuration(&config.media_type) {
         return Err(ImportError::UnknownMediaType(config.media_type).into());
@@ -51,7 +51,7 @@ pub fn import(
     }
     let what = "the image's configuration";
     let configuration = documents::read(what, source.open_blob(&config.digest)?)?;
-    config.digest.verify(what, &configuration)?;
+    verify(&config.digest, what, &configuration)?;
 
     let layer_bytes = layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
     let budget = Budget::new(source.packed_bytes(layer_bytes));
@@ -61,7 +61,7 @@ pub fn import(
     layers::import(&configuration, layers, budget, blobs, progress)
 }
 
-fn descend(source: &impl Source, mut manifest: Manifest) -> Result<Manifest, Error> {
+fn resolve_manifest(source: &impl ContentSource, mut manifest: Manifest) -> Result<Manifest, Error> {
     let mut indexes = 0;
     while let Some(entries) = &manifest.manifests {
         indexes += 1;
@@ -70,7 +70,7 @@ fn descend(source: &impl Source, mut manifest: Manifest) -> Result<Manifest, Err
         }
         let digest = &choose(entries)?.digest;
         let bytes = documents::read("the manifest", source.open_manifest(digest)?)?;
-        digest.verify("the manifest", &bytes)?;
+        verify(digest, "the manifest", &bytes)?;
         manifest = documents::parse("the manifest", &bytes)?;
     }
     Ok(manifest)
@@ -80,8 +80,9 @@ fn descend(source: &impl Source, mut manifest: Manifest) -> Result<Manifest, Err
 fn choose(entries: &[Descriptor]) -> Result<&Descriptor, ImportError> {
     let images = || entries.iter().filter(|entry| !entry.is_attachment());
     let platforms = || images().filter_map(|entry| Some((entry, entry.platform.as_ref()?)));
-    let ours =
-        platforms().filter(|(_, platform)| platform.is_ours()).min_by_key(|(_, platform)| &platform.variant);
+    let ours = platforms()
+        .filter(|(_, platform)| platform.is_supported())
+        .min_by_key(|(_, platform)| &platform.variant);
     let chosen = ours.map(|(entry, _)| entry).or_else(|| images().find(|entry| entry.platform.is_none()));
     chosen.ok_or_else(|| {
         ImportError::WrongPlatform(platforms().map(|(_, platform)| platform.to_string()).collect())

@@ -1,14 +1,14 @@
-//! Makes images of what other tools have built.
+//! Imports images from OCI layouts, `docker save` archives, plain archives and folders, and registries.
 
-mod assembly;
+mod builder;
 mod bundle;
-mod checksum;
 mod compression;
 mod documents;
 mod error;
 mod folder;
 mod layers;
 mod manifests;
+mod verify;
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -16,16 +16,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use thawbox_protocol::text::printable_path;
 use thawbox_store::{Blob, Blobs, IoContext, Progress};
 
-use crate::archive::Kind;
+use crate::Error;
+use crate::archive::TarKind;
 use crate::budget::Budget;
-use crate::registry::{Reference, Repository};
-use crate::{Error, is_reference, shown};
-use assembly::Assembly;
+use crate::oci::{Reference, is_reference};
+use crate::registry::Repository;
+use builder::ImageBuilder;
 use bundle::Bundle;
-pub use checksum::Checksum;
 pub use error::ImportError;
+use verify::verify;
 
 /// These are valid in a reference, but a mistyped file name should not be sent to a registry.
 const ARCHIVE_ENDINGS: [&str; 4] = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
@@ -33,7 +35,7 @@ const ARCHIVE_ENDINGS: [&str; 4] = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
 /// How an image wants its commands to be run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Settings {
+pub struct ImageConfig {
     /// Variables, each as `K=V`.
     pub env: Vec<String>,
     /// An absolute path, which is a folder in the image.
@@ -52,13 +54,13 @@ pub struct Imported {
     /// Its files, as erofs.
     pub image: Blob,
     /// All empty if the source was a plain archive or folder.
-    pub settings: Settings,
+    pub settings: ImageConfig,
 }
 
 /// Imports an existing `PATH` or `PATH:TAG`, or else pulls a reference. A failure leaves nothing in `blobs`.
 pub fn import(source: &OsStr, blobs: &Blobs, progress: Progress) -> Result<Imported, Error> {
     if let Some((path, tag)) = split_path(source) {
-        progress(&format!("reading {}", shown(path.display())));
+        progress(&format!("reading {}", printable_path(path)));
         let import = if path.is_dir() { import_folder } else { import_archive };
         return import(path, tag, blobs, progress);
     }
@@ -78,7 +80,7 @@ pub fn pull(reference: &str, blobs: &Blobs, progress: Progress) -> Result<Import
     let version = reference.version();
     let top = documents::read("the manifest", repository.manifest(&version)?)?;
     if let Some(digest) = &reference.digest {
-        digest.verify("the manifest", &top)?;
+        verify(digest, "the manifest", &top)?;
     }
     manifests::import(&repository, documents::parse("the manifest", &top)?, blobs, progress)
 }
@@ -106,11 +108,11 @@ fn import_folder(
     if let Some(imported) = Bundle::Folder(path).import(tag, blobs, progress)? {
         return Ok(imported);
     }
-    let draft = blobs.draft()?;
-    let mut assembly = Assembly::new(&draft, Budget::largest());
-    folder::add(path, blobs.folder(), &mut assembly)?;
-    let image = blobs.add(assembly.finish(blobs)?.unwrap_or(draft))?;
-    Ok(Imported { image, settings: Settings::default() })
+    let output = blobs.new_file()?;
+    let mut builder = ImageBuilder::new(&output, Budget::largest());
+    folder::add(path, blobs.folder(), &mut builder)?;
+    let image = blobs.add(builder.finish(blobs)?.unwrap_or(output))?;
+    Ok(Imported { image, settings: ImageConfig::default() })
 }
 
 /// Only its members tell what an archive is, so it is unpacked first, as if it were the image itself.
@@ -120,17 +122,17 @@ fn import_archive(
     blobs: &Blobs,
     progress: Progress,
 ) -> Result<Imported, Error> {
-    let file = File::open(path).doing("open", path)?;
-    let metadata = file.metadata().doing("inspect", path)?;
+    let file = File::open(path).io_context("open", path)?;
+    let metadata = file.metadata().io_context("inspect", path)?;
     let packed_bytes = if metadata.is_file() { metadata.len() } else { u64::MAX };
-    let draft = blobs.draft()?;
-    let mut assembly = Assembly::new(&draft, Budget::new(packed_bytes));
-    assembly.unpack(compression::decode(file)?, Kind::Plain)?;
+    let output = blobs.new_file()?;
+    let mut builder = ImageBuilder::new(&output, Budget::new(packed_bytes));
+    builder.unpack(compression::decode(file)?, TarKind::Plain)?;
     if let Some(imported) =
-        (Bundle::Archive { files: &assembly, packed_bytes }).import(tag, blobs, progress)?
+        (Bundle::Archive { files: &builder, packed_bytes }).import(tag, blobs, progress)?
     {
         return Ok(imported);
     }
-    let image = blobs.add(assembly.finish(blobs)?.unwrap_or(draft))?;
-    Ok(Imported { image, settings: Settings::default() })
+    let image = blobs.add(builder.finish(blobs)?.unwrap_or(output))?;
+    Ok(Imported { image, settings: ImageConfig::default() })
 }

@@ -10,7 +10,10 @@ pub enum Challenge {
 impl Challenge {
     /// Prefers a token to sending the password with every request.
     pub fn best<'a>(headers: impl Iterator<Item = &'a str>) -> Option<Self> {
-        let (mut scheme, mut basic, mut realm, mut service) = (String::new(), false, None, None);
+        let mut scheme = String::new();
+        let mut basic = false;
+        let mut realm = None;
+        let mut service = None;
         for item in headers.flat_map(items) {
             let (before, value) =
                 item.split_once('=').map_or((&*item, None), |(key, value)| (key, Some(value)));
@@ -31,7 +34,9 @@ impl Challenge {
 
 /// Splits at the commas outside quotes, and takes the quoting off. Each item is `[SCHEME] [KEY=VALUE]`.
 fn items(header: &str) -> Vec<String> {
-    let (mut items, mut item, mut quoted) = (Vec::new(), String::new(), false);
+    let mut items = Vec::new();
+    let mut item = String::new();
+    let mut quoted = false;
     let mut characters = header.chars();
     while let Some(character) = characters.next() {
         match character {

@@ -8,11 +8,11 @@ use std::{env, fs};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
+use thawbox_protocol::text::printable;
 use thawbox_store::Progress;
 
 use super::RegistryError;
-use super::reference::DEFAULT_REGISTRY;
-use crate::shown;
+use crate::oci::DEFAULT_REGISTRY;
 
 /// The name under which Docker files the default registry.
 const DEFAULT_SERVER: &str = "https://index.docker.io/v1/";
@@ -35,14 +35,14 @@ impl Credentials {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Config {
-    auths: Option<BTreeMap<String, Stored>>,
+    auths: Option<BTreeMap<String, AuthEntry>>,
     cred_helpers: Option<BTreeMap<String, String>>,
     creds_store: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Stored {
+struct AuthEntry {
     auth: String,
     username: String,
     password: String,
@@ -68,14 +68,15 @@ fn find_in(path: &Path, registry: &str, progress: Progress) -> io::Result<Option
     let Config { auths, cred_helpers, creds_store } = serde_json::from_slice(&text).map_err(malformed)?;
     if let Some(helper) = entry_for(registry, cred_helpers).or(creds_store).filter(|name| !name.is_empty()) {
         let program = format!("docker-credential-{helper}");
-        match ask(&program, if registry == DEFAULT_REGISTRY { DEFAULT_SERVER } else { registry }) {
+        match run_helper(&program, if registry == DEFAULT_REGISTRY { DEFAULT_SERVER } else { registry }) {
             Ok(Some(credentials)) => return Ok(Some(credentials)),
             Ok(None) => {}
             // A public image needs none of its secrets.
-            Err(cause) => progress(&shown(format!("going on without {program}: {cause}"))),
+            Err(cause) => progress(&printable(&format!("going on without {program}: {cause}"))),
         }
     }
-    let Stored { auth, username, password, identitytoken } = entry_for(registry, auths).unwrap_or_default();
+    let AuthEntry { auth, username, password, identitytoken } =
+        entry_for(registry, auths).unwrap_or_default();
     Ok(if !identitytoken.is_empty() {
         Some(Credentials::RefreshToken(identitytoken))
     } else if !auth.is_empty() {
@@ -97,7 +98,7 @@ fn entry_for<T>(registry: &str, entries: Option<BTreeMap<String, T>>) -> Option<
     entries.remove(registry).or_else(|| Some(entries.into_iter().find(|(key, _)| names_registry(key))?.1))
 }
 
-fn ask(program: &str, server: &str) -> io::Result<Option<Credentials>> {
+fn run_helper(program: &str, server: &str) -> io::Result<Option<Credentials>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Reply {
@@ -112,7 +113,11 @@ fn ask(program: &str, server: &str) -> io::Result<Option<Credentials>> {
     let helper =
         command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     // If it has exited without reading, its status says more than a broken pipe.
-    let _ = helper.stdin.as_ref().map(|mut stdin| stdin.write_all(server.as_bytes()));
+    if let Some(mut stdin) = helper.stdin.as_ref()
+        && let Err(error) = stdin.write_all(server.as_bytes())
+    {
+        tracing::debug!(%error, program, "cannot write to a credential helper");
+    }
     let output = helper.wait_with_output()?;
     if !output.status.success() {
         let has_none = output.stdout.starts_with(b"credentials not found");

@@ -4,32 +4,32 @@ use std::io::Read;
 use std::time::Duration;
 
 use serde_json::Value;
-use thawbox_http::{Agents, is_loopback};
+use thawbox_http_client::{HttpClient, is_loopback};
 use ureq::Body;
 use ureq::http::{Response, StatusCode, Uri};
 use url::Url;
 
 use super::RegistryError;
 
-pub const MAX_REDIRECTS: usize = 10;
-const PATIENCE: Duration = Duration::from_secs(60);
-/// For a token or an error.
+const MAX_REDIRECTS: usize = 10;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The size limit of a token's or an error's JSON.
 const MAX_JSON_BYTES: u64 = 1 << 20;
 
 /// A client for one registry and the hosts that it refers to.
 pub struct Client {
     origin: String,
     registry_is_loopback: bool,
-    agents: Agents,
+    http: HttpClient,
 }
 
-pub struct Answer {
+pub struct HttpResponse {
     pub response: Response<Body>,
     /// Whether redirects have left the origin that was asked.
-    pub from_elsewhere: bool,
+    pub is_cross_origin: bool,
 }
 
-impl Answer {
+impl HttpResponse {
     pub fn headers(&self, name: &str) -> impl Iterator<Item = &str> {
         self.response.headers().get_all(name).into_iter().filter_map(|value| value.to_str().ok())
     }
@@ -44,15 +44,15 @@ impl Answer {
 impl Client {
     /// For a registry on loopback, finds out whether it speaks TLS.
     pub fn new(authority: &str) -> Self {
-        let agents = Agents::new(PATIENCE);
+        let http = HttpClient::new(IDLE_TIMEOUT);
         let probe = format!("http://{authority}/v2/").parse().ok().filter(is_loopback);
         let registry_is_loopback = probe.is_some();
         // A TLS server answers plain HTTP with this status, or hangs up.
         let is_plain = probe
-            .and_then(|uri| agents.agent_for(&uri).get(&uri).call().ok())
+            .and_then(|uri| http.agent_for(&uri).get(&uri).call().ok())
             .is_some_and(|response| response.status() != StatusCode::BAD_REQUEST);
         let origin = format!("{}://{authority}", if is_plain { "http" } else { "https" });
-        Self { origin, registry_is_loopback, agents }
+        Self { origin, registry_is_loopback, http }
     }
 
     /// The registry's `SCHEME://AUTHORITY`.
@@ -60,33 +60,39 @@ impl Client {
         &self.origin
     }
 
-    /// Follows redirects. Once they leave the scheme, host and port of `url`, `authorization` stays behind.
-    pub fn get(&self, url: &str, accept: &str, authorization: Option<&str>) -> Result<Answer, RegistryError> {
-        let (mut url, mut from_elsewhere) = (Url::parse(url).or(Err(RegistryError::BadAddress))?, false);
+    /// Follows redirects. `authorization` is no longer sent once they leave the scheme, host and port of `url`.
+    pub fn get(
+        &self,
+        url: &str,
+        accept: &str,
+        authorization: Option<&str>,
+    ) -> Result<HttpResponse, RegistryError> {
+        let mut url = Url::parse(url).or(Err(RegistryError::BadAddress))?;
+        let mut is_cross_origin = false;
         for _ in 0..=MAX_REDIRECTS {
-            let uri = permitted(url.as_str(), self.registry_is_loopback)?;
-            let mut request = self.agents.agent_for(&uri).get(&uri).header("accept", accept);
-            if let Some(authorization) = authorization.filter(|_| !from_elsewhere) {
+            let uri = check_url(url.as_str(), self.registry_is_loopback)?;
+            let mut request = self.http.agent_for(&uri).get(&uri).header("accept", accept);
+            if let Some(authorization) = authorization.filter(|_| !is_cross_origin) {
                 request = request.header("authorization", authorization);
             }
-            let answer = Answer { response: request.call().map_err(unreachable(&uri))?, from_elsewhere };
-            let location = answer.headers("location").next().map(|location| url.join(location));
-            let Some(next) = location.filter(|_| answer.response.status().is_redirection()) else {
-                return Ok(answer);
+            let reply =
+                HttpResponse { response: request.call().map_err(unreachable(&uri))?, is_cross_origin };
+            let location = reply.headers("location").next().map(|location| url.join(location));
+            let Some(next) = location.filter(|_| reply.response.status().is_redirection()) else {
+                return Ok(reply);
             };
             let next = next.or(Err(RegistryError::BadAddress))?;
-            from_elsewhere |= next.origin() != url.origin();
+            is_cross_origin |= next.origin() != url.origin();
             url = next;
         }
-        Err(RegistryError::TooManyRedirects)
+        Err(RegistryError::TooManyRedirects(MAX_REDIRECTS))
     }
 
     /// Follows no redirect, because the form holds a secret.
-    pub fn post_form(&self, url: &str, form: &str) -> Result<Answer, RegistryError> {
-        let uri = permitted(url, self.registry_is_loopback)?;
-        let request =
-            self.agents.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
-        Ok(Answer { response: request.send(form).map_err(unreachable(&uri))?, from_elsewhere: false })
+    pub fn post_form(&self, url: &str, form: &str) -> Result<HttpResponse, RegistryError> {
+        let uri = check_url(url, self.registry_is_loopback)?;
+        let request = self.http.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
+        Ok(HttpResponse { response: request.send(form).map_err(unreachable(&uri))?, is_cross_origin: false })
     }
 }
 
@@ -99,8 +105,8 @@ fn authority(uri: &Uri) -> &str {
     uri.authority().map_or("", |authority| authority.as_str())
 }
 
-/// A remote registry may not send us to the plain services of this machine either.
-fn permitted(url: &str, registry_is_loopback: bool) -> Result<Uri, RegistryError> {
+/// Parses a URL, and allows plain HTTP only from a loopback registry to a loopback host.
+fn check_url(url: &str, registry_is_loopback: bool) -> Result<Uri, RegistryError> {
     let uri =
         url.parse().ok().filter(|uri| !authority(uri).contains('@')).ok_or(RegistryError::BadAddress)?;
     match uri.scheme_str() {
@@ -118,14 +124,14 @@ mod tests {
     #[test]
     fn plain_http_is_only_for_loopback_hosts_of_a_loopback_registry() {
         for url in ["http://localhost:1/", "http://127.0.0.2/", "http://[::1]:1/"] {
-            assert!(permitted(url, true).is_ok() && permitted(url, false).is_err(), "{url}");
+            assert!(check_url(url, true).is_ok() && check_url(url, false).is_err(), "{url}");
         }
         for url in
             ["http://a.example/", "http://localhost.example/", "http://10.0.0.1/", "ftp://localhost/", "/a"]
         {
-            assert!(permitted(url, true).is_err(), "{url}");
+            assert!(check_url(url, true).is_err(), "{url}");
         }
-        assert!(permitted("https://localhost@a.example/", true).is_err());
-        assert!(permitted("https://a.example/", false).is_ok());
+        assert!(check_url("https://localhost@a.example/", true).is_err());
+        assert!(check_url("https://a.example/", false).is_ok());
     }
 }

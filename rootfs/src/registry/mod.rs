@@ -1,51 +1,49 @@
 //! Fetches manifests and blobs from a registry that follows the OCI distribution specification.
 
+mod auth;
 mod challenge;
 mod credentials;
 mod http;
-mod reference;
-mod sign_in;
 
 use std::cell::RefCell;
 use std::io::Read;
 use std::path::PathBuf;
 
 use serde_json::Value;
+use thawbox_protocol::text::printable;
 use thawbox_store::Progress;
 use ureq::http::StatusCode;
 
-use crate::import::Checksum;
-use crate::shown;
+use crate::oci::{OciDigest, Reference};
 use challenge::Challenge;
-use http::{Answer, Client};
-pub use reference::{Reference, is_reference};
+use http::{Client, HttpResponse};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
                               application/vnd.oci.image.manifest.v1+json, \
                               application/vnd.docker.distribution.manifest.list.v2+json, \
                               application/vnd.docker.distribution.manifest.v2+json";
 
-/// Why a registry did not hand something over.
+/// Why a pull from a registry failed.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum RegistryError {
-    #[error("cannot reach {}: {}", shown(host), shown(cause))]
+    #[error("cannot reach {}: {}", printable(host), printable(&cause.to_string()))]
     Unreachable { host: String, cause: Box<ureq::Error> },
-    #[error("cannot pull {reference}: the registry answered {status}{}{}", shown(detail), advice(*status))]
+    #[error("cannot pull {reference}: the registry answered {status}{}{}", printable(detail), hint(*status))]
     Refused { reference: String, status: u16, detail: String },
-    #[error("the registry leads to {} without TLS, which is only allowed between loopback hosts", shown(.0))]
+    #[error("the registry leads to {} without TLS, which is only allowed between loopback hosts", printable(.0))]
     Insecure(String),
     #[error("the registry leads to a malformed address")]
     BadAddress,
-    #[error("the registry redirects more than {} times", http::MAX_REDIRECTS)]
-    TooManyRedirects,
+    #[error("the registry redirects more than {0} times")]
+    TooManyRedirects(usize),
     #[error("the registry's token service did not answer with a usable token")]
     NoToken,
     #[error("cannot read the credentials in {}: {cause}", path.display())]
     BadCredentials { path: PathBuf, cause: std::io::Error },
 }
 
-fn advice(status: u16) -> &'static str {
+fn hint(status: u16) -> &'static str {
     match status {
         401 | 403 => "; check the name, and sign in with `docker login` if the image is private",
         404 => "; check the name and the tag",
@@ -57,7 +55,7 @@ fn advice(status: u16) -> &'static str {
 pub struct Repository<'a> {
     reference: &'a Reference,
     client: Client,
-    /// The header that the registry's latest challenge led to.
+    /// The `Authorization` header obtained for the registry's latest challenge.
     authorization: RefCell<Option<String>>,
     progress: Progress<'a>,
 }
@@ -77,7 +75,7 @@ impl<'a> Repository<'a> {
         self.fetch(&format!("manifests/{version}"), MANIFEST_TYPES)
     }
 
-    pub fn blob(&self, digest: &Checksum) -> Result<impl Read + use<>, RegistryError> {
+    pub fn blob(&self, digest: &OciDigest) -> Result<impl Read + use<>, RegistryError> {
         self.fetch(&format!("blobs/{digest}"), "*/*")
     }
 
@@ -85,25 +83,25 @@ impl<'a> Repository<'a> {
     fn fetch(&self, path: &str, accept: &str) -> Result<impl Read + use<>, RegistryError> {
         let url = format!("{}/v2/{}/{path}", self.client.origin(), self.reference.repository);
         let get = || self.client.get(&url, accept, self.authorization.borrow().as_deref());
-        let mut answer = get()?;
+        let mut reply = get()?;
         // A host that the registry redirects to has no say in where credentials go.
-        if answer.response.status() == StatusCode::UNAUTHORIZED
-            && !answer.from_elsewhere
-            && let Some(challenge) = Challenge::best(answer.headers("www-authenticate"))
-            && let Some(authorization) = self.sign_in(&challenge)?
+        if reply.response.status() == StatusCode::UNAUTHORIZED
+            && !reply.is_cross_origin
+            && let Some(challenge) = Challenge::best(reply.headers("www-authenticate"))
+            && let Some(authorization) = self.authenticate(&challenge)?
         {
             self.authorization.replace(Some(authorization));
-            answer = get()?;
+            reply = get()?;
         }
-        Ok(self.accepted(answer)?.response.into_body().into_reader())
+        Ok(self.require_success(reply)?.response.into_body().into_reader())
     }
 
-    fn accepted(&self, answer: Answer) -> Result<Answer, RegistryError> {
-        let status = answer.response.status();
+    fn require_success(&self, reply: HttpResponse) -> Result<HttpResponse, RegistryError> {
+        let status = reply.response.status();
         if status == StatusCode::OK {
-            return Ok(answer);
+            return Ok(reply);
         }
-        let body = answer.json();
+        let body = reply.json();
         let message = ["/errors/0/message", "/details"].iter().find_map(|&place| body.pointer(place));
         let detail = message.and_then(Value::as_str).map(|text| format!(" ({text})")).unwrap_or_default();
         Err(RegistryError::Refused { reference: self.reference.to_string(), status: status.as_u16(), detail })

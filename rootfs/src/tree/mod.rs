@@ -119,10 +119,10 @@ impl Tree {
     /// The first block and the length of each file that still has a name, in the order of their making.
     pub fn extents(&mut self) -> impl Iterator<Item = (&mut u32, u64)> {
         let mut named = vec![false; self.nodes.len()];
-        let mut ahead = vec![ROOT];
-        while let Some(id) = ahead.pop() {
+        let mut pending = vec![ROOT];
+        while let Some(id) = pending.pop() {
             named[id] = true;
-            ahead.extend(self.children(id).map(|(_, child)| child));
+            pending.extend(self.children(id).map(|(_, child)| child));
         }
         self.nodes.iter_mut().zip(named).filter_map(|(node, named)| match &mut node.content {
             Content::File { first_block, bytes } if named => Some((first_block, *bytes)),
@@ -143,7 +143,7 @@ impl Tree {
             Some(id) if self[id].is_folder() && node.is_folder() => {
                 self.nodes[id].attributes = node.attributes;
                 if let Some((folder, name)) = place {
-                    self.name(folder, name, id);
+                    self.set_entry(folder, name, id);
                 }
             }
             _ => {
@@ -159,7 +159,7 @@ impl Tree {
         let target = self.locate(target)?.and_then(|(folder, name)| self.child(folder, name));
         let target = target.filter(|&id| !self[id].is_folder()).ok_or(Problem::BadHardLink)?;
         let (folder, name) = self.locate(path)?.ok_or(Problem::RootNotFolder)?;
-        self.name(folder, name, target);
+        self.set_entry(folder, name, target);
         Ok(())
     }
 
@@ -177,7 +177,7 @@ impl Tree {
             folder = match child {
                 Some(child) if !self[child].is_folder() => return Err(Problem::NotInFolder),
                 Some(child) => {
-                    self.name(folder, &name, child);
+                    self.set_entry(folder, &name, child);
                     child
                 }
                 None => self.add(folder, &name, Node::implied_folder()),
@@ -188,16 +188,16 @@ impl Tree {
 
     /// Replaces the symbolic links that `follow` accepts. They lead where they will once the tree is at `/`.
     fn resolve(&self, names: &[&[u8]], follow: impl Fn(Entry) -> bool) -> Result<Vec<Step>, Problem> {
-        let mut ahead: Vec<&[u8]> = names.iter().rev().copied().collect();
-        let mut trail = Vec::new();
+        let mut pending: Vec<&[u8]> = names.iter().rev().copied().collect();
+        let mut resolved = Vec::new();
         let mut symlinks = 0;
-        while let Some(name) = ahead.pop() {
-            let folder = end_of(&trail);
+        while let Some(name) = pending.pop() {
+            let folder = end_of(&resolved);
             if folder.is_some_and(|id| !self[id].is_folder()) {
                 return Err(Problem::NotInFolder);
             }
             if name == b".." {
-                trail.pop();
+                resolved.pop();
                 continue;
             }
             let entry = folder.and_then(|folder| self.entry(folder, name));
@@ -206,14 +206,14 @@ impl Tree {
                 Some(Content::Symlink(target)) => {
                     symlinks += 1;
                     if target.starts_with(b"/") {
-                        trail.clear();
+                        resolved.clear();
                     }
-                    ahead.extend(names_in(target).rev());
+                    pending.extend(names_in(target).rev());
                 }
-                _ => trail.push((checked(name)?.to_vec(), entry.map(|entry| entry.id))),
+                _ => resolved.push((checked(name)?.to_vec(), entry.map(|entry| entry.id))),
             }
         }
-        Ok(trail)
+        Ok(resolved)
     }
 
     fn entries(&self, id: NodeId) -> Option<&BTreeMap<Vec<u8>, Entry>> {
@@ -231,11 +231,11 @@ impl Tree {
     fn add(&mut self, folder: NodeId, name: &[u8], node: Node) -> NodeId {
         let id = self.nodes.len();
         self.nodes.push(node);
-        self.name(folder, name, id);
+        self.set_entry(folder, name, id);
         id
     }
 
-    fn name(&mut self, folder: NodeId, name: &[u8], id: NodeId) {
+    fn set_entry(&mut self, folder: NodeId, name: &[u8], id: NodeId) {
         let Content::Folder(entries) = &mut self.nodes[folder].content else {
             unreachable!("paths are only followed into folders")
         };
@@ -243,8 +243,8 @@ impl Tree {
     }
 }
 
-fn end_of(trail: &[Step]) -> Option<NodeId> {
-    trail.last().map_or(Some(ROOT), |step| step.1)
+fn end_of(resolved: &[Step]) -> Option<NodeId> {
+    resolved.last().map_or(Some(ROOT), |step| step.1)
 }
 
 /// The names of `path`, without `.` and `..`.

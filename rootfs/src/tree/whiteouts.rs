@@ -15,8 +15,8 @@ impl Tree {
         let Some((&last, parents)) = names.split_last() else { return Ok(false) };
         let Some(name) = last.strip_prefix(PREFIX) else { return Ok(false) };
         // A layer that puts a link in a folder's place may go on to remove what the folder held.
-        let trail = self.resolve(parents, |link| link.layer < self.layer);
-        match trail.ok().and_then(|trail| end_of(&trail)) {
+        let resolved = self.resolve(parents, |link| link.layer < self.layer);
+        match resolved.ok().and_then(|resolved| end_of(&resolved)) {
             Some(folder) if last == OPAQUE => self.clear(folder),
             Some(folder) => self.remove(folder, name),
             None => {}
@@ -34,13 +34,13 @@ impl Tree {
 
     /// Removes all that lower layers put under `folder`.
     fn clear(&mut self, folder: NodeId) {
-        let mut ahead = vec![folder];
-        while let Some(id) = ahead.pop() {
+        let mut pending = vec![folder];
+        while let Some(id) = pending.pop() {
             if let Content::Folder(entries) = &mut self.nodes[id].content
                 && self.cleared.insert(id)
             {
                 entries.retain(|_, entry| entry.layer == self.layer);
-                ahead.extend(entries.values().map(|entry| entry.id));
+                pending.extend(entries.values().map(|entry| entry.id));
             }
         }
     }

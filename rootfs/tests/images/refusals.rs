@@ -42,6 +42,11 @@ fn bad_members_are_refused_with_their_cause() {
         (file_with("size", b"many"), Problem::BadField("size")),
         (file_with("SCHILY.xattr.user.a", &[1; 65536]), Problem::XattrsTooLarge),
         (file_with("GNU.sparse.major", b"1"), Problem::PaxSparse),
+        (
+            file_with("SCHILY.acl.access", b"user::rw-,user:7:rw-,group::---,mask::rw-,other::---"),
+            Problem::TextAcl,
+        ),
+        (file_with("SCHILY.acl.default", b"user::rwx,group::---,other::---"), Problem::TextAcl),
         (Tar::new().member("a", header(EntryType::new(b'M'), 0), b""), Problem::UnknownType('M')),
     ];
     for (tar, expected) in cases {

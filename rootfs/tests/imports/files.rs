@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde_json::json;
 use tar::EntryType::Symlink;
-use thawbox_rootfs::Settings;
+use thawbox_rootfs::ImageConfig;
 
 use crate::fixtures::{Layer, REMOVED, Workshop};
 use crate::listing::{self, Listing};
@@ -38,7 +38,7 @@ fn the_tree_is_the_one_that_umoci_unpacks() {
 
     let bytes = fs::read(&imported.image.path).unwrap();
     assert!(!bytes.windows(REMOVED.len()).any(|window| window == REMOVED.as_bytes()));
-    let settings = Settings {
+    let settings = ImageConfig {
         env: vec!["A=b=c".into()],
         workdir: Some("/srv/app".into()),
         user: Some("7:8".into()),
@@ -112,7 +112,7 @@ fn whiteouts_reach_only_what_lower_layers_hold_at_their_path() {
 fn the_working_folder_is_made_and_a_layer_needs_no_end_marker() {
     let shop = Workshop::new();
     shop.image("v1", []);
-    assert_eq!(shop.import("oci").settings, Settings::default());
+    assert_eq!(shop.import("oci").settings, ImageConfig::default());
     fs::write(shop.path("open.tar"), &Layer::new().file("file", "data").bytes()[..516]).unwrap();
     shop.sh(
         "umoci raw add-layer --image oci:v1 open.tar; umoci config --image oci:v1 --config.workingdir /a/b",

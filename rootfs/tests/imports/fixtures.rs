@@ -46,9 +46,12 @@ impl Layer {
 
     /// Adds a member for each word: a folder if it ends with a slash, or else an empty file.
     pub fn names(self, words: &str) -> Self {
-        words.split(' ').fold(self, |layer, word| match word.ends_with('/') {
-            true => layer.member(word, header(EntryType::Directory, 0o755, 0), ""),
-            false => layer.file(word, ""),
+        words.split(' ').fold(self, |layer, word| {
+            if word.ends_with('/') {
+                layer.member(word, header(EntryType::Directory, 0o755, 0), "")
+            } else {
+                layer.file(word, "")
+            }
         })
     }
 

@@ -25,7 +25,8 @@ pub struct Item {
 }
 
 pub fn of_folder(root: &Path) -> Listing {
-    let (mut listing, mut ahead) = (Listing::new(), vec![PathBuf::new()]);
+    let mut listing = Listing::new();
+    let mut ahead = vec![PathBuf::new()];
     while let Some(name) = ahead.pop() {
         let path = root.join(&name);
         let metadata = path.symlink_metadata().unwrap();
@@ -41,7 +42,8 @@ pub fn of_folder(root: &Path) -> Listing {
         } else if metadata.is_symlink() {
             item.content = path.read_link().unwrap().into_os_string().into_vec();
         }
-        let (mut keys, mut value) = ([0; BLOCK], [0; BLOCK]);
+        let mut keys = [0; BLOCK];
+        let mut value = [0; BLOCK];
         let length = rustix::fs::llistxattr(&path, &mut keys).unwrap();
         for key in str::from_utf8(&keys[..length]).unwrap().split_terminator('\0') {
             if !["security.selinux", "user.rootlesscontainers"].contains(&key) {
@@ -59,7 +61,8 @@ pub fn of_image(path: &Path) -> Listing {
     let image = fs::read(path).unwrap();
     let superblock = &image[1024..];
     let table = &image[number(superblock, 40, 4) * BLOCK..];
-    let (mut listing, mut ahead) = (Listing::new(), vec![(PathBuf::new(), number(superblock, 14, 2))]);
+    let mut listing = Listing::new();
+    let mut ahead = vec![(PathBuf::new(), number(superblock, 14, 2))];
     while let Some((name, slot)) = ahead.pop() {
         let inode = &table[slot * 32..];
         let field = |offset, bytes| number(inode, offset, bytes);
@@ -71,7 +74,8 @@ pub fn of_image(path: &Path) -> Listing {
             inode[length..].split_at(field(2, 2).checked_sub(1).map_or(0, |words| 12 + 4 * words));
         let inline = if field(0, 2) >> 1 == 2 { size % BLOCK } else { 0 };
         let content = [&image[field(16, 4) * BLOCK..][..size - inline], &tail[..inline]].concat();
-        let (mode, owner) = (field(4, 2) as u32, (uid as u32, gid as u32));
+        let mode = field(4, 2) as u32;
+        let owner = (uid as u32, gid as u32);
         let mut item = Item { mode, owner, xattrs: xattrs(attributes), ..Item::default() };
         if mode >> 12 == 4 {
             let children =
@@ -96,7 +100,8 @@ fn entries(block: &[u8]) -> impl Iterator<Item = (&OsStr, usize)> {
 }
 
 fn xattrs(area: &[u8]) -> BTreeMap<String, Vec<u8>> {
-    let (mut xattrs, mut rest) = (BTreeMap::new(), area.get(12..).unwrap_or_default());
+    let mut xattrs = BTreeMap::new();
+    let mut rest = area.get(12..).unwrap_or_default();
     while let [name_bytes, prefix, ..] = *rest {
         let (name, after) = rest[4..].split_at(name_bytes.into());
         let value = &after[..number(rest, 2, 2)];

@@ -56,7 +56,8 @@ fn a_registry_that_misbehaves_gets_a_clear_error() {
     let top = shop.tagged("v1");
     let layer = shop.document(&top)["layers"][1].take();
     let whole = reply("200 OK", fs::read(shop.blob_path(&layer)).unwrap());
-    let (layer, top) = (layer["digest"].as_str().unwrap(), top["digest"].as_str().unwrap());
+    let layer = layer["digest"].as_str().unwrap();
+    let top = top["digest"].as_str().unwrap();
     let cases = [
         (layer, whole[..whole.len() - 50].to_vec(), "layer 2 of 2 was cut short"),
         (layer, reply("500 Oops", r#"{"errors":[{"message":"\u001b[2J"}]}"#), "500 (\\u{1b}[2J)"),
@@ -65,10 +66,10 @@ fn a_registry_that_misbehaves_gets_a_clear_error() {
         (top, reply("200 OK", vec![b' '; 9 << 20]), "larger than the limit of 8 MiB"),
     ];
     for (digest, answer, cause) in cases {
-        let (digest, behind) = (digest.to_owned(), registry.address.clone());
-        let front = Mock::start(move |request| match request.target.contains(&digest) {
-            true => answer.clone(),
-            false => redirect(&behind, request),
+        let digest = digest.to_owned();
+        let behind = registry.address.clone();
+        let front = Mock::start(move |request| {
+            if request.target.contains(&digest) { answer.clone() } else { redirect(&behind, request) }
         });
         shop.refuses(format!("{}/team/app@{top}", front.address), cause);
     }

@@ -87,7 +87,9 @@ impl Mock {
 }
 
 fn read_request(stream: &TcpStream) -> Request {
-    let (mut reader, mut request, mut length) = (BufReader::new(stream), Request::default(), 0);
+    let mut reader = BufReader::new(stream);
+    let mut request = Request::default();
+    let mut length = 0;
     for line in (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()) {
         let (name, value) = line.split_once(' ').unwrap();
         match &*name.to_lowercase() {
@@ -104,7 +106,8 @@ fn read_request(stream: &TcpStream) -> Request {
 
 /// `head` is a status, and perhaps header lines.
 pub fn reply(head: &str, body: impl AsRef<[u8]>) -> Vec<u8> {
-    let (head, body) = (head.replace('\n', "\r\n"), body.as_ref());
+    let head = head.replace('\n', "\r\n");
+    let body = body.as_ref();
     [
         format!("HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(),
         body,

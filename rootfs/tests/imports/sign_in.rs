@@ -18,7 +18,8 @@ fn configure(shop: &Workshop, folder: &str, config: Value) {
 
 /// Each token is good for two requests.
 fn token_gate(behind: &str, is_public: bool) -> Mock {
-    let (behind, mut served) = (behind.to_owned(), 0);
+    let behind = behind.to_owned();
+    let mut served = 0;
     Mock::start(move |request| {
         let token = format!("token-{}", served / 2);
         let has_password = request.authorization == format!("Basic {AUTH}");
@@ -45,7 +46,8 @@ fn tokens_are_fetched_with_each_kind_of_stored_credentials() {
     }
     let shop = Workshop::with_sample();
     let registry = Registry::start(&shop);
-    let (public, private) = (token_gate(&registry.address, true), token_gate(&registry.address, false));
+    let public = token_gate(&registry.address, true);
+    let private = token_gate(&registry.address, false);
     let host = private.address.as_str();
     assert_says(&pull_with(&shop, &public.address, &[]), "pulled");
     assert_says(&pull_with(&shop, host, &[]), "docker login");
@@ -83,19 +85,26 @@ fn a_password_goes_to_the_registry_and_not_where_it_redirects() {
     let registry = Registry::start(&shop);
     let behind = registry.address.clone();
     let honest = Mock::start(move |request| redirect(&behind, request));
-    let (real, challenge) = (registry.address.clone(), "401 No\nWWW-Authenticate:");
-    let curious = Mock::start(move |request| match request.target.contains("/manifests/") {
-        true => redirect(&real, request),
-        false => reply(&format!("{challenge} Bearer realm=\"http://{}/token\"", request.host), ""),
+    let real = registry.address.clone();
+    let challenge = "401 No\nWWW-Authenticate:";
+    let curious = Mock::start(move |request| {
+        if request.target.contains("/manifests/") {
+            redirect(&real, request)
+        } else {
+            reply(&format!("{challenge} Bearer realm=\"http://{}/token\"", request.host), "")
+        }
     });
     for (storage, outcome) in [(honest, "pulled"), (curious, "answered 401")] {
         let behind = storage.address.clone();
-        let gate = Mock::start(move |request| match request.authorization == format!("Basic {AUTH}") {
-            true => redirect(&behind, request),
-            false => reply(&format!("{challenge} Basic realm=\"gate\""), ""),
+        let front = Mock::start(move |request| {
+            if request.authorization == format!("Basic {AUTH}") {
+                redirect(&behind, request)
+            } else {
+                reply(&format!("{challenge} Basic realm=\"front\""), "")
+            }
         });
-        configure(&shop, ".docker", json!({ "auths": { &gate.address: { "auth": AUTH } } }));
-        assert_says(&pull_with(&shop, &gate.address, &[]), outcome);
+        configure(&shop, ".docker", json!({ "auths": { &front.address: { "auth": AUTH } } }));
+        assert_says(&pull_with(&shop, &front.address, &[]), outcome);
         let seen = storage.requests();
         assert!(!seen.is_empty());
         assert!(

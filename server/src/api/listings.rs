@@ -1,21 +1,26 @@
 //! Lists of sandboxes, in pages.
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderValue;
 use axum::response::{IntoResponse, Response};
+use futures_util::future::join_all;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::{Answer, Tenant, views};
-use crate::Shared;
-use crate::error::Refusal;
-use crate::fleet::Record;
-use crate::fleet::record::moment;
+use crate::error::ApiError;
 use crate::http::body::Query;
+use crate::json::Json;
+use crate::limits::Reservation;
+use crate::sandboxes::{SandboxState, ServerRecord};
+use crate::state::Shared;
 use crate::tenants::untagged;
+use crate::time::unix_millis;
 
 const MAX_PAGE: u64 = 100;
+/// What a line of a listing takes in memory without its metadata, and what each key of that adds to its text.
+const ITEM_BYTES: usize = 4 << 10;
+const KEY_BYTES: usize = 128;
 
 /// Items are in the order of a text that each has, and a page starts after the last one of the page before.
 pub struct Page {
@@ -24,10 +29,10 @@ pub struct Page {
 }
 
 impl Page {
-    pub fn of(query: &mut Query) -> Result<Self, Refusal> {
+    pub fn of(query: &mut Query) -> Result<Self, ApiError> {
         let limit =
             Some(query.number("limit")?.unwrap_or(MAX_PAGE)).filter(|limit| (1..=MAX_PAGE).contains(limit));
-        let limit = limit.ok_or_else(|| Refusal::invalid(format!("limit must be from 1 to {MAX_PAGE}")))?;
+        let limit = limit.ok_or_else(|| ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")))?;
         Ok(Self { limit: limit as usize, after: query.take("nextToken") })
     }
 
@@ -39,86 +44,94 @@ impl Page {
             .and_then(|(last, _)| HeaderValue::from_str(last).ok());
         let mut response =
             Json(Vec::from_iter(items.into_iter().take(self.limit).map(|(_, item)| item))).into_response();
-        next.into_iter().for_each(|token| drop(response.headers_mut().insert("x-next-token", token)));
+        if let Some(token) = next {
+            response.headers_mut().insert("x-next-token", token);
+        }
         response
     }
 }
 
-pub async fn sandboxes(fleet: Shared, tenant: Tenant, mut query: Query) -> Answer {
-    let (page, states) = (Page::of(&mut query)?, query.take("state").unwrap_or("running,paused".into()));
-    list(fleet, tenant, query, page, &states).await
+pub async fn sandboxes(server: Shared, tenant: Tenant, memory: Reservation, mut query: Query) -> Answer {
+    let page = Page::of(&mut query)?;
+    let states = query.take("state").unwrap_or("running,paused".into());
+    list(server, tenant, memory, query, page, &states).await
 }
 
 /// The older route has no pages.
-pub async fn running(fleet: Shared, tenant: Tenant, query: Query) -> Answer {
-    list(fleet, tenant, query, Page { limit: usize::MAX, after: None }, "running").await
+pub async fn running(server: Shared, tenant: Tenant, memory: Reservation, query: Query) -> Answer {
+    list(server, tenant, memory, query, Page { limit: usize::MAX, after: None }, "running").await
 }
 
 async fn list(
-    State(fleet): Shared,
+    State(server): Shared,
     Tenant(tenant): Tenant,
+    memory: Reservation,
     mut query: Query,
     page: Page,
     states: &str,
 ) -> Answer {
     let states: Vec<_> = states.split(',').collect();
     if let Some(other) = states.iter().find(|state| !["running", "paused"].contains(state)) {
-        return Err(Refusal::invalid(format!("a state is running or paused, not {other:?}")));
+        return Err(ApiError::invalid(format!("a state is running or paused, not {other:?}")));
     }
     let is_ascending = match query.take("order").as_deref() {
         Some("asc") => true,
         Some("desc") | None => false,
-        Some(other) => return Err(Refusal::invalid(format!("order is asc or desc, not {other:?}"))),
+        Some(other) => return Err(ApiError::invalid(format!("order is asc or desc, not {other:?}"))),
     };
     let is_wanted = filter(&mut query)?;
     query.finish()?;
 
-    let members = fleet.select(&tenant, is_wanted).into_iter();
-    let mut members = Vec::from_iter(
-        members.map(|member| (format!("{:016}-{}", member.record().started, member.id), member.clone())),
-    );
+    let tracker = &server.sandboxes.tracker;
+    let mut sandboxes = Vec::from_iter(tracker.registry.all().into_iter().filter_map(|sandbox| {
+        let record = sandbox.record();
+        let is_wanted = sandbox.tenant == tenant && is_wanted(&record);
+        is_wanted.then(|| (format!("{:016}-{}", record.started, sandbox.id), sandbox.clone()))
+    }));
     let order = |left: &String, right: &String| if is_ascending { left.cmp(right) } else { right.cmp(left) };
-    members.sort_by(|(left, _), (right, _)| order(left, right));
-    members.retain(|(place, _)| page.after.as_ref().is_none_or(|after| order(place, after).is_gt()));
+    sandboxes.sort_by(|(left, _), (right, _)| order(left, right));
+    sandboxes.retain(|(place, _)| page.after.as_ref().is_none_or(|after| order(place, after).is_gt()));
+    let listed = sandboxes.into_iter().filter(|(_, sandbox)| match tracker.reconcile(sandbox) {
+        SandboxState::Connecting | SandboxState::Running(_) => states.contains(&"running"),
+        SandboxState::Paused(_) => states.contains(&"paused"),
+        SandboxState::Starting | SandboxState::Gone => false,
+    });
     let mut items = Vec::new();
-    for (place, member) in members {
-        let view = views::summary(&fleet, &member).await;
-        items.extend(
-            view.filter(|view| states.iter().any(|state| view["state"] == *state)).map(|view| (place, view)),
-        );
-        if items.len() > page.limit {
-            break;
-        }
+    for (place, sandbox) in listed.take(page.limit.saturating_add(1)) {
+        let metadata: usize =
+            sandbox.record().metadata.iter().map(|(key, value)| KEY_BYTES + key.len() + value.len()).sum();
+        memory.grow(ITEM_BYTES + metadata)?;
+        items.push(async move { (place, views::summary(&sandbox).await) });
     }
-    Ok(page.respond(items))
+    Ok(page.respond(join_all(items).await))
 }
 
-fn filter(query: &mut Query) -> Result<impl Fn(&Record) -> bool + use<>, Refusal> {
+fn filter(query: &mut Query) -> Result<impl Fn(&ServerRecord) -> bool + use<>, ApiError> {
     // Clients escape each key and value once more than a query needs.
     let unescape = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let metadata = query.take("metadata").unwrap_or_default();
     let metadata = Vec::from_iter(
         form_urlencoded::parse(metadata.as_bytes()).map(|(key, value)| (unescape(&key), unescape(&value))),
     );
-    let (template, since) =
-        (query.take("template"), query.take("startedAfter").map(|text| parse_time(&text)).transpose()?);
-    Ok(move |record: &Record| {
+    let template = query.take("template");
+    let since = query.take("startedAfter").map(|text| parse_time(&text)).transpose()?;
+    Ok(move |record: &ServerRecord| {
         metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
             && template.as_deref().is_none_or(|name| untagged(name) == untagged(&record.template))
             && since.is_none_or(|since| record.started >= since)
     })
 }
 
-fn parse_time(text: &str) -> Result<u64, Refusal> {
+fn parse_time(text: &str) -> Result<u64, ApiError> {
     let parse = || {
         let (local, zone) =
             text.split_at_checked(text.rfind(['+', '-']).filter(|at| *at > 10).unwrap_or(text.len()))?;
         let (hours, minutes) = if zone.is_empty() { ("0", "0") } else { zone.split_once(':')? };
         let minutes = i64::from(minutes.parse::<u8>().ok()?) * if zone.starts_with('-') { -1 } else { 1 };
         let offset = (i64::from(hours.parse::<i8>().ok()?) * 60 + minutes) * 60_000;
-        Some(moment(humantime::parse_rfc3339_weak(local).ok()?).saturating_add_signed(-offset))
+        Some(unix_millis(humantime::parse_rfc3339_weak(local).ok()?).saturating_add_signed(-offset))
     };
-    parse().ok_or_else(|| Refusal::invalid("startedAfter is not a time as RFC 3339 writes it"))
+    parse().ok_or_else(|| ApiError::invalid("startedAfter is not a time as RFC 3339 writes it"))
 }
 
 #[cfg(test)]

@@ -10,28 +10,32 @@ mod views;
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
-use axum::{Json, Router};
 use serde_json::json;
 
-use crate::error::Refusal;
-use crate::fleet::{Fleet, Member};
+use crate::error::ApiError;
 use crate::http::Caller;
-use crate::{Shared, metrics};
+use crate::json::Json;
+use crate::limits::Access;
+use crate::metrics;
+use crate::sandboxes::ManagedSandbox;
+use crate::state::{Server, Shared};
 
 /// They need no key, say nothing about anybody, and are not logged.
 pub const PROBES: [&str; 3] = ["/healthz", "/health", "/readyz"];
 const DESCRIPTION: &str = include_str!("../../openapi.json");
 
-type Answer = Result<Response, Refusal>;
+type Answer = Result<Response, ApiError>;
 
-pub fn router(fleet: Arc<Fleet>) -> Router {
-    let ([healthz, health, readyz], alive) = (PROBES, get(async || Json(json!({ "status": "alive" }))));
+pub fn router(server: Arc<Server>) -> Router {
+    let [healthz, health, readyz] = PROBES;
+    let alive = get(async || Json(json!({ "status": "alive" })));
     Router::new()
         .route("/sandboxes", post(sandboxes::create).get(listings::running))
         .route("/v2/sandboxes", post(sandboxes::create).get(listings::sandboxes))
@@ -52,30 +56,26 @@ pub fn router(fleet: Arc<Fleet>) -> Router {
         .route("/v1/sessions/{key}", put(sessions::put).get(sessions::get).delete(sessions::delete))
         .route(
             "/metrics",
-            get(async |State(fleet): Shared| {
-                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], fleet.render_metrics())
+            get(async |State(server): Shared| {
+                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.render_metrics())
             }),
         )
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
-        .layer(middleware::from_fn_with_state(fleet.clone(), authenticate))
+        .layer(middleware::from_fn_with_state(server.clone(), authenticate))
         .route(healthz, alive.clone())
         .route(health, alive)
         .route(readyz, get(ready))
         .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], DESCRIPTION)))
-        .with_state(fleet)
+        .with_state(server)
 }
 
-/// It comes before any of the body is read.
-async fn authenticate(State(fleet): Shared, mut request: Request, next: Next) -> Answer {
+/// Runs before any of the body is read.
+async fn authenticate(State(server): Shared, request: Request, next: Next) -> Answer {
     let key = key_in(request.headers())
-        .ok_or_else(|| Refusal::unauthorized("send a key in the header X-API-Key"))?;
-    let caller =
-        Caller(fleet.tenants.of_key(key).ok_or_else(|| Refusal::unauthorized("the key is not valid"))?);
-    request.extensions_mut().insert(caller.clone());
-    let mut response = next.run(request).await;
-    response.extensions_mut().insert(caller);
-    Ok(response)
+        .ok_or_else(|| ApiError::unauthorized("send a key in the header X-API-Key"))?;
+    let tenant = server.tenants.of_key(key).ok_or_else(|| ApiError::unauthorized("the key is not valid"))?;
+    Ok(server.within_limits(&tenant, Access::Api, request, |request| next.run(request)).await)
 }
 
 fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
@@ -83,14 +83,16 @@ fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
     headers.get("x-api-key").map(|key| key.as_bytes()).or_else(bearer)
 }
 
-async fn ready(State(fleet): Shared) -> Answer {
-    let hindrance = fleet.hindrance().map(|cause| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, cause));
-    hindrance.map_or_else(|| Ok(Json(json!({ "status": "ready" })).into_response()), Err)
+async fn ready(State(server): Shared) -> Answer {
+    match server.not_ready_reason() {
+        Some(reason) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason)),
+        None => Ok(Json(json!({ "status": "ready" })).into_response()),
+    }
 }
 
-async fn unknown(method: Method, uri: Uri) -> Refusal {
+async fn unknown(method: Method, uri: Uri) -> ApiError {
     let route = format!("{method} {}", uri.path());
-    let (status, cure) = match uri.path().split('/').find(|part| !["", "v2", "v3", "unstable"].contains(part))
+    let (status, hint) = match uri.path().split('/').find(|part| !["", "v2", "v3", "unstable"].contains(part))
     {
         Some("templates") => {
             (StatusCode::NOT_IMPLEMENTED, ": its templates are imported images, and snapshots")
@@ -100,7 +102,7 @@ async fn unknown(method: Method, uri: Uri) -> Refusal {
         Some("sandboxes" | "snapshots" | "events" | "teams") => (StatusCode::NOT_IMPLEMENTED, ""),
         _ => (StatusCode::NOT_FOUND, ""),
     };
-    Refusal::new(status, format!("thawbox does not support {route}{cure}"))
+    ApiError::new(status, format!("thawbox does not support {route}{hint}"))
 }
 
 /// The tenant of the request's key.
@@ -110,32 +112,34 @@ struct Tenant(String);
 struct Name(String);
 
 /// The sandbox that the path names, which is the tenant's.
-struct Own(Arc<Member>);
+struct OwnedSandbox(Arc<ManagedSandbox>);
 
 impl<S: Sync> FromRequestParts<S> for Tenant {
-    type Rejection = Refusal;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         let caller =
-            parts.extensions.get::<Caller>().ok_or_else(|| Refusal::unauthorized("a key is needed"))?;
+            parts.extensions.get::<Caller>().ok_or_else(|| ApiError::unauthorized("a key is needed"))?;
         Ok(Self(caller.0.clone()))
     }
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Name {
-    type Rejection = Refusal;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refusal> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
         let name = Path::from_request_parts(parts, state).await;
-        name.map(|Path(name)| Self(name)).map_err(|_| Refusal::invalid("the path is not UTF-8"))
+        name.map(|Path(name)| Self(name)).map_err(|_| ApiError::invalid("the path is not UTF-8"))
     }
 }
 
-impl FromRequestParts<Arc<Fleet>> for Own {
-    type Rejection = Refusal;
+impl FromRequestParts<Arc<Server>> for OwnedSandbox {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Result<Self, Refusal> {
-        let Tenant(tenant) = Tenant::from_request_parts(parts, fleet).await?;
-        fleet.find(&tenant, &Name::from_request_parts(parts, fleet).await?.0).map(Self)
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, ApiError> {
+        let Tenant(tenant) = Tenant::from_request_parts(parts, server).await?;
+        let Name(id) = Name::from_request_parts(parts, server).await?;
+        let sandbox = server.sandboxes.tracker.get(&id).filter(|sandbox| sandbox.tenant == tenant);
+        sandbox.map(Self).ok_or_else(|| ApiError::missing("sandbox", &id))
     }
 }

@@ -6,36 +6,41 @@ use std::num::NonZeroU64;
 use axum::http::HeaderValue;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use thawbox_sandbox::OnExpiry;
+use thawbox_api::config::OnExpiry;
 
-use crate::error::Refusal;
-use crate::fleet::{Fleet, Record};
+use crate::error::ApiError;
+use crate::sandboxes::ServerRecord;
 use crate::settings::PublicPorts;
-use crate::tenants::{Reach, Wish};
+use crate::state::Server;
+use crate::tenants::{NetworkRules, SandboxRequest};
 
 /// In `metadata`, the mounts to keep, with commas between them.
 const MOUNTS: &str = "thawbox.mounts";
+/// The most keys in `metadata`, and in `envVars`. Both stay in memory for as long as the sandbox exists.
+const MAX_KEYS: usize = 2048;
 
 /// The fields that have no meaning here. Clients send some of them empty, unasked.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Others(BTreeMap<String, Value>);
+pub struct UnknownFields(BTreeMap<String, Value>);
 
-impl Others {
-    pub fn refuse(&self, within: &str) -> Result<(), Refusal> {
+impl UnknownFields {
+    pub fn refuse(&self, within: &str) -> Result<(), ApiError> {
         let is_empty = |value: &Value| match value {
             Value::Array(items) => items.is_empty(),
             Value::Object(fields) => fields.is_empty(),
             other => other.is_null(),
         };
-        let asked = self.0.iter().find(|(_, value)| !is_empty(value));
-        asked.map_or(Ok(()), |(key, _)| Err(Refusal::unsupported(&format!("`{within}{key}`"))))
+        match self.0.iter().find(|(_, value)| !is_empty(value)) {
+            Some((key, _)) => Err(ApiError::unsupported(&format!("`{within}{key}`"))),
+            None => Ok(()),
+        }
     }
 }
 
 /// Fails if a client wants a sandbox's disk without its memory.
-pub fn refuse_disk_only(field: &str, memory: Option<bool>) -> Result<(), Refusal> {
+pub fn refuse_disk_only(field: &str, memory: Option<bool>) -> Result<(), ApiError> {
     match memory {
-        Some(false) => Err(Refusal::unsupported(&format!(
+        Some(false) => Err(ApiError::unsupported(&format!(
             "`{field}: false`: it keeps no file system without its memory"
         ))),
         _ => Ok(()),
@@ -55,7 +60,7 @@ pub struct NewSandbox {
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
     paused_retention_seconds: Option<NonZeroU64>,
-    /// As at E2B, every sandbox is.
+    /// Ignored: as at E2B, every sandbox is secure.
     secure: Option<bool>,
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
@@ -63,7 +68,7 @@ pub struct NewSandbox {
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
     #[serde(flatten)]
-    others: Others,
+    unknown: UnknownFields,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,39 +95,49 @@ pub struct Rules {
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
     #[serde(flatten)]
-    others: Others,
+    unknown: UnknownFields,
 }
 
 impl Rules {
-    pub fn into_reach(self) -> Result<Reach, Refusal> {
-        let Self { allow_out, deny_out, internet, others } = self;
-        others.refuse("network.")?;
-        Ok(Reach { internet, allow: allow_out.unwrap_or_default(), deny: deny_out.unwrap_or_default() })
+    pub fn into_network(self) -> Result<NetworkRules, ApiError> {
+        let Self { allow_out, deny_out, internet, unknown } = self;
+        unknown.refuse("network.")?;
+        Ok(NetworkRules {
+            internet,
+            allow: allow_out.unwrap_or_default(),
+            deny: deny_out.unwrap_or_default(),
+        })
     }
 }
 
 impl NewSandbox {
-    pub fn into_record(self, fleet: &Fleet, tenant: &str) -> Result<Record, Refusal> {
-        self.others.refuse("")?;
+    pub fn into_record(self, server: &Server, tenant: &str) -> Result<ServerRecord, ApiError> {
+        self.unknown.refuse("")?;
         refuse_disk_only("autoPauseMemory", self.auto_pause_memory)?;
         let Network { allow_public_traffic, expose_localhost_ports, mask_request_host, rules } =
             self.network.unwrap_or_default();
         if expose_localhost_ports == Some(false) {
-            return Err(Refusal::unsupported("`network.exposeLocalhostPorts: false`"));
+            return Err(ApiError::unsupported("`network.exposeLocalhostPorts: false`"));
         }
         if mask_request_host.as_deref().is_some_and(|mask| HeaderValue::from_str(mask).is_err()) {
-            return Err(Refusal::invalid("network.maskRequestHost is not a host"));
+            return Err(ApiError::invalid("network.maskRequestHost is not a host"));
         }
-        let (reach, metadata) = (rules.into_reach()?, self.metadata.unwrap_or_default());
+        for (field, map) in [("metadata", &self.metadata), ("envVars", &self.env_vars)] {
+            if map.as_ref().is_some_and(|map| map.len() > MAX_KEYS) {
+                return Err(ApiError::invalid(format!("{field} can have at most {MAX_KEYS} keys")));
+            }
+        }
+        let rules = rules.into_network()?;
+        let metadata = self.metadata.unwrap_or_default();
         if let Some(key) = metadata.keys().find(|key| key.starts_with("thawbox.") && *key != MOUNTS) {
-            return Err(Refusal::unsupported(&format!("the metadata {key:?}")));
+            return Err(ApiError::unsupported(&format!("the metadata {key:?}")));
         }
         let label = |key| metadata.get(key).cloned();
         let list = |text: String| {
             text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect()
         };
-        let wish = Wish {
-            source: fleet.tenants.templates(tenant).find(&self.template)?,
+        let request = SandboxRequest {
+            source: server.tenants.templates(tenant).find(&self.template)?,
             user: label("user"),
             org: label("org"),
             mounts: label(MOUNTS).map(list),
@@ -130,28 +145,31 @@ impl NewSandbox {
             cpus: self.cpu_count,
             memory: self.memory.map(|mebibytes| u64::from(mebibytes) << 20),
             env: self.env_vars.unwrap_or_default(),
-            network: Reach { internet: self.internet.into_iter().chain(reach.internet).min(), ..reach },
+            network: NetworkRules {
+                internet: self.internet.into_iter().chain(rules.internet).min(),
+                ..rules
+            },
             on_expiry: self.auto_pause.map(|pauses| if pauses { OnExpiry::Pause } else { OnExpiry::Remove }),
         };
-        Ok(Record {
+        Ok(ServerRecord {
             tenant: tenant.into(),
             template: self.template,
-            wish,
+            request,
             metadata,
-            has_public_ports: has_public_ports(fleet, allow_public_traffic)?,
+            has_public_ports: has_public_ports(server, allow_public_traffic)?,
             host_mask: mask_request_host.filter(|mask| !mask.is_empty()),
             resumes_itself: self.auto_resume.is_some_and(|resume| resume.enabled),
             timeout: self.timeout,
             retention: self.paused_retention_seconds.map(NonZeroU64::get),
-            ..Record::default()
+            ..ServerRecord::default()
         })
     }
 }
 
-pub fn has_public_ports(fleet: &Fleet, wanted: Option<bool>) -> Result<bool, Refusal> {
-    match (fleet.public_ports, wanted) {
+pub fn has_public_ports(server: &Server, wanted: Option<bool>) -> Result<bool, ApiError> {
+    match (server.public_ports, wanted) {
         (PublicPorts::Never, Some(true)) => {
-            Err(Refusal::forbidden("the server's settings allow no public traffic"))
+            Err(ApiError::forbidden("the server's settings allow no public traffic"))
         }
         (setting, wanted) => Ok(wanted.unwrap_or(setting == PublicPorts::ByDefault)),
     }

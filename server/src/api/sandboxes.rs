@@ -2,53 +2,69 @@
 
 use std::num::NonZeroU64;
 
+use axum::Extension;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
-use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::json;
-use thawbox_sandbox::serving::Sample;
+use thawbox_api::{Cause, Sample};
 
-use super::requests::{NewSandbox, Others, Rules, fingerprint, refuse_disk_only};
-use super::{Answer, Own, Tenant, views};
-use crate::Shared;
-use crate::error::Refusal;
-use crate::fleet::Progress;
-use crate::fleet::record::{Claim, Key, moment, written};
-use crate::http::Site;
+use super::requests::{NewSandbox, Rules, UnknownFields, fingerprint, refuse_disk_only};
+use super::{Answer, OwnedSandbox, Tenant, views};
+use crate::error::ApiError;
+use crate::http::PublicOrigin;
 use crate::http::body::{Fields, Query};
+use crate::json::Json;
+use crate::sandboxes::record::{Key, KeyBinding};
+use crate::sandboxes::{Progress, Resume};
+use crate::state::Shared;
+use crate::time::{rfc3339, unix_millis};
 
 const MAX_IDEMPOTENCY_KEY: usize = 255;
 const MAX_FORKS: usize = 100;
 
 pub async fn create(
-    State(fleet): Shared,
+    State(server): Shared,
     Tenant(tenant): Tenant,
-    Extension(site): Extension<Site>,
+    Extension(origin): Extension<PublicOrigin>,
     headers: HeaderMap,
     Fields(wanted): Fields<NewSandbox>,
 ) -> Answer {
-    let member = match headers.get("idempotency-key") {
-        None => fleet.create(fleet.plan(wanted.into_record(&fleet, &tenant)?)?).await?,
+    let launcher = &server.sandboxes.launcher;
+    let sandbox = match headers.get("idempotency-key") {
+        None => launcher.create(launcher.plan(wanted.into_record(&server, &tenant)?)?).await?,
         Some(key) => {
             let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY).contains(&key.len()));
             let key =
-                key.ok_or_else(|| Refusal::invalid("an Idempotency-Key is 1 to 255 characters of ASCII"))?;
-            let claim = Claim { key: Key::Idempotency(key.into()), request: fingerprint(&wanted) };
-            Progress::outcome(fleet.claim(&tenant, claim, || wanted.into_record(&fleet, &tenant))?).await?
+                key.ok_or_else(|| ApiError::invalid("an Idempotency-Key is 1 to 255 characters of ASCII"))?;
+            let binding = KeyBinding { key: Key::Idempotency(key.into()), request: fingerprint(&wanted) };
+            let describe = || wanted.into_record(&server, &tenant);
+            Progress::outcome(server.bindings.acquire(&tenant, binding, describe)?).await?
         }
     };
-    Ok((StatusCode::CREATED, Json(views::access(&member, &site))).into_response())
+    Ok((StatusCode::CREATED, Json(views::access(&sandbox, &origin))).into_response())
 }
 
-pub async fn describe(State(fleet): Shared, Own(member): Own, Extension(site): Extension<Site>) -> Answer {
-    let view = views::detail(&fleet, &member, &site).await;
-    Ok(Json(view.ok_or_else(|| Refusal::missing("sandbox", &member.id))?).into_response())
+pub async fn describe(
+    OwnedSandbox(sandbox): OwnedSandbox,
+    Extension(origin): Extension<PublicOrigin>,
+) -> Answer {
+    Ok(Json(views::detail(&sandbox, &origin).await).into_response())
 }
 
-pub async fn kill(State(fleet): Shared, Own(member): Own) -> Result<StatusCode, Refusal> {
-    fleet.remove(&member).await.map(|()| StatusCode::NO_CONTENT)
+pub async fn kill(
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
+    mut query: Query,
+) -> Result<StatusCode, ApiError> {
+    let cause = match query.take("discard").as_deref() {
+        None | Some("false") => Cause::Requested,
+        Some("true") => Cause::Discarded,
+        Some(_) => return Err(ApiError::invalid("discard must be true or false")),
+    };
+    server.sandboxes.remove(&sandbox, cause).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -56,25 +72,31 @@ pub struct Connect {
     timeout: Option<u64>,
     memory: Option<bool>,
     #[serde(flatten)]
-    others: Others,
+    unknown: UnknownFields,
 }
 
 pub async fn connect(
-    State(fleet): Shared,
-    Own(member): Own,
-    Extension(site): Extension<Site>,
-    Fields(Connect { timeout, memory, others }): Fields<Connect>,
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
+    Extension(origin): Extension<PublicOrigin>,
+    Fields(Connect { timeout, memory, unknown }): Fields<Connect>,
 ) -> Answer {
-    others.refuse("").and(refuse_disk_only("memory", memory))?;
-    let status = if fleet.connect(&member, timeout).await? { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::access(&member, &site))).into_response())
+    unknown.refuse("").and(refuse_disk_only("memory", memory))?;
+    let status =
+        if server.sandboxes.connect(&sandbox, timeout).await? { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(views::access(&sandbox, &origin))).into_response())
 }
 
 /// What older clients call, before they had [`connect`].
-pub async fn resume(fleet: Shared, own: Own, site: Extension<Site>, fields: Fields<Connect>) -> Answer {
-    match own.0.live() {
-        Some(_) => Err(Refusal::conflict("the sandbox is running already")),
-        None => connect(fleet, own, site, fields).await,
+pub async fn resume(
+    server: Shared,
+    own: OwnedSandbox,
+    origin: Extension<PublicOrigin>,
+    fields: Fields<Connect>,
+) -> Answer {
+    match own.0.running() {
+        Some(_) => Err(ApiError::conflict("the sandbox is running already")),
+        None => connect(server, own, origin, fields).await,
     }
 }
 
@@ -82,16 +104,16 @@ pub async fn resume(fleet: Shared, own: Own, site: Extension<Site>, fields: Fiel
 pub struct Pause {
     memory: Option<bool>,
     #[serde(flatten)]
-    others: Others,
+    unknown: UnknownFields,
 }
 
 pub async fn pause(
-    State(fleet): Shared,
-    Own(member): Own,
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
     Fields(wanted): Fields<Pause>,
-) -> Result<StatusCode, Refusal> {
-    wanted.others.refuse("").and(refuse_disk_only("memory", wanted.memory))?;
-    fleet.pause(&member).await.map(|()| StatusCode::NO_CONTENT)
+) -> Result<StatusCode, ApiError> {
+    wanted.unknown.refuse("").and(refuse_disk_only("memory", wanted.memory))?;
+    server.sandboxes.pause(&sandbox).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -101,11 +123,11 @@ pub struct Timeout {
 }
 
 pub async fn set_timeout(
-    State(fleet): Shared,
-    Own(member): Own,
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
     Fields(wanted): Fields<Timeout>,
-) -> Result<StatusCode, Refusal> {
-    fleet.set_timeout(&member, wanted.timeout).await.map(|()| StatusCode::NO_CONTENT)
+) -> Result<StatusCode, ApiError> {
+    server.sandboxes.set_timeout(&sandbox, wanted.timeout).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -115,22 +137,20 @@ pub struct Retention {
 }
 
 pub async fn set_retention(
-    State(fleet): Shared,
-    Own(member): Own,
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
     Fields(wanted): Fields<Retention>,
-) -> Result<StatusCode, Refusal> {
-    member.update(&fleet.host, |record| {
-        record.retention = wanted.paused_retention_seconds.map(NonZeroU64::get)
-    })?;
+) -> Result<StatusCode, ApiError> {
+    server.sandboxes.set_retention(&sandbox, wanted.paused_retention_seconds.map(NonZeroU64::get))?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub async fn set_network(
-    State(fleet): Shared,
-    Own(member): Own,
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
     Fields(rules): Fields<Rules>,
-) -> Result<StatusCode, Refusal> {
-    fleet.set_reach(&member, rules.into_reach()?).await.map(|()| StatusCode::NO_CONTENT)
+) -> Result<StatusCode, ApiError> {
+    server.sandboxes.set_network(&sandbox, rules.into_network()?).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -138,40 +158,42 @@ pub struct Fork {
     timeout: Option<u64>,
     count: Option<usize>,
     #[serde(flatten)]
-    others: Others,
+    unknown: UnknownFields,
 }
 
 pub async fn fork(
-    State(fleet): Shared,
-    Own(member): Own,
-    Extension(site): Extension<Site>,
-    Fields(Fork { timeout, count, others }): Fields<Fork>,
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
+    Extension(origin): Extension<PublicOrigin>,
+    Fields(Fork { timeout, count, unknown }): Fields<Fork>,
 ) -> Answer {
-    others.refuse("")?;
+    unknown.refuse("")?;
     let count = Some(count.unwrap_or(1)).filter(|count| (1..=MAX_FORKS).contains(count));
-    let count = count.ok_or_else(|| Refusal::invalid(format!("count must be from 1 to {MAX_FORKS}")))?;
-    let forks = fleet.fork(&member, count, timeout).await?.into_iter().map(|fork| match fork {
-        Ok(fork) => json!({ "sandbox": views::access(&fork, &site) }),
-        Err(Refusal { status, message }) => {
+    let count = count.ok_or_else(|| ApiError::invalid(format!("count must be from 1 to {MAX_FORKS}")))?;
+    let running = server.sandboxes.wake(&sandbox, Resume::OnUse).await?;
+    let forks = server.sandboxes.launcher.fork(&sandbox, &running, count, timeout).await?;
+    let forks = forks.into_iter().map(|fork| match fork {
+        Ok(fork) => json!({ "sandbox": views::access(&fork, &origin) }),
+        Err(ApiError { status, message, .. }) => {
             json!({ "error": { "code": status.as_u16(), "message": message } })
         }
     });
     Ok((StatusCode::CREATED, Json(forks.collect::<Vec<_>>())).into_response())
 }
 
-pub async fn metrics(Own(member): Own, mut query: Query) -> Answer {
+pub async fn metrics(OwnedSandbox(sandbox): OwnedSandbox, mut query: Query) -> Answer {
     let range = query.number("start")?.unwrap_or(0)..=query.number("end")?.unwrap_or(u64::MAX);
     query.finish()?;
-    let samples = match member.live() {
-        Some(live) => live.sandbox.samples().await?,
+    let samples = match sandbox.running() {
+        Some(running) => running.client.samples().await?,
         None => Vec::new(),
     };
-    let (cpus, memory_limit, disk_limit) = member.record().size;
+    let (cpus, memory_limit, disk_limit) = sandbox.record().size;
     let describe = |Sample { time, cpu_percent, memory, disk }| {
-        range.contains(&(moment(time) / 1000)).then(|| {
+        range.contains(&(unix_millis(time) / 1000)).then(|| {
             json!({
-                "timestamp": written(moment(time)),
-                "timestampUnix": moment(time) / 1000,
+                "timestamp": rfc3339(unix_millis(time)),
+                "timestampUnix": unix_millis(time) / 1000,
                 "cpuCount": cpus,
                 "cpuUsedPct": cpu_percent,
                 "memUsed": memory,

@@ -1,19 +1,19 @@
 //! A tenant's snapshots. The id of one is its name, and serves as a template.
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use thawbox_sandbox::serving::random_hex;
+use thawbox_api::id::random_hex;
 
 use super::listings::Page;
-use super::requests::{Others, refuse_disk_only};
-use super::{Answer, Name, Own, Tenant};
-use crate::Shared;
-use crate::error::Refusal;
+use super::requests::{UnknownFields, refuse_disk_only};
+use super::{Answer, Name, OwnedSandbox, Tenant};
+use crate::error::ApiError;
 use crate::http::body::{Fields, Query};
+use crate::json::Json;
+use crate::state::Shared;
 use crate::tenants::untagged;
 
 #[derive(Deserialize)]
@@ -21,20 +21,26 @@ pub struct Save {
     name: Option<String>,
     memory: Option<bool>,
     #[serde(flatten)]
-    others: Others,
+    unknown: UnknownFields,
 }
 
-pub async fn save(State(fleet): Shared, Own(member): Own, Fields(wanted): Fields<Save>) -> Answer {
-    wanted.others.refuse("").and(refuse_disk_only("memory", wanted.memory))?;
+pub async fn save(
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
+    Fields(wanted): Fields<Save>,
+) -> Answer {
+    wanted.unknown.refuse("").and(refuse_disk_only("memory", wanted.memory))?;
     let name = wanted.name.map_or_else(|| random_hex(10), |name| Ok(untagged(&name).into()))?;
-    fleet.save(&member, &name).await?;
+    server.sandboxes.save(&sandbox, &name).await?;
     Ok((StatusCode::CREATED, Json(view(&name))).into_response())
 }
 
-pub async fn list(State(fleet): Shared, Tenant(tenant): Tenant, mut query: Query) -> Answer {
-    let (page, sandbox, wanted) = (Page::of(&mut query)?, query.take("sandboxID"), query.take("name"));
+pub async fn list(State(server): Shared, Tenant(tenant): Tenant, mut query: Query) -> Answer {
+    let page = Page::of(&mut query)?;
+    let sandbox = query.take("sandboxID");
+    let wanted = query.take("name");
     query.finish()?;
-    let mut snapshots = fleet.tenants.templates(&tenant).all_own()?;
+    let mut snapshots = server.tenants.templates(&tenant).all_own()?;
     snapshots.retain(|(name, saved)| {
         (sandbox.is_none() || saved.sandbox == sandbox)
             && wanted.as_deref().is_none_or(|wanted| untagged(wanted) == name)
@@ -44,13 +50,13 @@ pub async fn list(State(fleet): Shared, Tenant(tenant): Tenant, mut query: Query
 }
 
 pub async fn remove(
-    State(fleet): Shared,
+    State(server): Shared,
     Tenant(tenant): Tenant,
     Name(name): Name,
-) -> Result<StatusCode, Refusal> {
+) -> Result<StatusCode, ApiError> {
     let saved =
-        fleet.tenants.templates(&tenant).own(&name).ok_or_else(|| Refusal::missing("snapshot", &name))?;
-    fleet.host.remove_snapshot(&saved.name).await?;
+        server.tenants.templates(&tenant).own(&name).ok_or_else(|| ApiError::missing("snapshot", &name))?;
+    thawbox_client::snapshots::remove(&server.node, &saved.name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -1,31 +1,42 @@
 //! Sandboxes, as E2B's clients expect them.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
-use thawbox_sandbox::OnExpiry;
 
-use crate::fleet::record::written;
-use crate::fleet::{Fleet, Member};
-use crate::http::Site;
+use crate::error::CRASH_REASON;
+use crate::http::PublicOrigin;
+use crate::sandboxes::ManagedSandbox;
+use crate::time::{UnixMillis, rfc3339};
 
-/// By it, clients decide which features of a sandbox to use.
+/// Clients choose by this version which features of a sandbox to use.
 const AGENT_VERSION: &str = "0.6.4";
 
-/// All that it takes to use one.
-pub fn access(member: &Member, site: &Site) -> Value {
-    let mut view = basics(member);
-    let record = member.record();
+/// What a client needs to use a sandbox.
+pub fn access(sandbox: &ManagedSandbox, origin: &PublicOrigin) -> Value {
+    let mut view = basics(sandbox);
+    let record = sandbox.record();
     view["envdAccessToken"] = json!(record.access_token);
     view["trafficAccessToken"] = json!(record.traffic_token);
-    view["domain"] = json!(*site.domain);
+    view["domain"] = json!(*origin.domain);
     view
 }
 
-fn basics(member: &Member) -> Value {
-    let record = member.record();
+/// Null, unless it has gone back to its last pause, and has not been paused again since.
+pub fn rollback(sandbox: &ManagedSandbox) -> Value {
+    let view = |rollback: thawbox_api::Rollback| json!({ "paused_at": rollback.paused_at, "noticed_at": rollback.noticed_at, "reason": CRASH_REASON });
+    sandbox.rollback().map_or(Value::Null, view)
+}
+
+/// When a running sandbox will stop, if that is known.
+pub async fn end(sandbox: &ManagedSandbox) -> Option<UnixMillis> {
+    let is_fixed = sandbox.record().timeout.is_some();
+    sandbox.running()?.end(is_fixed).await
+}
+
+fn basics(sandbox: &ManagedSandbox) -> Value {
+    let rollback = rollback(sandbox);
+    let record = sandbox.record();
     json!({
-        "sandboxID": member.id,
+        "sandboxID": sandbox.id,
         "templateID": record.template,
         "alias": record.template,
         "clientID": "thawbox",
@@ -33,41 +44,41 @@ fn basics(member: &Member) -> Value {
         "cpuCount": record.size.0,
         "memoryMB": record.size.1 >> 20,
         "diskSizeMB": record.size.2 >> 20,
+        "rollback": rollback,
     })
 }
 
-/// A line of a listing, unless it has ended meanwhile.
-pub async fn summary(fleet: &Arc<Fleet>, member: &Arc<Member>) -> Option<Value> {
-    let end = fleet.end_of(member).await;
-    if end.is_none() {
-        fleet.get(&member.id)?;
-    }
-    let mut view = basics(member);
-    let record = member.record();
-    view["state"] = json!(if end.is_some() { "running" } else { "paused" });
-    view["startedAt"] = json!(written(record.started));
-    view["endAt"] = json!(written(end.or(record.rest.map(|rest| rest.since)).unwrap_or(record.started)));
-    view["expiresAt"] = json!(record.expiry().filter(|_| end.is_none()).map(written));
+/// A line of a listing.
+pub async fn summary(sandbox: &ManagedSandbox) -> Value {
+    let end = end(sandbox).await.unwrap_or(UnixMillis::MAX);
+    let pause = sandbox.pause();
+    let mut view = basics(sandbox);
+    view["state"] = json!(if pause.is_some() { "paused" } else { "running" });
+    view["endAt"] = json!(rfc3339(pause.map_or(end, |pause| pause.stopped)));
+    view["expiresAt"] = json!(sandbox.expiry().map(rfc3339));
+    let record = sandbox.record();
+    view["startedAt"] = json!(rfc3339(record.started));
     view["pausedRetentionSeconds"] = json!(record.retention);
     view["metadata"] = json!(record.metadata);
     view["volumeMounts"] = json!([]);
-    Some(view)
+    view
 }
 
-pub async fn detail(fleet: &Arc<Fleet>, member: &Arc<Member>, site: &Site) -> Option<Value> {
-    let mut view = summary(fleet, member).await?;
-    let record = member.record().clone();
-    let pauses = fleet.tenants.on_expiry(&record.tenant, &record.wish) == OnExpiry::Pause;
+pub async fn detail(sandbox: &ManagedSandbox, origin: &PublicOrigin) -> Value {
+    let mut view = summary(sandbox).await;
+    let record = sandbox.record();
+    let on_timeout = if sandbox.pauses_on_expiry { "pause" } else { "kill" };
     view["envdAccessToken"] = json!(record.access_token);
-    view["domain"] = json!(*site.domain);
-    view["allowInternetAccess"] = json!(record.wish.network.internet);
-    view["lifecycle"] =
-        json!({ "autoResume": record.resumes_itself, "onTimeout": if pauses { "pause" } else { "kill" } });
+    view["domain"] = json!(*origin.domain);
+    view["allowInternetAccess"] = json!(record.request.network.internet);
+    view["lifecycle"] = json!({ "autoResume": record.resumes_itself, "onTimeout": on_timeout });
     view["network"] = json!({
         "allowPublicTraffic": record.has_public_ports,
-        "allowOut": record.wish.network.allow,
-        "denyOut": record.wish.network.deny,
+        "allowOut": record.request.network.allow,
+        "denyOut": record.request.network.deny,
     });
-    record.host_mask.into_iter().for_each(|mask| view["network"]["maskRequestHost"] = json!(mask));
-    Some(view)
+    if let Some(mask) = &record.host_mask {
+        view["network"]["maskRequestHost"] = json!(mask);
+    }
+    view
 }

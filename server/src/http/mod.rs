@@ -1,101 +1,60 @@
-//! Connections, and what all requests have in common.
+//! What all requests have in common.
 
 pub mod body;
-mod connection;
-mod dispatch;
-mod tls;
 
-use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use connection::Patient;
-use dispatch::Dispatcher;
-pub use dispatch::{Caller, Endless, Site};
-use rustix::net::sockopt;
-use tls::Identity;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
+use subtle::ConstantTimeEq;
+use thawbox_protocol::lock;
+use tokio::sync::oneshot;
 
-use crate::fleet::Fleet;
-use crate::{Error, Settings};
-
-/// More wait in the listener's backlog.
-const MAX_CONNECTIONS: usize = 4096;
-/// How long to wait for a descriptor to become free.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// After this long a silence, the system makes sure that the peer is still there.
-const KEEPALIVE: Duration = Duration::from_secs(60);
-
-pub struct Listener {
-    socket: TcpListener,
-    address: SocketAddr,
-    identity: Arc<Identity>,
-    requests: TaskTracker,
+/// How clients reach the server.
+#[derive(Clone)]
+pub struct PublicOrigin {
+    pub domain: Arc<str>,
+    pub scheme: &'static str,
 }
 
-impl Listener {
-    pub async fn bind(settings: &Settings) -> Result<Self, Error> {
-        let (identity, wanted) = (Arc::new(Identity::load(settings.tls.clone())?), settings.listen());
-        let failed = |cause| Error::Listen(wanted, cause);
-        let socket = TcpListener::bind(wanted).await.map_err(failed)?;
-        Ok(Self {
-            address: socket.local_addr().map_err(failed)?,
-            socket,
-            identity,
-            requests: TaskTracker::new(),
-        })
+/// Marks a request, and its response, as coming from a client that has shown that it acts for this tenant.
+#[derive(Clone)]
+pub struct Caller(pub String);
+
+/// Marks the response to a request for a public port that has shown no token.
+#[derive(Clone, Copy)]
+pub struct PublicCaller;
+
+/// Marks a response for whose end a shutdown does not wait.
+#[derive(Clone, Copy)]
+pub struct SkipDrain;
+
+pub type FlushHook = Box<dyn FnOnce() + Send>;
+
+/// Tells a response when its connection has handed all that it has had so far to the kernel, which delivers that
+/// even if the server is killed.
+#[derive(Clone, Default)]
+pub struct FlushHooks(Arc<Mutex<Vec<FlushHook>>>);
+
+impl FlushHooks {
+    /// Waits until the connection's next flush has run `hook`. If the connection breaks first, it is never run.
+    pub async fn run_after_flush(&self, hook: FlushHook) {
+        let (has_run, ran) = oneshot::channel::<()>();
+        lock(&self.0).push(Box::new(move || {
+            hook();
+            drop(has_run);
+        }));
+        // Nothing is ever sent.
+        let _ = ran.await;
     }
 
-    pub fn url(&self) -> String {
-        format!("{}://{}", self.scheme(), self.address)
-    }
-
-    fn scheme(&self) -> &'static str {
-        if self.identity.acceptor().is_some() { "https" } else { "http" }
-    }
-
-    /// Those that are under way, and will end by themselves.
-    pub fn requests(&self) -> TaskTracker {
-        self.requests.clone()
-    }
-
-    pub fn tls(&self) -> Arc<Identity> {
-        self.identity.clone()
-    }
-
-    pub async fn run(self, fleet: Arc<Fleet>, settings: Settings) {
-        let domain = settings.domain.unwrap_or_else(|| format!("localhost:{}", self.address.port()));
-        let site = Site { domain: domain.into(), scheme: self.scheme() };
-        let dispatcher = Arc::new(Dispatcher::new(fleet, site, self.requests));
-        let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(seat) = seats.clone().acquire_owned().await {
-            let Ok((stream, peer)) = self.socket.accept().await else {
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            let (dispatcher, acceptor) = (dispatcher.clone(), self.identity.acceptor());
-            tokio::spawn(async move {
-                // A connection works without these, and one that is broken shows it at the first read.
-                let _ = tune(&stream);
-                match acceptor {
-                    None => Patient::new(stream, seat).serve(&dispatcher, peer).await,
-                    Some(acceptor) => {
-                        if let Ok(Ok(stream)) =
-                            tokio::time::timeout(connection::HEAD, acceptor.accept(stream)).await
-                        {
-                            Patient::new(stream, seat).serve(&dispatcher, peer).await;
-                        }
-                    }
-                }
-            });
+    pub fn note_flush(&self) {
+        let hooks = std::mem::take(&mut *lock(&self.0));
+        for hook in hooks {
+            hook();
         }
     }
 }
 
-fn tune(stream: &TcpStream) -> std::io::Result<()> {
-    stream.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(stream, true)?;
-    Ok(sockopt::set_tcp_keepidle(stream, KEEPALIVE)?)
+/// Takes the same time wherever the two differ. It does not hide their lengths.
+pub fn is_same_secret(left: &[u8], right: &[u8]) -> bool {
+    left.ct_eq(right).into()
 }

@@ -4,14 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::env;
 use std::path::Path;
 
-use thawbox_sandbox::Config;
+use thawbox_api::config::file::read_text;
 
 use super::DEFAULT;
-use crate::Error;
+use crate::error::Error;
 
 const VARIABLE: &str = "THAWBOX_API_KEY";
 const MIN_KEY: usize = 16;
 const MAX_TENANT: usize = 23;
+const FINGERPRINT_DIGITS: usize = 16;
 
 /// Only hashes are kept, so the time that a look-up takes says nothing about a key.
 #[derive(Debug, Default)]
@@ -26,7 +27,7 @@ impl Keys {
             added.map_err(|problem| Error::Invalid(format!("{VARIABLE}: {problem}")))?;
         }
         if let Some(path) = file {
-            let added = keys.add_lines(&Config::read_text(path)?);
+            let added = keys.add_lines(&read_text(path)?);
             added.map_err(|problem| Error::Invalid(format!("{path:?}, {problem}")))?;
         }
         if keys.0.is_empty() {
@@ -67,6 +68,13 @@ impl Keys {
 
     pub fn tenant(&self, key: &[u8]) -> Option<&str> {
         self.0.get(&blake3::hash(key)).map(String::as_str)
+    }
+
+    /// A short hash of each of the tenant's keys. With another `salt`, they are all different.
+    pub fn fingerprints(&self, tenant: &str, salt: &str) -> BTreeSet<String> {
+        let fingerprint = |key: &blake3::Hash| blake3::keyed_hash(key.as_bytes(), salt.as_bytes()).to_hex();
+        let own = self.0.iter().filter(|(_, owner)| *owner == tenant);
+        own.map(|(key, _)| fingerprint(key)[..FINGERPRINT_DIGITS].to_owned()).collect()
     }
 
     pub fn tenants(&self) -> BTreeSet<&str> {

@@ -1,35 +1,44 @@
-//! Who may use the server, and how a wish becomes settings that stay under the operator's.
+//! Who may use the server, and how a request becomes settings that stay under the operator's.
 
 mod keys;
 mod mounts;
+mod request;
 mod templates;
 #[cfg(test)]
 mod tests;
-mod wish;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
 use keys::{Keys, check_tenant};
+pub use request::{NetworkRules, SandboxRequest, Source};
+use templates::SavedSnapshot;
 pub use templates::{Templates, untagged};
-use thawbox_sandbox::{Config, Host, OnExpiry, Size};
-pub use wish::{Reach, Source, Wish};
+use thawbox_api::config::network::{first_not_allowed, proxy};
+use thawbox_api::config::{Config, OnExpiry, Size, for_snapshot, forbid_writes, vm_size};
+use thawbox_api::{SandboxSpec, Secrets};
+use thawbox_protocol::lock;
+use thawbox_supervisor::Node;
 
-use crate::error::Refusal;
-use crate::settings::{Ceiling, Tenant};
-use crate::{Error, Settings, lock};
+use crate::error::{ApiError, Error};
+use crate::settings::{Ceiling, Settings, Tenant};
 
 /// The tenant of the key in the environment. It shares its snapshots and prefixes with the command line.
 pub const DEFAULT: &str = "default";
-/// Each size costs a template, so there must not be many to choose from.
+/// Each size costs a base snapshot, so there must not be many to choose from.
 const MEMORY_STEP: u64 = 128 << 20;
 const MAX_RULES: usize = 256;
+/// By default, a tenant may have this many more paused sandboxes than the server may run.
+const EXTRA_PAUSED: usize = 256;
 
 pub struct Tenants {
-    host: Host,
+    node: Node,
     shared: Config,
+    /// For each section, its settings over the shared ones.
+    bases: BTreeMap<String, Config>,
     ceiling: Ceiling,
+    default_max_paused: usize,
     sections: BTreeMap<String, Tenant>,
     keys_file: Option<PathBuf>,
     keys: Mutex<Keys>,
@@ -37,17 +46,29 @@ pub struct Tenants {
 
 impl Tenants {
     /// Fails if the settings of any tenant could not start a sandbox.
-    pub fn new(host: &Host, shared: Config, settings: &Settings) -> Result<Self, Error> {
-        let (sections, keys_file) = (settings.tenants.clone(), settings.keys.clone());
-        let keys = Mutex::default();
-        let tenants =
-            Self { host: host.clone(), shared, ceiling: settings.ceiling, sections, keys_file, keys };
+    pub fn new(node: &Node, shared: Config, settings: &Settings) -> Result<Self, Error> {
+        let tenants = Self::unchecked(node, shared, settings);
         tenants.reload_keys()?;
         for name in tenants.sections.keys().map(String::as_str).chain([DEFAULT]) {
             let invalid = |problem| Error::Invalid(format!("the settings of the tenant {name:?}: {problem}"));
             check_tenant(name).and_then(|()| tenants.check(name)).map_err(invalid)?;
         }
         Ok(tenants)
+    }
+
+    fn unchecked(node: &Node, shared: Config, settings: &Settings) -> Self {
+        let base =
+            |(name, section): (&String, &Tenant)| (name.clone(), section.sandbox.clone().or(shared.clone()));
+        Self {
+            node: node.clone(),
+            bases: settings.tenants.iter().map(base).collect(),
+            shared,
+            ceiling: settings.ceiling,
+            default_max_paused: settings.max_sandboxes().saturating_add(EXTRA_PAUSED),
+            sections: settings.tenants.clone(),
+            keys_file: settings.keys.clone(),
+            keys: Mutex::default(),
+        }
     }
 
     fn check(&self, tenant: &str) -> Result<(), String> {
@@ -63,14 +84,18 @@ impl Tenants {
         if let Some((key, _)) = unfit.into_iter().find(|(_, is_set)| *is_set) {
             return Err(format!("`{key}` cannot be set for all of a server's sandboxes"));
         }
-        if let Some(name) = base.from.filter(|name| self.host.saved(name).is_none()) {
+        if let Some(name) = base.from.as_ref().filter(|name| SavedSnapshot::load(&self.node, name).is_none())
+        {
             return Err(format!("there is no snapshot {name:?}; one that is in S3 has to be pulled first"));
         }
-        let anybody = |fixed: Option<String>| fixed.or(Some("anybody".into()));
-        let wish = Wish { user: anybody(base.s3.user), org: anybody(base.s3.org), ..Wish::default() };
-        let draft = self.draft(tenant, &wish).map_err(|refusal| refusal.message)?;
-        self.host.check_secrets(&draft).map_err(|error| error.to_string())?;
-        self.admit(tenant, &wish, &draft).map(drop).map_err(|refusal| refusal.message)
+        let anybody = |fixed: &Option<String>| fixed.clone().or(Some("anybody".into()));
+        let request = SandboxRequest {
+            user: anybody(&base.s3.user),
+            org: anybody(&base.s3.org),
+            ..SandboxRequest::default()
+        };
+        let spec = self.spec(tenant, &request).map_err(|error| error.message)?;
+        check_secrets(spec.config()).map_err(|error| error.to_string())
     }
 
     /// If the new keys are not valid, the old ones stay.
@@ -91,99 +116,149 @@ impl Tenants {
         lock(&self.keys).tenant(key).map(str::to_owned)
     }
 
+    /// By these, the sandbox with this `id` can tell later that one of its tenant's keys has been withdrawn.
+    pub fn key_fingerprints(&self, tenant: &str, id: &str) -> BTreeSet<String> {
+        lock(&self.keys).fingerprints(tenant, id)
+    }
+
     pub fn ceiling(&self, tenant: &str) -> Ceiling {
         self.sections.get(tenant).map_or(self.ceiling, |section| section.ceiling.or(self.ceiling))
     }
 
-    pub fn templates<'a>(&'a self, tenant: &'a str) -> Templates<'a> {
-        Templates { host: &self.host, tenant }
+    /// How many of its sandboxes may be paused, or be waiting for a timeout that pauses them.
+    pub fn max_paused(&self, tenant: &str) -> usize {
+        self.ceiling(tenant).paused.unwrap_or(self.default_max_paused)
     }
 
-    /// The settings and the size of a new sandbox. A wish that goes beyond the operator's settings is refused.
-    pub fn grant(&self, tenant: &str, wish: &Wish) -> Result<(Config, (u32, u64, u64)), Refusal> {
-        self.check_reach(tenant, &wish.network)?;
-        let draft = self.draft(tenant, wish)?;
-        if let Some(target) = mounts::missing(&draft, wish.mounts.as_deref().unwrap_or_default()) {
-            return Err(Refusal::forbidden(format!("the server's settings mount nothing on {target:?}")));
+    pub fn check_timeout(&self, tenant: &str, seconds: u64) -> Result<(), ApiError> {
+        let most = self.ceiling(tenant).timeout().as_secs();
+        if seconds > most {
+            return Err(ApiError::invalid(format!("a timeout can be at most {most} seconds")));
         }
-        let (base, ceiling) = (self.base(tenant), self.ceiling(tenant));
-        let saved = |config: &Config| Some(self.host.saved(config.from.as_deref()?)?.size);
-        let (usual_cpus, usual_memory, _) = saved(&base).unwrap_or(base.size());
-        let size @ (cpus, memory, _) = saved(&draft).unwrap_or(draft.size());
+        Ok(())
+    }
+
+    pub fn templates<'a>(&'a self, tenant: &'a str) -> Templates<'a> {
+        Templates { node: &self.node, tenant }
+    }
+
+    /// The settings and the size of a new sandbox. A request that goes beyond the operator's settings is refused.
+    pub fn grant(
+        &self,
+        tenant: &str,
+        request: &SandboxRequest,
+    ) -> Result<(SandboxSpec, (u32, u64, u64)), ApiError> {
+        self.check_network(tenant, &request.network)?;
+        let mut draft = self.draft(tenant, request)?;
+        if let Some(target) = mounts::missing(&draft, request.mounts.as_deref().unwrap_or_default()) {
+            return Err(ApiError::forbidden(format!("the server's settings mount nothing on {target:?}")));
+        }
+        let size @ (cpus, memory, _) = self.size_of(&draft);
+        self.check_size(tenant, request.cpus.unwrap_or(cpus).max(cpus), memory)?;
+        let (_, usual_memory, _) = self.size_of(self.base(tenant));
+        if request.memory.is_some_and(|wanted| wanted != usual_memory && wanted % MEMORY_STEP != 0) {
+            return Err(ApiError::invalid(format!("memory must be a multiple of {}", Size(MEMORY_STEP))));
+        }
+        if draft.from.is_some() {
+            // If a larger snapshot takes this one's name before the start, the start fails.
+            draft.cpus.get_or_insert(cpus);
+            draft.memory.get_or_insert(Size(memory));
+        }
+        Ok((self.resolve(tenant, request, &draft)?, size))
+    }
+
+    /// Fails if a new sandbox of this size is beyond the tenant's ceiling.
+    pub fn check_size(&self, tenant: &str, cpus: u32, memory: u64) -> Result<(), ApiError> {
+        let (usual_cpus, usual_memory, _) = self.size_of(self.base(tenant));
+        let ceiling = self.ceiling(tenant);
         let most_cpus = ceiling.cpus.unwrap_or_default().max(usual_cpus);
         let most_memory = ceiling.memory.map_or(usual_memory, |size| size.0.max(usual_memory));
-        if wish.cpus.unwrap_or(cpus).max(cpus) > most_cpus || memory > most_memory {
+        if cpus > most_cpus || memory > most_memory {
             let most = format!("{most_cpus} vCPUs and {} of memory", Size(most_memory));
-            return Err(Refusal::forbidden(format!("the server's settings allow at most {most}")));
+            return Err(ApiError::forbidden(format!("the server's settings allow at most {most}")));
         }
-        if wish.memory.is_some_and(|wanted| wanted != usual_memory && wanted % MEMORY_STEP != 0) {
-            return Err(Refusal::invalid(format!("memory must be a multiple of {}", Size(MEMORY_STEP))));
-        }
-        Ok((self.admit(tenant, wish, &draft)?, size))
+        Ok(())
+    }
+
+    /// The vCPUs, memory and disk of a sandbox with these settings. A snapshot has its own.
+    fn size_of(&self, config: &Config) -> (u32, u64, u64) {
+        let saved = config.from.as_deref().and_then(|name| SavedSnapshot::load(&self.node, name));
+        let size = vm_size(config);
+        saved.map_or((size.cpus.into(), size.memory, size.disk), |saved| saved.size)
     }
 
     /// Fails if a rule is malformed, or allows what the operator does not.
-    pub fn check_reach(&self, tenant: &str, reach: &Reach) -> Result<(), Refusal> {
-        if reach.allow.len() + reach.deny.len() > MAX_RULES {
-            return Err(Refusal::invalid(format!("a sandbox can have at most {MAX_RULES} network rules")));
+    pub fn check_network(&self, tenant: &str, rules: &NetworkRules) -> Result<(), ApiError> {
+        if rules.allow.len() + rules.deny.len() > MAX_RULES {
+            return Err(ApiError::invalid(format!("a sandbox can have at most {MAX_RULES} network rules")));
         }
-        let (base, narrow) = (self.base(tenant), reach.narrow());
-        base.network.beyond(&base.secrets, &narrow.deny)?;
-        base.network.beyond(&base.secrets, &narrow.except)?.map_or(Ok(()), |rule| {
-            Err(Refusal::forbidden(format!("the server's settings do not allow traffic to {rule:?}")))
-        })
+        let base = self.base(tenant);
+        let narrow = rules.narrow();
+        first_not_allowed(&base.network, &base.secrets, &narrow.deny)?;
+        match first_not_allowed(&base.network, &base.secrets, &narrow.except)? {
+            Some(rule) => {
+                Err(ApiError::forbidden(format!("the server's settings do not allow traffic to {rule:?}")))
+            }
+            None => Ok(()),
+        }
     }
 
-    /// As much of a wish as the operator's settings allow today.
-    pub fn config(&self, tenant: &str, wish: &Wish) -> Result<Config, Refusal> {
-        self.admit(tenant, wish, &self.draft(tenant, wish)?)
+    /// As much of a request as the server's current settings allow.
+    pub fn spec(&self, tenant: &str, request: &SandboxRequest) -> Result<SandboxSpec, ApiError> {
+        self.resolve(tenant, request, &self.draft(tenant, request)?)
     }
 
-    fn admit(&self, tenant: &str, wish: &Wish, draft: &Config) -> Result<Config, Refusal> {
-        let mut config = self.host.admit(draft)?;
+    fn resolve(
+        &self,
+        tenant: &str,
+        request: &SandboxRequest,
+        draft: &Config,
+    ) -> Result<SandboxSpec, ApiError> {
+        let spec = self.node.resolve(draft)?;
         if tenant != DEFAULT || self.has_others() {
-            mounts::check_apart(&config, tenant, self.own_mounts(tenant))?;
+            mounts::check_apart(spec.config(), tenant, self.own_mounts(tenant))?;
         }
-        if wish.is_read_only {
-            config.forbid_writes();
+        if !request.is_read_only {
+            return Ok(spec);
         }
-        Ok(config)
+        let mut config = spec.config().clone();
+        forbid_writes(&mut config);
+        Ok(SandboxSpec::from_stored(config, spec.machine.size)?)
     }
 
-    pub fn on_expiry(&self, tenant: &str, wish: &Wish) -> OnExpiry {
-        wish.on_expiry.or(self.base(tenant).on_expiry).unwrap_or(OnExpiry::Remove)
+    pub fn pauses_on_expiry(&self, tenant: &str, request: &SandboxRequest) -> bool {
+        request.on_expiry.or(self.base(tenant).on_expiry) == Some(OnExpiry::Pause)
     }
 
-    fn draft(&self, tenant: &str, wish: &Wish) -> Result<Config, Refusal> {
-        let mut config = self.base(tenant);
-        match &wish.source {
+    fn draft(&self, tenant: &str, request: &SandboxRequest) -> Result<Config, ApiError> {
+        let mut config = self.base(tenant).clone();
+        match &request.source {
             Source::Configured => {}
-            Source::Image(name) => (config.image, config.from) = (Some(name.clone()), None),
-            Source::Snapshot(name) => config = config.restoring(name),
+            Source::Image(name) => {
+                config.image = Some(name.clone());
+                config.from = None;
+            }
+            Source::Snapshot(name) => config = for_snapshot(config, name),
         }
         config.tenant = (tenant != DEFAULT).then(|| tenant.into());
-        config.cpus = wish.cpus.or(config.cpus);
-        config.memory = wish.memory.map(Size).or(config.memory);
-        config.on_expiry = wish.on_expiry.or(config.on_expiry);
-        config.env.extend(wish.env.clone());
-        config.network.egress.narrow = Some(wish.network.narrow());
-        mounts::assign(&mut config, tenant, self.own_mounts(tenant), wish)?;
-        if let Some(wanted) = &wish.mounts {
+        config.cpus = request.cpus.or(config.cpus);
+        config.memory = request.memory.map(Size).or(config.memory);
+        config.on_expiry = request.on_expiry.or(config.on_expiry);
+        config.env.extend(request.env.clone());
+        config.network.egress.narrow = Some(request.network.narrow());
+        mounts::assign(&mut config, tenant, self.own_mounts(tenant), request)?;
+        if let Some(wanted) = &request.mounts {
             mounts::narrow(&mut config, wanted);
         }
         mounts::drop_idle_quota(&mut config);
         Ok(config)
     }
 
-    fn base(&self, tenant: &str) -> Config {
-        let shared = self.shared.clone();
-        match self.sections.get(tenant) {
-            Some(section) => section.sandbox.clone().or(shared),
-            None => shared,
-        }
+    fn base(&self, tenant: &str) -> &Config {
+        self.bases.get(tenant).unwrap_or(&self.shared)
     }
 
-    fn own_mounts(&self, tenant: &str) -> &[thawbox_sandbox::S3Mount] {
+    fn own_mounts(&self, tenant: &str) -> &[thawbox_api::config::S3Mount] {
         self.sections.get(tenant).map_or(&[], |section| &section.sandbox.s3.mounts)
     }
 
@@ -191,4 +266,13 @@ impl Tenants {
         self.sections.keys().any(|name| name != DEFAULT)
             || lock(&self.keys).tenants().iter().any(|name| *name != DEFAULT)
     }
+}
+
+/// Fails if these settings need a secret or a credential that this process lacks.
+fn check_secrets(config: &Config) -> Result<(), thawbox_api::Error> {
+    let secrets = Secrets::from_env(config);
+    if !config.s3.mounts.is_empty() {
+        secrets.s3()?;
+    }
+    proxy(config, secrets.for_proxy(config)?, std::sync::Arc::new(|_| {})).map(drop)
 }

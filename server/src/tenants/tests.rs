@@ -11,42 +11,42 @@ const STORE: &str =
 /// With the tenants `red` and `default`, and with none of the checks that need this process's environment.
 fn tenants(yaml: &str) -> (Tenants, TempDir) {
     let folder = tempfile::tempdir().unwrap();
-    let (file, keys) = (folder.path().join("serve.yaml"), folder.path().join("keys"));
+    let file = folder.path().join("serve.yaml");
+    let keys = folder.path().join("keys");
     fs::write(&file, yaml).unwrap();
     fs::write(&keys, "\u{feff}red e2b_0123456789abcdef\ndefault e2b_fedcba9876543210").unwrap();
-    let host = Host::with_programs_in(folder.path()).unwrap().with_home(&folder.path().join("home")).unwrap();
-    let (shared, Settings { ceiling, tenants: sections, .. }) =
-        (Config::load(&file).unwrap(), Settings::load(&file).unwrap());
-    let tenants = Tenants { host, shared, ceiling, sections, keys_file: Some(keys), keys: Mutex::default() };
+    let node = Node::with_programs_in(folder.path()).unwrap().with_home(&folder.path().join("home")).unwrap();
+    let settings = Settings { keys: Some(keys), ..Settings::load(&file).unwrap() };
+    let tenants = Tenants::unchecked(&node, Config::load(&file).unwrap(), &settings);
     tenants.reload_keys().unwrap();
     (tenants, folder)
 }
 
-fn of_user(user: &str) -> Wish {
-    Wish { user: Some(user.into()), ..Wish::default() }
+fn of_user(user: &str) -> SandboxRequest {
+    SandboxRequest { user: Some(user.into()), ..SandboxRequest::default() }
 }
 
-fn prefixes(tenants: &Tenants, tenant: &str, wish: &Wish) -> Result<Vec<String>, StatusCode> {
-    let (config, _) = tenants.grant(tenant, wish).map_err(|refusal| refusal.status)?;
-    let describe = |mount: &thawbox_sandbox::S3Mount| {
+fn prefixes(tenants: &Tenants, tenant: &str, request: &SandboxRequest) -> Result<Vec<String>, StatusCode> {
+    let (spec, _) = tenants.grant(tenant, request).map_err(|error| error.status)?;
+    let describe = |mount: &thawbox_api::config::S3Mount| {
         format!("{}{}", mount.prefix, if mount.read_only { ":ro" } else { "" })
     };
-    Ok(config.s3.mounts.iter().map(describe).collect())
+    Ok(spec.config().s3.mounts.iter().map(describe).collect())
 }
 
 #[test]
 fn the_same_user_of_two_tenants_has_two_prefixes() {
     let (tenants, _folder) = tenants(&STORE.replace("MORE", "{ prefix: drop, target: /drop }"));
-    let wish = Wish { org: Some("o".into()), ..of_user("u") };
+    let request = SandboxRequest { org: Some("o".into()), ..of_user("u") };
     assert_eq!(
-        prefixes(&tenants, DEFAULT, &wish).unwrap(),
+        prefixes(&tenants, DEFAULT, &request).unwrap(),
         ["drop/", "users/u/", "orgs/o/:ro", "public/:ro"]
     );
     assert_eq!(
-        prefixes(&tenants, "red", &wish).unwrap(),
+        prefixes(&tenants, "red", &request).unwrap(),
         ["tenants/red/drop/", "tenants/red/users/u/", "tenants/red/orgs/o/:ro", "public/:ro"]
     );
-    assert_eq!(prefixes(&tenants, "red", &Wish::default()).unwrap(), ["tenants/red/drop/"]);
+    assert_eq!(prefixes(&tenants, "red", &SandboxRequest::default()).unwrap(), ["tenants/red/drop/"]);
     assert_eq!(prefixes(&tenants, "red", &of_user("../blue")), Err(StatusCode::BAD_REQUEST));
 }
 
@@ -62,7 +62,7 @@ fn mounts_can_be_given_up_and_not_added() {
     let (tenants, _folder) = tenants(&STORE.replace("MORE", ""));
     let only = |mounts: &[&str]| {
         let mounts = Some(mounts.iter().map(ToString::to_string).collect());
-        prefixes(&tenants, DEFAULT, &Wish { mounts, ..of_user("u") })
+        prefixes(&tenants, DEFAULT, &SandboxRequest { mounts, ..of_user("u") })
     };
     assert_eq!(only(&["/private:ro"]).unwrap(), ["users/u/:ro"]);
     assert_eq!((only(&["/public"]).unwrap(), only(&[]).unwrap()), (vec!["public/:ro".into()], vec![]));
@@ -78,13 +78,17 @@ fn size_and_egress_stay_under_the_ceiling() {
          serve: { tenants: { red: { ceiling: { cpus: 2 }, sandbox: { network: { egress: { allow: 'b.example:443' } } } } } }",
     );
     let status =
-        |tenant, wish| tenants.grant(tenant, &wish).map(drop).map_err(|refusal| refusal.status.as_u16());
-    let sized = |cpus, memory: u64| Wish { cpus: Some(cpus), memory: Some(memory << 20), ..Wish::default() };
-    let reaching = |rule: &str| Wish {
-        network: Reach { allow: vec![rule.into()], ..Reach::default() },
-        ..Wish::default()
+        |tenant, request| tenants.grant(tenant, &request).map(drop).map_err(|error| error.status.as_u16());
+    let sized = |cpus, memory: u64| SandboxRequest {
+        cpus: Some(cpus),
+        memory: Some(memory << 20),
+        ..SandboxRequest::default()
     };
-    for (wish, as_default, as_red) in [
+    let reaching = |rule: &str| SandboxRequest {
+        network: NetworkRules { allow: vec![rule.into()], ..NetworkRules::default() },
+        ..SandboxRequest::default()
+    };
+    for (request, as_default, as_red) in [
         (sized(1, 512), Ok(()), Ok(())),
         (sized(2, 512), Err(403), Ok(())),
         (sized(257, 512), Err(403), Err(403)),
@@ -97,9 +101,9 @@ fn size_and_egress_stay_under_the_ceiling() {
         (reaching("https://b.example"), Err(400), Err(400)),
     ] {
         assert_eq!(
-            (status(DEFAULT, wish.clone()), status("red", wish.clone())),
+            (status(DEFAULT, request.clone()), status("red", request.clone())),
             (as_default, as_red),
-            "{wish:?}"
+            "{request:?}"
         );
     }
 }

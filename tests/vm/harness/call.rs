@@ -21,7 +21,9 @@ pub struct Call(Command);
 
 impl Call {
     pub(super) fn new() -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_thawbox"));
+        // Otherwise thawbox would inherit any signal that the tests ignore, such as SIGHUP under `nohup`.
+        let mut command = Command::new("/usr/bin/env");
+        command.args(["--default-signal", env!("CARGO_BIN_EXE_thawbox")]);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Self(command)
     }
@@ -58,10 +60,11 @@ impl Call {
     }
 
     pub fn start(mut self) -> Running {
-        let arguments: Vec<_> = self.0.get_args().collect();
+        let arguments: Vec<_> = self.0.get_args().skip(2).collect();
         let line = format!("thawbox {arguments:?}");
         let mut child = self.0.spawn().expect("thawbox starts");
-        let (stdout, stderr) = (Capture::of(child.stdout.take()), Capture::of(child.stderr.take()));
+        let stdout = Capture::of(child.stdout.take());
+        let stderr = Capture::of(child.stderr.take());
         Running { line, child, stdout, stderr }
     }
 

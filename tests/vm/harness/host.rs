@@ -21,7 +21,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// Shares the cache of this test's lane, and with it templates and the emulated host.
+    /// Shares the cache of this test's lane, and with it base snapshots and the emulated host.
     pub fn new() -> Self {
         // On the cache's file system, so that images are linked instead of copied.
         let cache_home = lane::cache_home();
@@ -30,7 +30,7 @@ impl Host {
         Self { folder, cache_home, owns_cache: false, consoles: Cell::new(0), variables: RefCell::default() }
     }
 
-    /// Has a cache without templates, and so an emulated host, to itself. Both are slow to fill and start.
+    /// Has a cache without base snapshots, and so an emulated host, to itself. Both are slow to fill and start.
     pub fn isolated() -> Self {
         let mut host = Self::new();
         // The user's cache is what the new one is filled from.
@@ -164,7 +164,7 @@ impl Drop for Host {
         let attempt = |words: &str| self.call(words).start().finish_or_give_up();
         let rows: Vec<Value> = serde_json::from_slice(&attempt("ls --json").stdout).unwrap_or_default();
         for id in rows.iter().filter_map(|row| row["id"].as_str()) {
-            attempt(&format!("rm {id}"));
+            attempt(&format!("rm --discard {id}"));
         }
         if self.owns_cache {
             attempt("emulate --stop");

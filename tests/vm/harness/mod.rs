@@ -25,12 +25,12 @@ pub use servers::Servers;
 
 pub const MIB: u64 = 1 << 20;
 
-/// Each machine shape costs a template, so tests that start warm keep to the default one and these two.
+/// Each machine shape costs a base snapshot, so tests that start warm keep to the default one and these two.
 pub const SMALL: &str = "--memory 64m --disk 128m";
 pub const TWO_CPUS: &str = "--cpus 2";
 
-/// Enough to wait for another test's template on a busy emulated host.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// Enough to wait for another test's base snapshot on a busy emulated host.
+const TIMEOUT: Duration = Duration::from_secs(240);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Polls until `condition` holds, and fails the test if it never does.
@@ -42,7 +42,7 @@ pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
 fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !condition() {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > TIMEOUT {
             return false;
         }
         thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(1), LONGEST_PAUSE));
@@ -66,7 +66,8 @@ pub fn noise(seed: &str, length: u64) -> Vec<u8> {
 #[track_caller]
 pub fn assert_same(actual: &[u8], expected: &[u8]) {
     let common = || actual.iter().zip(expected).take_while(|(a, b)| a == b).count();
-    let (got, wanted) = (actual.len(), expected.len());
+    let got = actual.len();
+    let wanted = expected.len();
     assert!(actual == expected, "got {got} bytes and expected {wanted}; they differ from byte {}", common());
 }
 

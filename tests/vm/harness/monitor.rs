@@ -25,24 +25,29 @@ impl<'a> Monitor<'a> {
     pub fn inspect(&self, script: &str) -> String {
         let script = format!("cd /proc/{} || exit 0; {script}", self.pid);
         if !self.is_native {
-            return self.host.call("emulate").sh(&script).succeeds();
+            return self.host.call("emulate --confined").sh(&script).succeeds();
         }
         String::from_utf8(Command::new("sh").args(["-c", &script]).output().unwrap().stdout).unwrap()
     }
 
     #[track_caller]
     pub fn kill(&self) {
-        match self.is_native {
-            true => Process::new(self.pid).signal(Signal::KILL),
-            false => drop(self.inspect(&format!("kill -9 {}", self.pid))),
-        }
+        self.signal(Signal::KILL);
+    }
+
+    #[track_caller]
+    pub fn signal(&self, signal: Signal) {
+        self.inspect(&format!("kill -{} {}", signal.as_raw(), self.pid));
     }
 
     #[track_caller]
     pub fn await_end(&self) {
-        eventually("the monitor ends", || match self.is_native {
-            true => Process::new(self.pid).has_ended(),
-            false => self.inspect("echo alive").is_empty(),
+        eventually("the monitor ends", || {
+            if self.is_native {
+                Process::new(self.pid).has_ended()
+            } else {
+                self.inspect("echo alive").is_empty()
+            }
         });
     }
 

@@ -48,7 +48,8 @@ impl Proxy {
         let shared = proxy.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (proxy, upstream) = (shared.clone(), upstream.clone());
+                let proxy = shared.clone();
+                let upstream = upstream.clone();
                 thread::spawn(move || proxy.relay(client, &upstream));
             }
         });
@@ -108,8 +109,9 @@ impl Proxy {
 fn read_request(client: &TcpStream) -> io::Result<(String, String, Vec<u8>)> {
     let mut reader = BufReader::new(client);
     let mut lines = reader.by_ref().lines();
-    let (first, mut headers, mut length) =
-        (lines.next().ok_or(io::ErrorKind::UnexpectedEof)??, String::new(), 0);
+    let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    let mut headers = String::new();
+    let mut length = 0;
     while let Some((name, value)) =
         lines.next().transpose()?.as_deref().and_then(|line| line.split_once(": "))
     {

@@ -68,7 +68,8 @@ impl<'a> Sandbox<'a> {
     /// Expects a record in its audit log with all these members, and returns it.
     #[track_caller]
     pub fn record(&self, wanted: Value) -> Value {
-        let (records, members) = (self.audit(), wanted.as_object().unwrap());
+        let records = self.audit();
+        let members = wanted.as_object().unwrap();
         let found = records.iter().find(|record| members.iter().all(|(key, value)| record[key] == *value));
         found.unwrap_or_else(|| panic!("no {wanted} in {records:#?}")).clone()
     }

@@ -9,6 +9,7 @@ import os
 import socket
 import socketserver
 import ssl
+import struct
 import subprocess
 import sys
 import threading
@@ -40,6 +41,8 @@ class Web(SimpleHTTPRequestHandler):
             self.reply(200, hashlib.sha256(body).hexdigest().encode())
         elif self.path == "/events":
             self.events()
+        elif self.path.startswith("/ending/"):
+            self.end_with(self.path.removeprefix("/ending/"))
         elif self.path == "/silent":
             self.close_connection = self.rfile.read() == b""
         elif self.path == "/release":
@@ -65,6 +68,18 @@ class Web(SimpleHTTPRequestHandler):
         self.wfile.write(b"data: first\n\n")
         released.wait()
         self.wfile.write(b"data: second\n\n")
+
+    def end_with(self, ending):
+        """Sends a body that ends with the connection: by a `reset`, a `fin`, or `close_notify` and a FIN."""
+        self.send_response(200)
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(b"body")
+        if ending == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            os.close(self.connection.detach())
+        elif ending == "close_notify":
+            self.connection.unwrap()
 
     def git(self, body):
         expected = "Basic " + base64.b64encode(f"agent:{os.environ['TOKEN']}".encode()).decode()

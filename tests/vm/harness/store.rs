@@ -44,10 +44,10 @@ pub fn newest_kernel() -> PathBuf {
     newest.expect("a kernel is cached").canonicalize().unwrap()
 }
 
-/// Fills a new cache with hard links to all the user's products but templates.
+/// Fills a new cache with hard links to all the user's products but base snapshots.
 pub(super) fn seed(cache: &Path) {
     fs::create_dir_all(cache.join("blobs")).unwrap();
-    let is_wanted = |kind: &PathBuf| !kind.ends_with("blobs") && !kind.ends_with("template");
+    let is_wanted = |kind: &PathBuf| !kind.ends_with("blobs") && !kind.ends_with("base-snapshot");
     for original in entries(&user_cache()).into_iter().filter(is_wanted).flat_map(|kind| products(&kind)) {
         let link = cache.join(original.strip_prefix(user_cache()).unwrap());
         fs::create_dir_all(link.parent().unwrap()).unwrap();
@@ -63,7 +63,8 @@ pub(super) fn seed(cache: &Path) {
 /// The memory and disk layers in a folder of blobs.
 pub fn layers(blobs: &Path) -> Vec<PathBuf> {
     let index_magic = |path: &Path| {
-        let (file, mut word) = (File::open(path).ok()?, [0; 8]);
+        let file = File::open(path).ok()?;
+        let mut word = [0; 8];
         let end = file.metadata().ok()?.len().checked_sub(8)?;
         file.read_exact_at(&mut word, end).ok()?;
         let start = end.checked_sub(u64::from_le_bytes(word))?;
@@ -74,7 +75,8 @@ pub fn layers(blobs: &Path) -> Vec<PathBuf> {
 
 /// Replaces a file with a changed copy. The file itself may be a hard link into the shared cache.
 pub fn damage(path: &Path, how: Damage, change: impl FnOnce(&mut Vec<u8>)) {
-    let (metadata, mut bytes) = (fs::metadata(path).unwrap(), fs::read(path).unwrap());
+    let metadata = fs::metadata(path).unwrap();
+    let mut bytes = fs::read(path).unwrap();
     change(&mut bytes);
     let mut copy = tempfile::NamedTempFile::new_in(path.parent().unwrap()).unwrap();
     copy.write_all(&bytes).unwrap();

@@ -2,13 +2,13 @@
 
 use std::task::Context;
 
-use thawbox_snapshot::Memory;
+use thawbox_pager::Memory;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
-use super::virtio::{Broken, Device, Identity, Queue};
+use super::virtio::{Device, DeviceInfo, Queue, QueueError};
+use crate::arch::layout::{PAGE_BYTES, memory_offset};
 use crate::error::Error;
 use crate::failure::fail;
-use crate::layout::{PAGE_BYTES, memory_offset};
 
 const FEATURE_REPORTING: u64 = 1 << 5;
 
@@ -30,8 +30,8 @@ impl Balloon {
 }
 
 impl Device for Balloon {
-    fn identity(&self) -> Identity {
-        Identity { id: VIRTIO_ID_BALLOON, features: FEATURE_REPORTING, queues: 3 }
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo { id: VIRTIO_ID_BALLOON, features: FEATURE_REPORTING, queues: 3 }
     }
 
     /// A target size of zero, so the guest never inflates or deflates.
@@ -39,10 +39,12 @@ impl Device for Balloon {
         Vec::new()
     }
 
-    fn serve(&mut self, queues: &mut [Queue], _: &Context) -> Result<(), Broken> {
-        let [_inflate, _deflate, reports] = queues else { return Err(Broken) };
+    fn serve(&mut self, queues: &mut [Queue], _: &Context) -> Result<(), QueueError> {
+        let [_inflate, _deflate, reports] = queues else { return Err(QueueError::Layout) };
         while let Some(report) = reports.take()? {
-            report.buffers().for_each(|(address, bytes)| self.discard(address, bytes));
+            for (address, bytes) in report.buffers() {
+                self.discard(address, bytes);
+            }
             reports.complete(report, 0)?;
         }
         Ok(())

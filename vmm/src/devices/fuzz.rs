@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use thawbox_fuzz_kit::{Input, Wire, reached, scratch_root};
+use thawbox_test_support::{Input, Wire, reached, scratch_root};
 
 use super::block::{Block, Overlay};
 use super::pmem::Pmem;
@@ -20,7 +20,8 @@ pub use super::{
 
 /// Restores a device from a damaged state, and goes on using it.
 pub fn restored_devices(data: &[u8]) {
-    let (mut input, wire) = (Input::new(data), Wire::default());
+    let mut input = Input::new(data);
+    let wire = Wire::default();
     match input.below(4) {
         0 => {
             let _open = [52, 53].map(|port| wire.parent.open(port));
@@ -28,7 +29,7 @@ pub fn restored_devices(data: &[u8]) {
         }
         1 => {
             let disk = Arc::new(Mutex::new(Overlay::open(1 << 20, &[""; 0], scratch_root()).unwrap()));
-            restore(|| Block::new(Arc::clone(&disk)), &mut input);
+            restore(|| Block::new(Arc::clone(&disk), wire.child.clone()), &mut input);
         }
         2 => restore(|| Pmem { image: 0..2 << 20 }, &mut input),
         _ => restore_serial(&wire, &mut input),
@@ -77,5 +78,5 @@ fn restore_serial(wire: &Wire, input: &mut Input) {
 #[test]
 fn seeded() {
     let states = ["refused device state", "restored device", "restored serial port"];
-    thawbox_fuzz_kit::check_seeds(restored_devices, 4000, &states);
+    thawbox_test_support::check_seeds(restored_devices, 4000, &states);
 }

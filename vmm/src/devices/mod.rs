@@ -6,34 +6,33 @@ mod block;
 mod fs;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod irq;
 mod pmem;
 mod serial;
-mod signals;
 mod virtio;
 mod vsock;
 
 use std::fmt::Write;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 pub use block::Overlay;
 pub use fs::Fs;
+pub use irq::Doorbell;
+use irq::interrupt_line;
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use serde::{Deserialize, Serialize};
 use serial::{Serial, SerialState};
-pub use signals::Doorbell;
-use signals::interrupt_line;
-use thawbox_protocol::link::Link;
 use thawbox_protocol::lock;
 use thawbox_protocol::monitor::Usage;
+use thawbox_protocol::mux::Mux;
 use virtio::{Device, Transport, TransportState};
+use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
+use crate::arch::layout::{FIRST_VIRTIO_IRQ, PAGE_BYTES, SERIAL_IRQ, VIRTIO};
+use crate::arch::ports;
 use crate::error::{Error, HostContext};
-use crate::layout::{FIRST_VIRTIO_IRQ, PAGE_BYTES, SERIAL_IRQ, VIRTIO};
 use crate::memory::AddressSpace;
-
-/// The keyboard controller's command port, of which only the reset line exists.
-const RESET_PORT: u16 = 0x64;
-const RESET_COMMAND: u8 = 0xfe;
 
 pub struct Devices {
     serial: Mutex<Serial>,
@@ -42,8 +41,8 @@ pub struct Devices {
     disk: Arc<Mutex<Overlay>>,
 }
 
-/// What the devices have of the host's files.
-pub struct Backing {
+/// The host's files behind the devices.
+pub struct DeviceBackends {
     pub disk: Overlay,
     pub fs: Fs,
 }
@@ -54,19 +53,27 @@ pub struct DevicesState {
     virtio: Vec<TransportState>,
 }
 
+impl DevicesState {
+    /// For how much longer, by its own clock, the saved guest may use what it has cached of its volumes.
+    pub fn cache_timeout(&self) -> Duration {
+        let saved = self.virtio.iter().find_map(|transport| transport.device(VIRTIO_ID_FS));
+        saved.map_or(Duration::ZERO, Fs::cache_timeout)
+    }
+}
+
 impl Devices {
     /// The devices as at power-on, or as they were saved.
     pub fn new(
         vm: &Arc<VmFd>,
         space: &'static AddressSpace,
-        link: &Link,
-        Backing { disk, fs }: Backing,
+        mux: &Mux,
+        DeviceBackends { disk, fs }: DeviceBackends,
         saved: Option<&DevicesState>,
     ) -> Result<Self, Error> {
         let disk = Arc::new(Mutex::new(disk));
         let list: [Box<dyn Device>; 5] = [
-            Box::new(vsock::Vsock::new(link.clone())),
-            Box::new(block::Block::new(Arc::clone(&disk))),
+            Box::new(vsock::Vsock::new(mux.clone())),
+            Box::new(block::Block::new(Arc::clone(&disk), mux.clone())),
             Box::new(balloon::Balloon::new(&space.ram)),
             Box::new(pmem::Pmem { image: space.image_range(0..space.image.pages()) }),
             Box::new(fs),
@@ -74,7 +81,7 @@ impl Devices {
         if saved.is_some_and(|saved| saved.virtio.len() != list.len()) {
             return Err(Error::BadState("devices"));
         }
-        let reach = virtio::Reach { writable: &space.dma, readable: &space.readable };
+        let dma = virtio::DmaMemory { writable: &space.dma, readable: &space.readable };
         let mut virtio = Vec::new();
         for (slot, device) in list.into_iter().enumerate() {
             let doorbell = Doorbell::new()?;
@@ -82,14 +89,14 @@ impl Devices {
             vm.register_ioevent(doorbell.event(), &notify, NoDatamatch).host("connect a device")?;
             let interrupt = interrupt_line(vm, FIRST_VIRTIO_IRQ + slot as u32);
             let state = saved.map(|saved| &saved.virtio[slot]);
-            virtio.push(Arc::new(Mutex::new(Transport::new(device, reach, doorbell, interrupt, state)?)));
+            virtio.push(Arc::new(Mutex::new(Transport::new(device, dma, doorbell, interrupt, state)?)));
         }
         // Acknowledging an interrupt changes nothing, so for the busiest device KVM absorbs the write itself.
         let acknowledge = IoEventAddress::Mmio(address_of(0) + virtio::ACKNOWLEDGE);
         let ignored = Doorbell::new()?;
         vm.register_ioevent(ignored.event(), &acknowledge, NoDatamatch).host("connect a device")?;
         let serial =
-            Serial::new(link.clone(), interrupt_line(vm, SERIAL_IRQ), saved.map(|saved| &saved.serial))?;
+            Serial::new(mux.clone(), interrupt_line(vm, SERIAL_IRQ), saved.map(|saved| &saved.serial))?;
         Ok(Self { serial: Mutex::new(serial), virtio, disk })
     }
 
@@ -102,12 +109,14 @@ impl Devices {
     }
 
     pub fn measure(&self, usage: &mut Usage) {
-        self.virtio.iter().for_each(|device| lock(device).measure(usage));
+        for device in &self.virtio {
+            lock(device).measure(usage);
+        }
     }
 
     /// Tells Linux where the devices are, and to end the VM when it panics.
     pub fn kernel_arguments(&self) -> String {
-        let mut arguments = String::from("console=ttyS0 reboot=k panic=-1");
+        let mut arguments = String::from(ports::KERNEL_ARGUMENTS);
         for (slot, irq) in (0..self.virtio.len()).zip(FIRST_VIRTIO_IRQ..) {
             let _ = write!(arguments, " virtio_mmio.device=4K@{:#x}:{irq}", address_of(slot));
         }
@@ -137,7 +146,7 @@ impl Devices {
     }
 
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
-        match (serial::register_at(port), data) {
+        match (ports::serial_register(port), data) {
             (Some(register), [byte]) => *byte = lock(&self.serial).read(register),
             // Zero also tells Linux that the keyboard controller is ready for its reset command.
             (_, data) => data.fill(0),
@@ -145,12 +154,11 @@ impl Devices {
     }
 
     pub fn write_port(&self, port: u16, data: &[u8]) -> Result<(), Error> {
-        match (serial::register_at(port), data) {
-            (Some(register), [byte]) => lock(&self.serial).write(register, *byte),
-            (None, [RESET_COMMAND]) if port == RESET_PORT => {
-                return Err(Error::GuestStopped("panicked or rebooted"));
-            }
-            _ => {}
+        if ports::is_reset(port, data) {
+            return Err(Error::GuestStopped("panicked or rebooted"));
+        }
+        if let (Some(register), [byte]) = (ports::serial_register(port), data) {
+            lock(&self.serial).write(register, *byte);
         }
         Ok(())
     }

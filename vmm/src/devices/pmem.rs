@@ -6,7 +6,7 @@ use std::task::Context;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
-use super::virtio::{Broken, Device, Identity, Queue};
+use super::virtio::{Device, DeviceInfo, Queue, QueueError};
 use crate::error::Error;
 
 pub struct Pmem {
@@ -15,8 +15,8 @@ pub struct Pmem {
 }
 
 impl Device for Pmem {
-    fn identity(&self) -> Identity {
-        Identity { id: VIRTIO_ID_PMEM, features: 0, queues: 1 }
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo { id: VIRTIO_ID_PMEM, features: 0, queues: 1 }
     }
 
     fn config(&self) -> Vec<u8> {
@@ -24,10 +24,10 @@ impl Device for Pmem {
     }
 
     /// The only request is a flush, and nothing is ever written.
-    fn serve(&mut self, queues: &mut [Queue], _: &Context) -> Result<(), Broken> {
-        let [queue] = queues else { return Err(Broken) };
+    fn serve(&mut self, queues: &mut [Queue], _: &Context) -> Result<(), QueueError> {
+        let [queue] = queues else { return Err(QueueError::Layout) };
         while let Some(request) = queue.take()? {
-            let written = request.writer()?.write(&0_u32.to_le_bytes()).or(Err(Broken))?;
+            let written = request.writer()?.write(&0_u32.to_le_bytes()).or(Err(QueueError::Buffers))?;
             queue.complete(request, written)?;
         }
         Ok(())

@@ -5,16 +5,14 @@ use std::io::{self, Write};
 use std::task::{Context, Waker};
 
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::link::{Channel, Link};
 use thawbox_protocol::monitor::CONSOLE_PORT;
+use thawbox_protocol::mux::{Channel, Mux};
 use vm_superio::Trigger;
 use vm_superio::serial::NoEvents;
 
-use super::signals::Interrupt;
+use super::irq::Interrupt;
 use crate::error::Error;
 
-const FIRST_PORT: u16 = 0x3f8;
-const REGISTERS: u16 = 8;
 const MAX_LINE: usize = 256;
 
 pub struct Serial(vm_superio::Serial<Line, NoEvents, Console>);
@@ -37,15 +35,10 @@ struct Registers {
     in_buffer: Vec<u8>,
 }
 
-/// The register behind an I/O port, if the port is ours.
-pub fn register_at(port: u16) -> Option<u8> {
-    port.checked_sub(FIRST_PORT).filter(|register| *register < REGISTERS).map(|register| register as u8)
-}
-
 impl Serial {
-    pub fn new(link: Link, interrupt: Interrupt, saved: Option<&SerialState>) -> Result<Self, Error> {
+    pub fn new(mux: Mux, interrupt: Interrupt, saved: Option<&SerialState>) -> Result<Self, Error> {
         let state = saved.map(|saved| saved.0.clone()).unwrap_or_default();
-        let console = Console { link, channel: None, line: Vec::new() };
+        let console = Console { mux, channel: None, line: Vec::new() };
         let port = vm_superio::Serial::from_state(&state, Line(interrupt), NoEvents, console);
         port.map(Self).map_err(|_| Error::BadState("serial port"))
     }
@@ -77,7 +70,7 @@ impl Trigger for Line {
 
 /// Sends whole lines to the supervisor, and drops those that it has no room for.
 struct Console {
-    link: Link,
+    mux: Mux,
     channel: Option<Channel>,
     line: Vec<u8>,
 }
@@ -86,7 +79,7 @@ impl Write for Console {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.line.extend_from_slice(bytes);
         if bytes.contains(&b'\n') || self.line.len() >= MAX_LINE {
-            self.channel = self.channel.take().or_else(|| self.link.open(CONSOLE_PORT).ok());
+            self.channel = self.channel.take().or_else(|| self.mux.open(CONSOLE_PORT).ok());
             if let Some(channel) = &self.channel {
                 let _ = channel.poll_send(&Context::from_waker(Waker::noop()), &self.line);
             }

@@ -5,9 +5,9 @@ use std::io;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Gid, Resource, Rlimit, Uid, geteuid, getuid, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
-use thawbox_protocol::jail::Account;
+use thawbox_protocol::monitor::jail::Account;
 
-use super::paths::Folder;
+use super::landlock::Folder;
 use crate::error::{Error, HostContext};
 
 /// A monitor that root starts has this id plus its process id, which no account and no other monitor has.
@@ -24,19 +24,19 @@ pub(super) fn close_inherited() {
 }
 
 /// No program that it ran would gain privileges, and no crash leaves the guest's memory in a file.
-pub(super) fn forgo_gains() -> io::Result<()> {
+pub(super) fn forbid_new_privileges() -> io::Result<()> {
     thread::set_no_new_privs(true)?;
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
     // Stderr may be a terminal, or a file on a writable mount. Failures go to the supervisor.
     Ok(rustix::stdio::dup2_stderr(eventfd(0, EventfdFlags::NONBLOCK)?)?)
 }
 
-/// With shares, root then has the file permissions of `account`, or else of whoever owns the first that is
+/// With volumes, root then has the file permissions of `account`, or else of whoever owns the first that is
 /// writable, or else the first. Returns that owner's id.
-pub(super) fn give_up(folders: &[Folder], account: Option<&Account>) -> Result<Option<u32>, Error> {
+pub(super) fn drop_privileges(folders: &[Folder], account: Option<&Account>) -> Result<Option<u32>, Error> {
     let is_root = geteuid().is_root();
-    let first = folders.iter().find(|folder| folder.share.writable).or(folders.first()).filter(|_| is_root);
-    let owner = first.map(Folder::owner).transpose().host("inspect a share")?;
+    let first = folders.iter().find(|folder| folder.volume.writable).or(folders.first()).filter(|_| is_root);
+    let owner = first.map(Folder::owner).transpose().host("inspect a volume")?;
     let owner = owner.map(|(uid, gid)| Account { uid, gid, groups: Vec::new() });
     let kept = owner.as_ref().map(|owner| account.unwrap_or(owner));
     if thread::capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::SETPCAP)) {
@@ -56,7 +56,8 @@ pub(super) fn give_up(folders: &[Folder], account: Option<&Account>) -> Result<O
 }
 
 fn switch_to(id: u32, account: Option<&Account>) -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    let uid = Uid::from_raw(id);
+    let gid = Gid::from_raw(id);
     let groups = account.iter().flat_map(|account| &account.groups).map(|group| Gid::from_raw(*group));
     thread::set_thread_groups(&groups.collect::<Vec<_>>())?;
     thread::set_thread_res_gid(gid, gid, gid)?;
@@ -68,15 +69,16 @@ fn switch_to(id: u32, account: Option<&Account>) -> io::Result<()> {
         #[expect(unsafe_code, reason = "these have no safe binding")]
         // SAFETY: they have no preconditions.
         unsafe {
-            (libc::setfsgid(gid), libc::setfsuid(uid))
-        };
+            libc::setfsgid(gid);
+            libc::setfsuid(uid);
+        }
     }
     Ok(())
 }
 
 pub(super) fn check() -> io::Result<()> {
-    match getuid().is_root() || geteuid().is_root() {
-        true => Err(io::Error::other("cannot leave root for another id; start thawbox as another user")),
-        false => Ok(()),
+    if getuid().is_root() || geteuid().is_root() {
+        return Err(io::Error::other("cannot leave root for another id; start thawbox as another user"));
     }
+    Ok(())
 }

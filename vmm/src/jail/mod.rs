@@ -1,78 +1,84 @@
 //! Confines the monitor, so that a guest which takes it over has gained nothing.
 //!
-//! The monitor enters a [`Cell`], opens what it needs, and closes the cell while it still has one thread. Each
-//! thread then seals itself with a list of system calls, and no vCPU runs until all have.
+//! The monitor enters a [`JailBuilder`], opens what it needs, and closes the jail while it still has one thread.
+//! Each thread then applies its own seccomp filter, and no vCPU runs until all have.
 
-mod calls;
+mod cgroup;
 mod identity;
-mod limits;
+mod landlock;
 mod mounts;
-mod paths;
+mod seccomp;
 mod threads;
 
 use std::io;
 use std::path::Path;
 
-pub use calls::Role;
-use calls::Sharing;
-use mounts::View;
-use thawbox_protocol::jail::{Isolation, Jail, Layer, Missing};
-use thawbox_protocol::monitor::Share;
-pub use threads::{Seal, wait_until_sealed};
+use mounts::MountRoot;
+pub use seccomp::Role;
+use seccomp::VolumeAccess;
+use thawbox_protocol::monitor::VolumeSpec;
+use thawbox_protocol::monitor::jail::{Confinement, Isolation, Jail, JailFeature, Missing};
+pub use threads::{SeccompGuard, wait_until_filtered};
 
 use crate::error::{Error, HostContext};
 
 /// A jail that is still open.
-pub struct Cell<'a> {
+pub struct JailBuilder<'a> {
     jail: Jail,
     isolation: &'a Isolation,
-    shares: &'a [Share],
-    view: Option<View>,
+    volumes: &'a [VolumeSpec],
+    mount_root: Option<MountRoot>,
     missing: Missing,
 }
 
-impl<'a> Cell<'a> {
-    /// Takes on the limits. With shares, every file that is opened from here on is on a read-only mount, unless
+impl<'a> JailBuilder<'a> {
+    /// Joins the cgroup. With volumes, every file that is opened from here on is on a read-only mount, unless
     /// that is through [`Self::scratch`].
     pub fn enter(
-        (jail, isolation): &'a (Jail, Isolation),
-        shares: &'a [Share],
+        Confinement { jail, isolation }: &'a Confinement,
+        volumes: &'a [VolumeSpec],
         scratch: &Path,
     ) -> Result<Self, Error> {
-        let mut cell = Self { jail: *jail, isolation, shares, view: None, missing: Vec::new() };
-        cell.note(Layer::Cgroup, limits::join(isolation));
-        // Without shares, no thread has a system call that takes a path.
-        if *jail != Jail::Off && !shares.is_empty() && cell.note(Layer::Mounts, mounts::unshare()) {
-            cell.view = Some(View::build(shares, scratch)?);
+        let mut builder = Self { jail: *jail, isolation, volumes, mount_root: None, missing: Vec::new() };
+        builder.record(JailFeature::Cgroup, cgroup::join(isolation));
+        // Without volumes, no thread has a system call that takes a path.
+        if *jail != Jail::Off && !volumes.is_empty() && builder.record(JailFeature::Mounts, mounts::unshare())
+        {
+            builder.mount_root = Some(MountRoot::build(volumes, scratch)?);
         }
-        Ok(cell)
+        Ok(builder)
     }
 
-    /// The way to the scratch folder, if its own path no longer serves.
+    /// A writable path to the scratch folder, if its own path has become read-only.
     pub fn scratch(&self) -> Option<&Path> {
-        self.view.as_ref().map(View::scratch)
+        self.mount_root.as_ref().map(MountRoot::scratch)
     }
 
-    /// Has `open` open the shares where they now are, and gives up everything else. There must be one thread.
+    /// Has `open` open the volumes where they now are, and gives up everything else. There must be one thread.
     pub fn close<T>(
         mut self,
-        open: impl FnOnce(&[Share]) -> Result<T, Error>,
+        open: impl FnOnce(&[VolumeSpec]) -> Result<T, Error>,
     ) -> Result<(T, Missing), Error> {
-        let shares = self.view.take().map_or_else(|| Ok(self.shares.to_vec()), View::move_in)?;
-        let opened = open(&shares)?;
+        let volumes = match self.mount_root.take() {
+            Some(root) => root.enter()?,
+            None => self.volumes.to_vec(),
+        };
+        let opened = open(&volumes)?;
         if self.jail != Jail::Off {
-            identity::forgo_gains().host("give up new privileges")?;
-            let folders = paths::open(&shares)?;
-            let pinned =
-                |share: &Share| self.jail == Jail::Strict || self.isolation.pinned.contains(&share.name);
-            self.note(Layer::Landlock, paths::restrict(&folders, pinned));
-            let owner = identity::give_up(&folders, self.isolation.account.as_ref())?;
-            self.note(Layer::Identity, identity::check());
-            if let Some((index, uid)) = owner.and_then(|uid| Some((paths::first_unusable(&folders)?, uid))) {
-                return Err(Error::OtherOwner(self.shares[index].folder.as_ref().into(), uid));
+            identity::forbid_new_privileges().host("give up new privileges")?;
+            let folders = landlock::open(&volumes)?;
+            let pinned = |volume: &VolumeSpec| {
+                self.jail == Jail::Strict || self.isolation.pinned.contains(&volume.name)
+            };
+            self.record(JailFeature::Landlock, landlock::restrict(&folders, pinned));
+            let owner = identity::drop_privileges(&folders, self.isolation.account.as_ref())?;
+            self.record(JailFeature::Identity, identity::check());
+            if let Some((index, uid)) = owner.and_then(|uid| Some((landlock::first_unusable(&folders)?, uid)))
+            {
+                return Err(Error::OtherOwner(self.volumes[index].folder.as_ref().into(), uid));
             }
-            if self.note(Layer::Seccomp, threads::check_support()) {
-                threads::require_seals(Sharing::of(&shares));
+            if self.record(JailFeature::Seccomp, threads::check_support()) {
+                threads::require_filters(VolumeAccess::of(&volumes));
             }
         }
         match self.missing.first().filter(|_| self.jail == Jail::Strict) {
@@ -81,8 +87,8 @@ impl<'a> Cell<'a> {
         }
     }
 
-    /// Returns whether `layer` is in force.
-    fn note(&mut self, layer: Layer, outcome: io::Result<()>) -> bool {
+    /// Records why `layer` is missing, if it is. Returns whether it is in force.
+    fn record(&mut self, layer: JailFeature, outcome: io::Result<()>) -> bool {
         outcome.map_err(|cause| self.missing.push((layer, cause.to_string()))).is_ok()
     }
 }
@@ -90,19 +96,19 @@ impl<'a> Cell<'a> {
 /// Readies a process that has only just started. Whoever started it may have leaked descriptors.
 pub fn prepare() {
     identity::close_inherited();
-    calls::keep_one_arena();
+    seccomp::keep_one_arena();
 }
 
 /// Enters a jail for good, and tells which layers a sandbox would lack. There must be one thread.
 pub fn probe() -> Result<Missing, Error> {
-    let confinement = (Jail::On, Isolation::default());
-    let mut cell = Cell::enter(&confinement, &[], Path::new("/"))?;
-    cell.note(Layer::Cgroup, limits::check());
-    if cell.note(Layer::Mounts, mounts::unshare()) {
-        cell.view = Some(View::build(&[], Path::new("/dev"))?);
+    let confinement = Confinement { jail: Jail::On, isolation: Isolation::default() };
+    let mut builder = JailBuilder::enter(&confinement, &[], Path::new("/"))?;
+    builder.record(JailFeature::Cgroup, cgroup::check());
+    if builder.record(JailFeature::Mounts, mounts::unshare()) {
+        builder.mount_root = Some(MountRoot::build(&[], Path::new("/dev"))?);
     }
-    let ((), missing) = cell.close(|_| Ok(()))?;
-    Seal::new(Role::Main).apply();
+    let ((), missing) = builder.close(|_| Ok(()))?;
+    SeccompGuard::new(Role::Main).apply();
     Ok(missing)
 }
 

@@ -1,4 +1,4 @@
-//! A mount namespace that holds nothing but the shares.
+//! A mount namespace that holds nothing but the volumes.
 //!
 //! Landlock does not cover a file's mode or times, nor looking it up. So the monitor opens its own files
 //! through read-only mounts, and then moves to a root from which no other file can be named.
@@ -14,21 +14,21 @@ use rustix::fs::{CWD, Mode};
 use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::process::{self, getegid, geteuid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use thawbox_protocol::monitor::Share;
+use thawbox_protocol::monitor::VolumeSpec;
 
-use super::{cannot, paths};
+use super::{cannot, landlock};
 use crate::error::{Error, HostContext};
 
 /// The new root covers this folder, of which the monitor needs nothing more.
-const SITE: &str = "/sys";
+const MOUNT_POINT: &str = "/sys";
 /// The file server reaches its files through these.
-const OWN: [&str; 2] = ["proc/self/fd", "proc/self/fdinfo"];
-const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOEXEC;
+const PROC_FOLDERS: [&str; 2] = ["proc/self/fd", "proc/self/fdinfo"];
+const NO_SUID_DEV_EXEC: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOEXEC;
 
 /// A root that is ready to be moved into.
-pub(super) struct View {
+pub(super) struct MountRoot {
     /// With their folders as they are in it.
-    shares: Vec<Share>,
+    volumes: Vec<VolumeSpec>,
     scratch: (OwnedFd, PathBuf),
 }
 
@@ -36,7 +36,8 @@ pub(super) struct View {
 pub(super) fn unshare() -> io::Result<()> {
     // SAFETY: only the table of descriptors is unsafe to unshare.
     let unshare = |flags| unsafe { unshare_unsafe(flags) };
-    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let uid = geteuid().as_raw();
+    let gid = getegid().as_raw();
     if uid == 0 {
         unshare(UnshareFlags::NEWNS).map_err(cannot("make a mount namespace"))?;
     } else {
@@ -47,69 +48,78 @@ pub(super) fn unshare() -> io::Result<()> {
         }
     }
     // Nothing that is mounted here reaches the host.
-    change(CWD, c"/", 0, libc::MS_SLAVE).map_err(cannot("change mounts, which takes Linux 5.12"))
+    mount_setattr(CWD, c"/", 0, libc::MS_SLAVE).map_err(cannot("change mounts, which takes Linux 5.12"))
 }
 
-impl View {
-    pub fn build(shares: &[Share], scratch: &Path) -> Result<Self, Error> {
-        let folders = paths::open(shares)?;
+impl MountRoot {
+    pub fn build(volumes: &[VolumeSpec], scratch: &Path) -> Result<Self, Error> {
+        let folders = landlock::open(volumes)?;
         let build = || {
             let mut trees = Vec::new();
             for (index, folder) in folders.iter().enumerate() {
-                let access = if folder.share.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
-                trees.push((index.to_string(), copy(folder.root.as_fd(), Path::new(""), access)?));
+                let access = if folder.volume.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
+                trees.push((index.to_string(), clone_tree(folder.root.as_fd(), Path::new(""), access)?));
             }
-            for path in OWN {
-                trees.push((path.into(), copy(CWD, &Path::new("/").join(path), libc::MOUNT_ATTR_RDONLY)?));
+            for path in PROC_FOLDERS {
+                trees.push((
+                    path.into(),
+                    clone_tree(CWD, &Path::new("/").join(path), libc::MOUNT_ATTR_RDONLY)?,
+                ));
             }
-            let scratch = copy(CWD, scratch, 0)?;
-            change(CWD, c"/", libc::MOUNT_ATTR_RDONLY, 0)?;
-            furnish(trees).map(|()| scratch)
+            let scratch = clone_tree(CWD, scratch, 0)?;
+            mount_setattr(CWD, c"/", libc::MOUNT_ATTR_RDONLY, 0)?;
+            mount_tmpfs_root(trees).map(|()| scratch)
         };
         let scratch = build().host("set up the jail's mounts")?;
-        let moved = |(index, share): (usize, &Share)| Share {
+        let moved = |(index, volume): (usize, &VolumeSpec)| VolumeSpec {
             folder: Path::new(&format!("/{index}")).into(),
-            ..share.clone()
+            ..volume.clone()
         };
         let path = format!("/proc/self/fd/{}", scratch.as_raw_fd()).into();
-        Ok(Self { shares: shares.iter().enumerate().map(moved).collect(), scratch: (scratch, path) })
+        Ok(Self { volumes: volumes.iter().enumerate().map(moved).collect(), scratch: (scratch, path) })
     }
 
     pub fn scratch(&self) -> &Path {
         &self.scratch.1
     }
 
-    /// Returns the shares.
-    pub fn move_in(self) -> Result<Vec<Share>, Error> {
-        process::chroot(SITE).and_then(|()| process::chdir("/")).host("enter the jail's root")?;
-        Ok(self.shares)
+    /// Returns the volumes.
+    pub fn enter(self) -> Result<Vec<VolumeSpec>, Error> {
+        process::chroot(MOUNT_POINT).and_then(|()| process::chdir("/")).host("enter the jail's root")?;
+        Ok(self.volumes)
     }
 }
 
-/// Mounts a read-only root on [`SITE`] that holds `trees`.
-fn furnish(trees: Vec<(String, OwnedFd)>) -> io::Result<()> {
-    mount::mount("jail", SITE, "tmpfs", MountFlags::empty(), c"mode=755")?;
+/// Mounts a read-only root on [`MOUNT_POINT`] that holds `trees`.
+fn mount_tmpfs_root(trees: Vec<(String, OwnedFd)>) -> io::Result<()> {
+    mount::mount("jail", MOUNT_POINT, "tmpfs", MountFlags::empty(), c"mode=755")?;
     process::umask(Mode::empty());
     for (path, tree) in trees {
-        let path = Path::new(SITE).join(path);
+        let path = Path::new(MOUNT_POINT).join(path);
         DirBuilder::new().recursive(true).mode(0o755).create(&path)?;
         mount::move_mount(tree, c"", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     }
-    Ok(mount::mount_remount(SITE, MountFlags::BIND | MountFlags::RDONLY, c"")?)
+    Ok(mount::mount_remount(MOUNT_POINT, MountFlags::BIND | MountFlags::RDONLY, c"")?)
 }
 
 /// A detached copy of the mounts at `path`, with more `attributes`.
-fn copy(folder: BorrowedFd, path: &Path, attributes: u64) -> io::Result<OwnedFd> {
+fn clone_tree(folder: BorrowedFd, path: &Path, attributes: u64) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree =
         mount::open_tree(folder, path, flags | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?;
-    change(tree.as_fd(), c"", INERT | attributes, 0).map(|()| tree)
+    mount_setattr(tree.as_fd(), c"", NO_SUID_DEV_EXEC | attributes, 0).map(|()| tree)
 }
 
 /// Sets attributes of a mount, and of all that are beneath it.
-fn change(folder: BorrowedFd, path: &std::ffi::CStr, attr_set: u64, propagation: u64) -> io::Result<()> {
+fn mount_setattr(
+    folder: BorrowedFd,
+    path: &std::ffi::CStr,
+    attr_set: u64,
+    propagation: u64,
+) -> io::Result<()> {
     let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation, userns_fd: 0 };
-    let (flags, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
+    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    let size = size_of_val(&attributes);
     // SAFETY: the kernel only reads the path and the attributes, whose size it is told.
     match unsafe {
         libc::syscall(libc::SYS_mount_setattr, folder.as_raw_fd(), path.as_ptr(), flags, &attributes, size)

@@ -1,52 +1,55 @@
-//! Sees to it that every thread has its seccomp filter before the guest runs.
+//! Ensures that every thread has its seccomp filter before the guest runs.
 
 use std::io;
 use std::sync::{Condvar, Mutex, OnceLock};
 
 use thawbox_protocol::lock;
 
-use super::calls::{self, Role, Sharing};
 use super::cannot;
+use super::seccomp::{self, Role, VolumeAccess};
 use crate::error::HostContext;
 use crate::failure::fail;
 
 /// Unset if there is no jail.
-static SHARING: OnceLock<Sharing> = OnceLock::new();
-/// How many threads have yet to be sealed.
-static UNSEALED: Mutex<usize> = Mutex::new(0);
-static SEALED: Condvar = Condvar::new();
+static VOLUME_ACCESS: OnceLock<VolumeAccess> = OnceLock::new();
+/// How many threads have yet to apply their filter.
+static UNFILTERED: Mutex<usize> = Mutex::new(0);
+static ALL_FILTERED: Condvar = Condvar::new();
 
-/// The duty of one thread to confine itself. Make it before the thread, and before any vCPU is started.
-pub struct Seal(Role);
+/// Keeps the vCPUs from running until one thread has applied its filter. Make it
+/// before the thread, and before any vCPU is started.
+pub struct SeccompGuard(Role);
 
-impl Seal {
+impl SeccompGuard {
     /// For a thread with this role.
     pub fn new(role: Role) -> Self {
-        *lock(&UNSEALED) += 1;
+        *lock(&UNFILTERED) += 1;
         Self(role)
     }
 
     /// Confines the calling thread. From then on it can start no other.
     pub fn apply(self) {
-        if let Some(sharing) = SHARING.get() {
-            calls::restrict(self.0, *sharing).host("filter system calls").unwrap_or_else(|error| fail(error));
+        if let Some(access) = VOLUME_ACCESS.get() {
+            seccomp::restrict(self.0, *access)
+                .host("filter system calls")
+                .unwrap_or_else(|error| fail(error));
         }
     }
 }
 
-impl Drop for Seal {
+impl Drop for SeccompGuard {
     fn drop(&mut self) {
-        let mut unsealed = lock(&UNSEALED);
-        *unsealed -= 1;
-        if *unsealed == 0 {
-            SEALED.notify_all();
+        let mut unfiltered = lock(&UNFILTERED);
+        *unfiltered -= 1;
+        if *unfiltered == 0 {
+            ALL_FILTERED.notify_all();
         }
     }
 }
 
-/// Returns once every [`Seal`] has been applied or dropped.
-pub fn wait_until_sealed() {
-    drop(SEALED.wait_while(lock(&UNSEALED), |unsealed| *unsealed > 0));
+/// Returns once every [`SeccompGuard`] has been applied or dropped.
+pub fn wait_until_filtered() {
+    drop(ALL_FILTERED.wait_while(lock(&UNFILTERED), |unfiltered| *unfiltered > 0));
 }
 
 pub(super) fn check_support() -> io::Result<()> {
@@ -58,6 +61,6 @@ pub(super) fn check_support() -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(cannot("use seccomp filters")(io::Error::last_os_error())) }
 }
 
-pub(super) fn require_seals(sharing: Sharing) {
-    SHARING.get_or_init(|| sharing);
+pub(super) fn require_filters(access: VolumeAccess) {
+    VOLUME_ACCESS.get_or_init(|| access);
 }

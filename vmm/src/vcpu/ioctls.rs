@@ -17,7 +17,7 @@ ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
 ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
 
 /// Fills the nested page tables for some guest addresses, as reading them would. It needs Linux 6.11.
-pub fn map_ahead(vcpu: &VcpuFd, addresses: Range<u64>) -> io::Result<()> {
+pub fn prefault(vcpu: &VcpuFd, addresses: Range<u64>) -> io::Result<()> {
     let size = addresses.end - addresses.start;
     let mut rest = kvm_pre_fault_memory { gpa: addresses.start, size, ..Default::default() };
     while rest.size > 0 {
@@ -48,7 +48,10 @@ pub fn statistics(vcpu: &VcpuFd) -> io::Result<BTreeMap<String, u64>> {
 fn parse(bytes: &[u8]) -> Option<BTreeMap<String, u64>> {
     const DESCRIPTOR: usize = 16;
     let word = |offset: usize| Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?) as usize);
-    let (name_bytes, count, descriptors, data) = (word(4)?, word(8)?, word(16)?, word(20)?);
+    let name_bytes = word(4)?;
+    let count = word(8)?;
+    let descriptors = word(16)?;
+    let data = word(20)?;
     let counter = |index| {
         let descriptor = descriptors + index * (DESCRIPTOR + name_bytes);
         let name = CStr::from_bytes_until_nul(bytes.get(descriptor + DESCRIPTOR..)?).ok()?;

@@ -1,31 +1,17 @@
 //! The guest's processors.
 
-mod cpuid;
-mod features;
 mod ioctls;
-mod state;
 mod thread;
 
 use std::sync::Arc;
 
-pub use ioctls::map_ahead;
-use kvm_ioctls::{Kvm, VcpuFd};
-pub use state::VcpuState;
+pub use ioctls::prefault;
+use kvm_ioctls::VcpuFd;
 use thread::VcpuThread;
 
+use crate::arch::{VcpuState, expire_timer};
 use crate::devices::Devices;
 use crate::error::{Error, HostContext};
-
-/// Gives new vCPUs their identity, and the settings that firmware would.
-pub fn reset(kvm: &Kvm, vcpus: &[VcpuFd]) -> Result<(), Error> {
-    let supported = cpuid::supported(kvm)?;
-    for (id, vcpu) in (0..).zip(vcpus) {
-        cpuid::set(vcpu, &cpuid::for_vcpu(&supported, id, vcpus.len() as u32))?;
-        state::set_firmware_msrs(vcpu)?;
-        state::enable_saved_state(vcpu, cpuid::saved_state(&supported))?;
-    }
-    Ok(())
-}
 
 /// All vCPUs, each on its thread.
 pub struct Vcpus(Vec<VcpuThread>);
@@ -45,12 +31,16 @@ impl Vcpus {
     /// Returns once every vCPU is between two instructions, and outside the guest.
     pub fn pause(&self) -> Result<(), Error> {
         self.0.iter().try_for_each(VcpuThread::kick)?;
-        self.0.iter().for_each(VcpuThread::wait_until_parked);
+        for thread in &self.0 {
+            thread.wait_until_parked();
+        }
         Ok(())
     }
 
     pub fn resume(&self) {
-        self.0.iter().for_each(VcpuThread::release);
+        for thread in &self.0 {
+            thread.release();
+        }
     }
 
     /// They must be paused.
@@ -60,7 +50,7 @@ impl Vcpus {
 
     /// They must be paused.
     pub fn expire_timers(&self) -> Result<(), Error> {
-        self.0.iter().try_for_each(|thread| state::expire_timer(&thread.vcpu()))
+        self.0.iter().try_for_each(|thread| expire_timer(&thread.vcpu()))
     }
 
     /// The sums of some of KVM's counters. The vCPUs must be paused.

@@ -9,10 +9,11 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use thawbox_protocol::lock;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
+use crate::arch::notify_paused;
 use crate::devices::Devices;
 use crate::error::{Error, HostContext};
 use crate::failure::fail;
-use crate::jail::{self, Role, Seal};
+use crate::jail::{self, Role, SeccompGuard};
 
 pub struct VcpuThread {
     shared: Arc<Shared>,
@@ -25,7 +26,7 @@ struct Shared {
     /// KVM's `immediate_exit`. With it set, `KVM_RUN` completes a half-done instruction and returns.
     stop: &'static AtomicU8,
     /// Passed once to park, and once to go on.
-    gate: Barrier,
+    barrier: Barrier,
 }
 
 /// Makes the signal that kicks a vCPU out of the guest do nothing else.
@@ -43,19 +44,21 @@ impl VcpuThread {
         // SAFETY: the byte lies in a mapping that `vcpu` owns, which the thread holds until the process exits.
         // Nothing in this process reads or writes it except through this atomic.
         let stop = unsafe { AtomicU8::from_ptr(&raw mut vcpu.get_kvm_run().immediate_exit) };
-        let shared = Arc::new(Shared { vcpu: Mutex::new(vcpu), stop, gate: Barrier::new(2) });
-        let (own, seal) = (Arc::clone(&shared), Seal::new(Role::Vcpu));
+        let shared = Arc::new(Shared { vcpu: Mutex::new(vcpu), stop, barrier: Barrier::new(2) });
+        let own = Arc::clone(&shared);
+        let seccomp = SeccompGuard::new(Role::Vcpu);
         let thread = thread::Builder::new().name("vcpu".into()).spawn(move || {
-            prepare.into_iter().for_each(|prepare| prepare(&lock(&own.vcpu)));
-            seal.apply();
-            jail::wait_until_sealed();
+            if let Some(prepare) = prepare {
+                prepare(&lock(&own.vcpu));
+            }
+            seccomp.apply();
+            jail::wait_until_filtered();
             loop {
                 run_until_stopped(&mut lock(&own.vcpu), own.stop, &devices)
                     .unwrap_or_else(|error| fail(error));
-                own.gate.wait();
-                own.gate.wait();
-                // Tells the guest's watchdogs that the lost time was ours. It fails until kvm-clock is in use.
-                let _ = lock(&own.vcpu).kvmclock_ctrl();
+                own.barrier.wait();
+                own.barrier.wait();
+                notify_paused(&lock(&own.vcpu));
             }
         });
         Ok(Self { shared, thread: thread.host("start a vCPU's thread")? })
@@ -67,12 +70,12 @@ impl VcpuThread {
     }
 
     pub fn wait_until_parked(&self) {
-        self.shared.gate.wait();
+        self.shared.barrier.wait();
     }
 
     pub fn release(&self) {
         self.shared.stop.store(0, Ordering::SeqCst);
-        self.shared.gate.wait();
+        self.shared.barrier.wait();
     }
 
     /// The vCPU of a parked thread.
@@ -89,7 +92,7 @@ fn run_until_stopped(vcpu: &mut VcpuFd, stop: &AtomicU8, devices: &Devices) -> R
             Ok(VcpuExit::IoIn(port, data)) => devices.read_port(port, data),
             Ok(VcpuExit::IoOut(port, data)) => devices.write_port(port, data)?,
             Ok(VcpuExit::Shutdown) => return Err(Error::GuestStopped("crashed with a triple fault")),
-            Ok(other) => return Err(Error::Stuck(format!("{other:?}"))),
+            Ok(other) => return Err(Error::UnexpectedExit(format!("{other:?}"))),
             Err(error) if error.errno() == libc::EINTR && stop.load(Ordering::SeqCst) != 0 => return Ok(()),
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
             Err(error) => return Err(error).host("run the guest"),

@@ -6,25 +6,26 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus};
 
 use rustix::process::{DumpableBehavior, Gid, Uid, geteuid, set_dumpable_behavior};
 use tempfile::TempDir;
-use thawbox_protocol::jail::{Isolation, Jail};
-use thawbox_protocol::monitor::Share;
-use thawbox_vmm::jail::Cell;
+use thawbox_protocol::monitor::VolumeSpec;
+use thawbox_protocol::monitor::jail::{Confinement, Jail};
+use thawbox_vmm::jail::JailBuilder;
 
 /// Root also runs the tests as this user.
 const ORDINARY: u32 = 54321;
 
-/// Whoever starts a monitor, with a scratch folder that holds `template`, `share/file` and `share/other`.
+/// Whoever starts a monitor, with a scratch folder that holds `snapshot`, `volume/file` and `volume/other`.
 pub struct User {
     pub id: u32,
     folder: TempDir,
 }
 
 impl User {
-    /// Whoever runs the tests, and if that is root, an ordinary user too.
+    /// Whoever runs the tests, and if that is root, an ordinary user too. Otherwise the cases for root run in
+    /// [`the_cases_for_root_run_whoever_runs_the_tests`].
     pub fn all() -> Vec<Self> {
         let ids = [Some(geteuid().as_raw()), geteuid().is_root().then_some(ORDINARY)];
         ids.into_iter().flatten().map(Self::new).collect()
@@ -33,11 +34,11 @@ impl User {
     fn new(id: u32) -> Self {
         let user = Self { id, folder: tempfile::tempdir().unwrap() };
         fs::create_dir(user.path("share")).unwrap();
-        for name in ["template", "share/file", "share/other"] {
+        for name in ["snapshot", "share/file", "share/other"] {
             fs::write(user.path(name), name).unwrap();
         }
         // Permissions alone would stop nothing.
-        for name in ["", "template", "share", "share/file", "share/other"] {
+        for name in ["", "snapshot", "share", "share/file", "share/other"] {
             fs::set_permissions(user.path(name), Permissions::from_mode(0o777)).unwrap();
             chown(user.path(name), Some(id), None).unwrap();
         }
@@ -48,28 +49,37 @@ impl User {
         self.folder.path().canonicalize().unwrap().join(name)
     }
 
-    pub fn share(&self, writable: bool) -> Share {
-        let (name, folder) = ("share".into(), self.path("share").as_path().into());
-        Share { name, folder, file: None, writable, quota: None, hidden: Vec::new(), read_only: Vec::new() }
+    pub fn volume(&self, writable: bool) -> VolumeSpec {
+        let name = "share".into();
+        let folder = self.path("share").as_path().into();
+        VolumeSpec {
+            name,
+            folder,
+            file: None,
+            writable,
+            quota: None,
+            hidden: Vec::new(),
+            read_only: Vec::new(),
+        }
     }
 
     /// Has `open` open something, and enters a strict jail. Returns that, and where the first share now is.
-    pub fn jail<T>(&self, shares: &[Share], open: impl FnOnce() -> T) -> (T, PathBuf) {
-        let confinement = (Jail::Strict, Isolation::default());
-        let cell = Cell::enter(&confinement, shares, self.folder.path()).unwrap();
+    pub fn jail<T>(&self, volumes: &[VolumeSpec], open: impl FnOnce() -> T) -> (T, PathBuf) {
+        let confinement = Confinement { jail: Jail::Strict, ..Confinement::default() };
+        let builder = JailBuilder::enter(&confinement, volumes, self.folder.path()).unwrap();
         let opened = open();
-        let first = |shares: &[Share]| Ok(shares.first().map(|share| share.folder.as_ref().into()));
-        (opened, cell.close(first).unwrap().0.unwrap_or_default())
+        let first = |volumes: &[VolumeSpec]| Ok(volumes.first().map(|volume| volume.folder.as_ref().into()));
+        (opened, builder.close(first).unwrap().0.unwrap_or_default())
     }
 
-    /// Fails the test if `act` panics. Returns the signal that killed it, if one did.
+    /// Fails the test if `op` panics. Returns the signal that killed it, if one did.
     #[track_caller]
-    pub fn run(&self, act: impl FnOnce()) -> Option<i32> {
+    pub fn run(&self, op: impl FnOnce()) -> Option<i32> {
         let (mut reader, mut writer) = io::pipe().unwrap();
         // SAFETY: the child only takes locks that no test takes outside a child, and glibc's, which fork resets.
         let pid = unsafe { libc::fork() };
         if pid == 0 {
-            let outcome = catch_unwind(AssertUnwindSafe(|| (self.switch(), act())));
+            let outcome = catch_unwind(AssertUnwindSafe(|| (self.switch(), op())));
             if let Err(panic) = &outcome {
                 let _ = writer
                     .write_all(panic.downcast_ref::<String>().map_or("it panicked", |text| text).as_bytes());
@@ -77,7 +87,8 @@ impl User {
             // SAFETY: it has no preconditions.
             unsafe { libc::_exit(outcome.is_err().into()) }
         }
-        let (mut status, mut message) = (0, String::new());
+        let mut status = 0;
+        let mut message = String::new();
         // SAFETY: `status` is an int.
         assert_eq!(unsafe { libc::waitpid(pid, &mut status, 0) }, pid);
         let status = ExitStatus::from_raw(status);
@@ -89,18 +100,34 @@ impl User {
         status.signal()
     }
 
-    /// Fails the test unless `act` comes to its end.
+    /// Fails the test unless `op` comes to its end.
     #[track_caller]
-    pub fn check(&self, act: impl FnOnce()) {
-        assert_eq!(self.run(act), None, "as uid {}", self.id);
+    pub fn check(&self, op: impl FnOnce()) {
+        assert_eq!(self.run(op), None, "as uid {}", self.id);
     }
 
     fn switch(&self) {
         if self.id != geteuid().as_raw() {
-            let (uid, gid) = (Uid::from_raw(self.id), Gid::from_raw(self.id));
+            let uid = Uid::from_raw(self.id);
+            let gid = Gid::from_raw(self.id);
             rustix::thread::set_thread_res_gid(gid, gid, gid).unwrap();
             rustix::thread::set_thread_res_uid(uid, uid, uid).unwrap();
             set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
         }
+    }
+}
+
+/// Anyone else runs all the tests again as the root of a user namespace, which takes `newuidmap` and a range in
+/// `/etc/subuid`, as building an image does.
+#[test]
+fn the_cases_for_root_run_whoever_runs_the_tests() {
+    if geteuid().is_root() {
+        assert!(User::all().iter().map(|user| user.id).eq([0, ORDINARY]));
+    } else {
+        let mut command = Command::new("unshare");
+        command.args(["--map-auto", "--map-root-user"]).arg(std::env::current_exe().unwrap());
+        let output = command.output().expect("cannot run unshare");
+        let text = [output.stdout, output.stderr].concat();
+        assert!(output.status.success(), "as root of a user namespace: {}", String::from_utf8_lossy(&text));
     }
 }

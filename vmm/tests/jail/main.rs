@@ -1,11 +1,11 @@
 //! What a monitor that has been taken over would try, against scratch files and the tests' own processes.
-//! Each layer but seccomp is tested before the thread is sealed, so that it has to hold alone.
+//! Each layer but seccomp is tested before the thread has its filter, so that it has to hold alone.
 #![allow(unsafe_code, reason = "forks, and makes raw system calls")]
 
 mod child;
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::PermissionsExt;
@@ -18,11 +18,13 @@ use child::User;
 use libc::c_long;
 use rustix::process::{Uid, geteuid, getuid};
 use rustix::thread::{capabilities, no_new_privs, set_thread_uid};
-use thawbox_protocol::jail::{Isolation, Jail};
-use thawbox_protocol::monitor::Share;
-use thawbox_vmm::jail::{self, Cell, Role, Seal};
+use thawbox_protocol::monitor::VolumeSpec;
+use thawbox_protocol::monitor::jail::{Confinement, Isolation, Jail};
+use thawbox_protocol::mux::{Mux, Side};
+use thawbox_vmm::jail::{self, JailBuilder, Role, SeccompGuard};
+use thawbox_vmm::log;
 
-const ROLES: [Role; 5] = [Role::Main, Role::Vcpu, Role::Stream, Role::Pager, Role::Alarm];
+const ROLES: [Role; 5] = [Role::Main, Role::Vcpu, Role::Stream, Role::Pager, Role::RetryTimer];
 
 #[track_caller]
 fn refused<T>(outcome: io::Result<T>, kind: ErrorKind) {
@@ -41,10 +43,10 @@ fn call(number: c_long, [first, second, third, fourth]: [c_long; 4]) -> io::Resu
 }
 
 /// Whether seccomp kills a thread that makes this call. If it does not, the arguments make the call do nothing.
-fn is_fatal(user: &User, shares: &[Share], role: Role, number: c_long, arguments: [c_long; 4]) -> bool {
+fn is_fatal(user: &User, volumes: &[VolumeSpec], role: Role, number: c_long, arguments: [c_long; 4]) -> bool {
     let attempt = || {
-        user.jail(shares, || ());
-        Seal::new(role).apply();
+        user.jail(volumes, || ());
+        SeccompGuard::new(role).apply();
         let _ = call(number, arguments);
     };
     user.run(attempt).inspect(|signal| assert_eq!(*signal, libc::SIGSYS)).is_some()
@@ -52,10 +54,11 @@ fn is_fatal(user: &User, shares: &[Share], role: Role, number: c_long, arguments
 
 #[test]
 fn seccomp_kills_any_thread_that_reaches_for_the_network_a_program_or_another_process() {
-    let (user, tests) = (User::all().remove(0), std::process::id().into());
+    let user = User::all().remove(0);
+    let tests = std::process::id().into();
     let private = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS).into();
     for role in ROLES {
-        let is_fatal = |number, arguments| is_fatal(&user, &[user.share(true)], role, number, arguments);
+        let is_fatal = |number, arguments| is_fatal(&user, &[user.volume(true)], role, number, arguments);
         assert!(!is_fatal(libc::SYS_mmap, [0, 0, libc::PROT_WRITE.into(), private]), "{role:?}");
         for (number, arguments) in [
             (libc::SYS_socket, [-1; 4]),
@@ -83,12 +86,14 @@ fn seccomp_kills_any_thread_that_reaches_for_the_network_a_program_or_another_pr
 #[test]
 fn seccomp_gives_each_thread_only_its_own_calls_and_paths_only_with_shares() {
     let user = User::all().remove(0);
-    let survivors = |shares: &[Share], number, arguments| {
-        let roles = ROLES.into_iter().filter(|role| !is_fatal(&user, shares, *role, number, arguments));
+    let survivors = |volumes: &[VolumeSpec], number, arguments| {
+        let roles = ROLES.into_iter().filter(|role| !is_fatal(&user, volumes, *role, number, arguments));
         format!("{:?}", roles.collect::<Vec<_>>())
     };
-    let (read_only, writable) = ([user.share(false)], [user.share(true)]);
-    let (kvm_run, uffdio_copy) = ([-1, 0xae80, 0, 0], [-1, 0xc028_aa03, 0, 0]);
+    let read_only = [user.volume(false)];
+    let writable = [user.volume(true)];
+    let kvm_run = [-1, 0xae80, 0, 0];
+    let uffdio_copy = [-1, 0xc028_aa03, 0, 0];
     assert_eq!(survivors(&[], libc::SYS_ioctl, kvm_run), "[Vcpu]");
     assert_eq!(survivors(&[], libc::SYS_ioctl, uffdio_copy), "[Pager]");
     for number in [libc::SYS_openat, libc::SYS_statx] {
@@ -102,22 +107,40 @@ fn seccomp_gives_each_thread_only_its_own_calls_and_paths_only_with_shares() {
 }
 
 #[test]
+fn every_thread_can_log_with_its_filter_applied() {
+    let user = User::all().remove(0);
+    for role in ROLES {
+        let (mut reader, writer) = io::pipe().unwrap();
+        user.check(|| {
+            log::send_to(Mux::blocking(Side::Child, writer));
+            user.jail(&[], || ());
+            SeccompGuard::new(role).apply();
+            log::warn("a warning");
+        });
+        let mut frames = [0; 256];
+        let length = reader.read(&mut frames).unwrap();
+        assert!(frames[..length].ends_with(b"a warning\n"), "{role:?}");
+    }
+}
+
+#[test]
 fn landlock_lets_no_file_be_opened_made_or_removed_and_no_connection_be_made() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     for user in User::all() {
-        let (template, new) = (user.path("template"), user.path("new"));
+        let snapshot = user.path("snapshot");
+        let new = user.path("new");
         user.check(|| {
-            let (file, _) = user.jail(&[], || File::open(&template).unwrap());
-            refused(fs::read(&template), ErrorKind::PermissionDenied);
+            let (file, _) = user.jail(&[], || File::open(&snapshot).unwrap());
+            refused(fs::read(&snapshot), ErrorKind::PermissionDenied);
             refused(
                 fs::write(format!("/proc/self/fd/{}", file.as_raw_fd()), ""),
                 ErrorKind::PermissionDenied,
             );
             refused(fs::write(&new, ""), ErrorKind::PermissionDenied);
-            refused(fs::remove_file(&template), ErrorKind::PermissionDenied);
+            refused(fs::remove_file(&snapshot), ErrorKind::PermissionDenied);
             refused(TcpStream::connect(listener.local_addr().unwrap()), ErrorKind::PermissionDenied);
         });
-        assert_eq!(fs::read_to_string(template).unwrap(), "template");
+        assert_eq!(fs::read_to_string(snapshot).unwrap(), "snapshot");
     }
 }
 
@@ -147,9 +170,9 @@ fn no_other_process_of_the_same_user_can_be_signalled_or_traced() {
 #[test]
 fn root_and_its_capabilities_are_gone_for_good() {
     for user in User::all() {
-        for shares in [vec![], vec![user.share(true)]] {
+        for volumes in [vec![], vec![user.volume(true)]] {
             user.check(|| {
-                user.jail(&shares, || ());
+                user.jail(&volumes, || ());
                 assert!(!getuid().is_root() && !geteuid().is_root() && no_new_privs().unwrap());
                 assert!(capabilities(None).unwrap().permitted.is_empty());
                 assert!(set_thread_uid(Uid::ROOT).is_err());
@@ -162,14 +185,14 @@ fn root_and_its_capabilities_are_gone_for_good() {
 #[test]
 fn with_shares_nothing_else_can_be_named_and_what_is_open_cannot_be_altered() {
     for user in User::all() {
-        let template = user.path("template");
+        let snapshot = user.path("snapshot");
         user.check(|| {
-            let (file, share) = user.jail(&[user.share(true)], || File::open(&template).unwrap());
-            fs::write(share.join("new"), "made")
-                .and_then(|()| fs::rename(share.join("new"), share.join("file")))
+            let (file, volume) = user.jail(&[user.volume(true)], || File::open(&snapshot).unwrap());
+            fs::write(volume.join("new"), "made")
+                .and_then(|()| fs::rename(volume.join("new"), volume.join("file")))
                 .unwrap();
             for path in
-                [&template, &share.join("../template"), Path::new("/proc/self/exe"), Path::new("/etc")]
+                [&snapshot, &volume.join("../snapshot"), Path::new("/proc/self/exe"), Path::new("/etc")]
             {
                 refused(fs::metadata(path), ErrorKind::NotFound);
             }
@@ -182,8 +205,8 @@ fn with_shares_nothing_else_can_be_named_and_what_is_open_cannot_be_altered() {
             assert!(fs::write(&alias, "").is_err());
         });
         assert_eq!(
-            [template, user.path("share/file")].map(|path| fs::read_to_string(path).unwrap()),
-            ["template", "made"]
+            [snapshot, user.path("share/file")].map(|path| fs::read_to_string(path).unwrap()),
+            ["snapshot", "made"]
         );
     }
 }
@@ -192,20 +215,20 @@ fn with_shares_nothing_else_can_be_named_and_what_is_open_cannot_be_altered() {
 fn a_read_only_share_stays_so_and_a_single_file_opens_no_other() {
     for user in User::all() {
         user.check(|| {
-            let ((), share) = user.jail(&[user.share(false)], || ());
-            assert_eq!(fs::read_to_string(share.join("file")).unwrap(), "share/file");
+            let ((), volume) = user.jail(&[user.volume(false)], || ());
+            assert_eq!(fs::read_to_string(volume.join("file")).unwrap(), "share/file");
             refused(
-                fs::set_permissions(share.join("file"), Permissions::from_mode(0o000)),
+                fs::set_permissions(volume.join("file"), Permissions::from_mode(0o000)),
                 ErrorKind::ReadOnlyFilesystem,
             );
-            assert!(fs::write(share.join("file"), "").is_err());
+            assert!(fs::write(volume.join("file"), "").is_err());
         });
         user.check(|| {
-            let ((), share) =
-                user.jail(&[Share { file: Some(b"file".to_vec().into()), ..user.share(true) }], || ());
-            fs::write(share.join("file"), "changed").unwrap();
-            refused(fs::read(share.join("other")), ErrorKind::PermissionDenied);
-            refused(fs::read_dir(&share), ErrorKind::PermissionDenied);
+            let ((), volume) =
+                user.jail(&[VolumeSpec { file: Some(b"file".to_vec().into()), ..user.volume(true) }], || ());
+            fs::write(volume.join("file"), "changed").unwrap();
+            refused(fs::read(volume.join("other")), ErrorKind::PermissionDenied);
+            refused(fs::read_dir(&volume), ErrorKind::PermissionDenied);
         });
     }
 }
@@ -214,7 +237,7 @@ fn a_read_only_share_stays_so_and_a_single_file_opens_no_other() {
 fn a_leaked_descriptor_is_closed() {
     let user = User::all().remove(0);
     user.check(|| {
-        let leaked = File::open(user.path("template")).unwrap().into_raw_fd();
+        let leaked = File::open(user.path("snapshot")).unwrap().into_raw_fd();
         jail::prepare();
         assert!(call(libc::SYS_fcntl, [leaked.into(), libc::F_GETFD.into(), 0, 0]).is_err());
     });
@@ -226,8 +249,9 @@ fn a_missing_layer_is_reported_or_if_the_jail_is_strict_is_fatal() {
     let enter = |jail| {
         // Inside a jail, no cgroup can be made.
         user.jail(&[], || ());
-        let confinement = (jail, Isolation { tasks: Some(100), ..Isolation::default() });
-        Cell::enter(&confinement, &[], Path::new("/")).and_then(|cell| cell.close(|_| Ok(())))
+        let confinement =
+            Confinement { jail, isolation: Isolation { tasks: Some(100), ..Isolation::default() } };
+        JailBuilder::enter(&confinement, &[], Path::new("/")).and_then(|builder| builder.close(|_| Ok(())))
     };
     user.check(|| assert_eq!(enter(Jail::On).unwrap().1[0].0.name(), "cgroup"));
     user.check(|| assert!(enter(Jail::Strict).unwrap_err().to_string().contains("cgroup layer is missing")));

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use thawbox_protocol::files::{ChangeKind, Message, Watch};
+use thawbox_protocol::guest::files::{ChangeKind, Message, Watch};
 use thawbox_protocol::message;
 pub use tree::Tree;
 
@@ -35,7 +35,7 @@ pub fn serve(connection: &mut Connection, root: &Path, watch: Watch, names: &Nam
     loop {
         let request = connection.try_receive()?;
         // This comes second, so an answer has all that happened before its poll.
-        tree.catch_up()?;
+        tree.read_events()?;
         if owes_answer && (request.is_some() || tree.has_changes()) {
             answer(connection, &mut tree)?;
             owes_answer = false;

@@ -10,10 +10,11 @@ use std::{fs, io};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::{Errno, ioctl_fionread};
-use thawbox_protocol::files::{ChangeKind, MAX_CHANGES, Watch};
+use thawbox_protocol::guest::files::{ChangeKind, MAX_CHANGES, Watch};
 
 use crate::failure::invalid;
 use crate::files::folders::if_visible;
+use crate::volumes::is_copy_on_write;
 
 /// The most bytes in the names of the changes that wait, and also in those of the watched folders.
 const MAX_NAME_BYTES: usize = 4 << 20;
@@ -44,7 +45,7 @@ pub struct Tree {
     folders: HashMap<i32, PathBuf>,
     folder_bytes: usize,
     /// The watches on folders that were moved away, and may turn up under another name.
-    departed: HashSet<i32>,
+    moved_away: HashSet<i32>,
     /// What was found in new folders. Events about its creation may still be in the kernel's queue.
     found: HashSet<PathBuf>,
     changes: Vec<(PathBuf, ChangeKind)>,
@@ -65,13 +66,13 @@ impl Tree {
             watch,
             folders: HashMap::from([(id, PathBuf::new())]),
             folder_bytes: 0,
-            departed: HashSet::new(),
+            moved_away: HashSet::new(),
             found: HashSet::new(),
             changes: Vec::new(),
             change_bytes: 0,
         };
         if watch.recursive {
-            tree.explore(PathBuf::new(), false, false)?;
+            tree.scan(PathBuf::new(), false, false)?;
         }
         Ok(tree)
     }
@@ -90,7 +91,7 @@ impl Tree {
     }
 
     /// Reads the events that are queued now. Later ones wait, so that a busy folder cannot hold up an answer.
-    pub fn catch_up(&mut self) -> io::Result<()> {
+    pub fn read_events(&mut self) -> io::Result<()> {
         let queued = ioctl_fionread(&self.inotify)? as usize;
         if queued == 0 {
             return Ok(());
@@ -108,7 +109,9 @@ impl Tree {
         }
         if ioctl_fionread(&self.inotify)? == 0 || self.found.len() > MAX_CHANGES {
             self.found = HashSet::new();
-            mem::take(&mut self.departed).into_iter().for_each(|id| self.forget(id));
+            for id in mem::take(&mut self.moved_away) {
+                self.forget(id);
+            }
         }
         Ok(())
     }
@@ -118,7 +121,7 @@ impl Tree {
             return Err(overflow());
         }
         // If a departed folder that has changed turns up again, it has to count as new.
-        if flags.contains(ReadFlags::IGNORED) || (entry.is_some() && self.departed.remove(&id)) {
+        if flags.contains(ReadFlags::IGNORED) || (entry.is_some() && self.moved_away.remove(&id)) {
             self.forget(id);
         }
         let kind = KINDS.iter().find(|(any, _)| flags.intersects(*any)).map(|(_, kind)| *kind);
@@ -136,19 +139,19 @@ impl Tree {
         }
         if is_watchable && kind == ChangeKind::Rename {
             let inside = self.folders.iter().filter(|(_, folder)| folder.starts_with(&name));
-            self.departed.extend(inside.map(|(id, _)| *id));
+            self.moved_away.extend(inside.map(|(id, _)| *id));
         }
         if is_watchable
             && kind == ChangeKind::Create
-            && let Some(is_new) = self.adopt(&name)?
+            && let Some(is_new) = self.watch_subfolder(&name)?
         {
-            self.explore(name, is_new, true)?;
+            self.scan(name, is_new, true)?;
         }
         Ok(())
     }
 
     /// Watches the folders below `top`, which is watched. With `reports`, what is in new ones counts as created.
-    fn explore(&mut self, top: PathBuf, is_new: bool, reports: bool) -> io::Result<()> {
+    fn scan(&mut self, top: PathBuf, is_new: bool, reports: bool) -> io::Result<()> {
         let mut pending = vec![(top, is_new)];
         while let Some((folder, is_new)) = pending.pop() {
             for entry in if_visible(fs::read_dir(self.path_of(&folder)))?.into_iter().flatten() {
@@ -162,7 +165,7 @@ impl Tree {
                     }
                 }
                 if entry.file_type().is_ok_and(|kind| kind.is_dir())
-                    && let Some(is_new) = self.adopt(&name)?
+                    && let Some(is_new) = self.watch_subfolder(&name)?
                 {
                     pending.push((name, is_new));
                 }
@@ -172,7 +175,7 @@ impl Tree {
     }
 
     /// Watches an inner folder if it can be, and says whether it is new or has only been renamed.
-    fn adopt(&mut self, name: &Path) -> io::Result<Option<bool>> {
+    fn watch_subfolder(&mut self, name: &Path) -> io::Result<Option<bool>> {
         let path = self.path_of(name);
         if !self.watch.allow_remote && is_remote(&path) {
             return Ok(None);
@@ -184,7 +187,7 @@ impl Tree {
         });
         let Some(id) = if_visible(added)? else { return Ok(None) };
         let old_name = self.folders.insert(id, name.to_owned());
-        self.departed.remove(&id);
+        self.moved_away.remove(&id);
         self.folder_bytes += name.as_os_str().len();
         self.folder_bytes -= old_name.as_ref().map_or(0, |name| name.as_os_str().len());
         if self.folders.len() > MAX_FOLDERS || self.folder_bytes > MAX_NAME_BYTES {
@@ -223,7 +226,7 @@ impl AsFd for Tree {
 }
 
 fn is_remote(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|system| system.f_type == FUSE_MAGIC)
+    rustix::fs::statfs(path).is_ok_and(|system| system.f_type == FUSE_MAGIC) && !is_copy_on_write(path)
 }
 
 fn overflow() -> io::Error {

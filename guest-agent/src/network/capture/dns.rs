@@ -12,16 +12,16 @@ const FIRST: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 /// After this many names, the oldest loses its address.
 const MAX_NAMES: usize = 16_384;
 /// The policy may change.
-const LIFETIME_SECONDS: u32 = 1;
+const TTL_SECONDS: u32 = 1;
 
 #[derive(Default)]
-pub struct Names {
+pub struct FakeAddresses {
     names: HashMap<Ipv4Addr, String>,
     addresses: HashMap<String, Ipv4Addr>,
     count: usize,
 }
 
-impl Names {
+impl FakeAddresses {
     pub fn name_of(&self, address: IpAddr) -> Option<String> {
         let IpAddr::V4(address) = address else { return None };
         self.names.get(&address).cloned()
@@ -40,20 +40,20 @@ impl Names {
 }
 
 /// A name has one IPv4 address if it `is_allowed`, and never any other record.
-pub fn answer(query: &[u8], names: &Mutex<Names>, is_allowed: impl FnOnce(&str) -> bool) -> Option<Vec<u8>> {
+pub fn answer(
+    query: &[u8],
+    names: &Mutex<FakeAddresses>,
+    is_allowed: impl FnOnce(&str) -> bool,
+) -> Option<Vec<u8>> {
     let query = Packet::parse(query).ok()?;
-    let (question, mut answer) = (query.questions.first()?.clone(), Packet::new_reply(query.id()));
+    let question = query.questions.first()?.clone();
+    let mut answer = Packet::new_reply(query.id());
     answer.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
     if question.qtype == QTYPE::TYPE(TYPE::A) {
         let name = question.qname.to_string().to_ascii_lowercase();
         if is_allowed(&name) {
             let address = RData::A(lock(names).address_of(name).into());
-            answer.answers.push(ResourceRecord::new(
-                question.qname.clone(),
-                CLASS::IN,
-                LIFETIME_SECONDS,
-                address,
-            ));
+            answer.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, address));
         } else {
             *answer.rcode_mut() = RCODE::NameError;
         }

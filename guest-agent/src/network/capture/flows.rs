@@ -1,32 +1,31 @@
 //! The connections that have been captured. Each has a number, which is its port as the listener sees it.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
+
+use crate::network::socket_state::Endpoints;
 
 /// A flow is kept after its end, for its last packets, until its number comes round again.
 const NUMBERS: u16 = 16_384;
 
-/// The client, and the server that it believes in.
-type Ends = (SocketAddr, SocketAddr);
-
 #[derive(Default)]
 pub struct Flows {
     flows: HashMap<u16, Flow>,
-    numbers: HashMap<Ends, u16>,
+    numbers: HashMap<Endpoints, u16>,
     last_number: u16,
 }
 
 struct Flow {
-    ends: Ends,
-    /// The first sequence number, which tells a repeated opening from a new connection between the same ends.
-    opening: u32,
+    /// The client, and the server that it is connecting to.
+    ends: Endpoints,
+    /// The first sequence number, which tells a repeated SYN from a new connection between the same ends.
+    syn_sequence: u32,
     state: State,
 }
 
 enum State {
-    Asking,
+    Connecting,
     /// The host has connected, and the listener has yet to accept.
     Granted(OwnedFd),
     /// Its relay holds the other end of this.
@@ -42,25 +41,27 @@ pub enum Step {
 }
 
 impl Flows {
-    /// `opening` is the sequence number of a packet that opens a connection.
-    pub fn step(&mut self, ends: Ends, opening: Option<u32>) -> Step {
+    /// `syn_sequence` is the packet's sequence number, if it is a SYN.
+    pub fn step(&mut self, ends: Endpoints, syn_sequence: Option<u32>) -> Step {
         let known = self.numbers.get(&ends).and_then(|number| Some((*number, self.flows.get(number)?)));
-        match (known.filter(|(_, flow)| opening.is_none_or(|opening| opening == flow.opening)), opening) {
-            (Some((_, Flow { state: State::Asking, .. })), _) => Step::Wait,
+        let same =
+            known.filter(|(_, flow)| syn_sequence.is_none_or(|sequence| sequence == flow.syn_sequence));
+        match (same, syn_sequence) {
+            (Some((_, Flow { state: State::Connecting, .. })), _) => Step::Wait,
             (Some((number, _)), _) => Step::Pass(number),
-            (None, Some(opening)) => {
-                self.add(Flow { ends, opening, state: State::Asking }).map_or(Step::Refuse, Step::Ask)
-            }
+            (None, Some(syn_sequence)) => self
+                .add(Flow { ends, syn_sequence, state: State::Connecting })
+                .map_or(Step::Refuse, Step::Ask),
             (None, None) => Step::Refuse,
         }
     }
 
-    pub fn ends(&self, number: u16) -> Option<Ends> {
+    pub fn ends(&self, number: u16) -> Option<Endpoints> {
         self.flows.get(&number).map(|flow| flow.ends)
     }
 
     /// Takes the host's answer.
-    pub fn settle(&mut self, number: u16, host: Option<OwnedFd>) {
+    pub fn record_answer(&mut self, number: u16, host: Option<OwnedFd>) {
         match (self.flows.get_mut(&number), host) {
             (Some(flow), Some(host)) => flow.state = State::Granted(host),
             _ => self.remove(number),
@@ -69,9 +70,10 @@ impl Flows {
 
     /// The connection to the host, and what keeps the number from being used again.
     pub fn claim(&mut self, number: u16) -> Option<(OwnedFd, Arc<()>)> {
-        let (flow, hold) = (self.flows.get_mut(&number)?, Arc::new(()));
-        match std::mem::replace(&mut flow.state, State::Claimed(Arc::downgrade(&hold))) {
-            State::Granted(host) => Some((host, hold)),
+        let flow = self.flows.get_mut(&number)?;
+        let in_use = Arc::new(());
+        match std::mem::replace(&mut flow.state, State::Claimed(Arc::downgrade(&in_use))) {
+            State::Granted(host) => Some((host, in_use)),
             other => {
                 flow.state = other;
                 None
@@ -86,8 +88,8 @@ impl Flows {
 
     fn add(&mut self, flow: Flow) -> Option<u16> {
         let is_free = |number: &u16| match self.flows.get(number).map(|flow| &flow.state) {
-            Some(State::Asking) => false,
-            Some(State::Claimed(hold)) => hold.strong_count() == 0,
+            Some(State::Connecting) => false,
+            Some(State::Claimed(in_use)) => in_use.strong_count() == 0,
             Some(State::Granted(_)) | None => true,
         };
         let number = (0..NUMBERS).map(|step| (self.last_number + step) % NUMBERS + 1).find(is_free)?;

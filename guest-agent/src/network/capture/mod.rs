@@ -14,13 +14,13 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use dns::Names;
+use dns::FakeAddresses;
 use flows::{Flows, Step};
 use packets::{Content, Packet};
-use thawbox_protocol::network::{PORT, Reply, Request};
+use thawbox_protocol::guest::network::{PORT, Reply, Request};
 use thawbox_protocol::{lock, message};
 
-use super::{OWN, PEER, relay};
+use super::{GUEST_ADDRESSES, PEER_ADDRESSES, relay};
 use crate::sys::{interfaces, memory, vsock};
 use crate::threads;
 
@@ -32,15 +32,16 @@ struct Capture {
     tunnel: File,
     listener_port: u16,
     flows: Mutex<Flows>,
-    names: Mutex<Names>,
+    names: Mutex<FakeAddresses>,
 }
 
 pub fn run() -> io::Result<()> {
     memory::tune_allocator(memory::LARGE);
     let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0))?;
     rustix::net::listen(&listener, BACKLOG)?;
-    let (tunnel, listener_port) =
-        (io::stdin().as_fd().try_clone_to_owned()?.into(), listener.local_addr()?.port());
+    relay::prepare(&listener)?;
+    let tunnel = io::stdin().as_fd().try_clone_to_owned()?.into();
+    let listener_port = listener.local_addr()?.port();
     let capture =
         Arc::new(Capture { tunnel, listener_port, flows: Mutex::default(), names: Mutex::default() });
     let acceptor = capture.clone();
@@ -57,7 +58,7 @@ impl Capture {
         let Some(packet) = Packet::parse(bytes) else { return };
         match packet.content {
             Content::Tcp { .. }
-                if packet.to.ip() == of_family(PEER, packet.to)
+                if packet.to.ip() == of_family(PEER_ADDRESSES, packet.to)
                     && packet.from.port() == self.listener_port =>
             {
                 let ends = lock(&self.flows).ends(packet.to.port());
@@ -67,8 +68,8 @@ impl Capture {
                     self.send(packet.readdress(bytes, server, client));
                 }
             }
-            Content::Tcp { opening, is_reset, .. } => {
-                let step = lock(&self.flows).step((packet.from, packet.to), opening);
+            Content::Tcp { syn_sequence, is_reset, .. } => {
+                let step = lock(&self.flows).step((packet.from, packet.to), syn_sequence);
                 match step {
                     Step::Pass(number) if is_reset => {
                         lock(&self.flows).abandon(number);
@@ -77,20 +78,23 @@ impl Capture {
                     Step::Pass(number) => self.divert(&packet, bytes, number),
                     Step::Ask(number) => self.ask(packet, bytes.to_vec(), number),
                     Step::Wait => {}
-                    Step::Refuse => self.send(&packet.refusal(bytes)),
+                    Step::Refuse => self.send(&packet.rejection(bytes)),
                 }
             }
-            Content::Udp if packet.to == SocketAddr::from((PEER.0, DNS_PORT)) => {
-                let (capture, query) = (self.clone(), packet.payload(bytes).to_vec());
+            Content::Udp if packet.to == SocketAddr::from((PEER_ADDRESSES.0, DNS_PORT)) => {
+                let capture = self.clone();
+                let query = packet.payload(bytes).to_vec();
                 // Without a thread, the query is asked again.
                 let _ = threads::start(move || {
                     let answer = dns::answer(&query, &capture.names, |name| {
                         call(&Request::Lookup(name.into())).is_some()
                     });
-                    answer.into_iter().for_each(|answer| capture.send(&packet.datagram(&answer)));
+                    if let Some(answer) = answer {
+                        capture.send(&packet.udp_reply(&answer));
+                    }
                 });
             }
-            Content::Udp | Content::Echo => self.send(&packet.refusal(bytes)),
+            Content::Udp | Content::Echo => self.send(&packet.rejection(bytes)),
         }
     }
 
@@ -98,37 +102,42 @@ impl Capture {
         let capture = self.clone();
         let asked = threads::start(move || {
             let name = lock(&capture.names).name_of(packet.to.ip());
-            let host =
-                call(&Request::Connect(name.unwrap_or_else(|| packet.to.ip().to_string()), packet.to.port()));
+            let host = call(&Request::ConnectFramed(
+                name.unwrap_or_else(|| packet.to.ip().to_string()),
+                packet.to.port(),
+            ));
             let is_granted = host.is_some();
-            lock(&capture.flows).settle(number, host);
+            lock(&capture.flows).record_answer(number, host);
             if is_granted {
                 capture.divert(&packet, &mut bytes, number)
             } else {
-                capture.send(&packet.refusal(&bytes))
+                capture.send(&packet.rejection(&bytes))
             }
         });
         if asked.is_err() {
-            lock(&self.flows).settle(number, None);
+            lock(&self.flows).record_answer(number, None);
         }
     }
 
     fn divert(&self, packet: &Packet, bytes: &mut [u8], number: u16) {
-        let (from, to) =
-            ((of_family(PEER, packet.to), number), (of_family(OWN, packet.to), self.listener_port));
+        let from = (of_family(PEER_ADDRESSES, packet.to), number);
+        let to = (of_family(GUEST_ADDRESSES, packet.to), self.listener_port);
         self.send(packet.readdress(bytes, from.into(), to.into()));
     }
 
     fn accept(self: Arc<Self>, listener: &TcpListener) {
         for client in listener.incoming().flatten() {
-            let is_diverted =
-                |from: &SocketAddr| [IpAddr::from(PEER.0), PEER.1.into()].contains(&from.ip().to_canonical());
+            let is_diverted = |from: &SocketAddr| {
+                [IpAddr::from(PEER_ADDRESSES.0), PEER_ADDRESSES.1.into()].contains(&from.ip().to_canonical())
+            };
             let Some(number) = client.peer_addr().ok().filter(is_diverted).map(|from| from.port()) else {
                 continue;
             };
-            if let Some((host, hold)) = lock(&self.flows).claim(number) {
-                // Without a thread, both ends are closed.
-                let _ = threads::start(move || drop((relay::join(client, host), hold)));
+            let mut flows = lock(&self.flows);
+            if let Some(((host, in_use), ends)) = flows.claim(number).zip(flows.ends(number)) {
+                drop(flows);
+                // Without a thread, both ends are reset.
+                let _ = threads::start(move || drop((relay::join(client, host, ends), in_use)));
             }
         }
     }

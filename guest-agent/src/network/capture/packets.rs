@@ -9,7 +9,7 @@ use etherparse::{
     TransportSlice,
 };
 
-const HOPS: u8 = 64;
+const TTL: u8 = 64;
 /// How much of a packet an ICMP error quotes.
 const QUOTED: usize = 512;
 const UDP_HEADER: usize = 8;
@@ -27,7 +27,7 @@ pub struct Packet {
 pub enum Content {
     Tcp {
         /// Its sequence number, if it opens a connection.
-        opening: Option<u32>,
+        syn_sequence: Option<u32>,
         acknowledged: u32,
         is_reset: bool,
     },
@@ -37,7 +37,7 @@ pub enum Content {
 }
 
 impl Packet {
-    /// Nothing else deserves an answer.
+    /// `None` for anything but TCP, UDP and pings to a single address.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let packet = SlicedPacket::from_ip(bytes).ok()?;
         let (from, to, inner): (IpAddr, IpAddr, _) = match packet.net? {
@@ -51,9 +51,12 @@ impl Packet {
         };
         let (from_port, to_port, content) = match packet.transport.filter(|_| !to.is_multicast())? {
             TransportSlice::Tcp(tcp) => {
-                let opening = (tcp.syn() && !tcp.ack()).then(|| tcp.sequence_number());
-                let content =
-                    Content::Tcp { opening, acknowledged: tcp.acknowledgment_number(), is_reset: tcp.rst() };
+                let syn_sequence = (tcp.syn() && !tcp.ack()).then(|| tcp.sequence_number());
+                let content = Content::Tcp {
+                    syn_sequence,
+                    acknowledged: tcp.acknowledgment_number(),
+                    is_reset: tcp.rst(),
+                };
                 (tcp.source_port(), tcp.destination_port(), content)
             }
             TransportSlice::Udp(udp) => (udp.source_port(), udp.destination_port(), Content::Udp),
@@ -73,7 +76,7 @@ impl Packet {
         })
     }
 
-    /// Of a UDP packet.
+    /// The payload of a UDP packet.
     pub fn payload<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
         &bytes[self.offset + UDP_HEADER..]
     }
@@ -81,7 +84,8 @@ impl Packet {
     /// Gives a TCP packet other ends of the same family. Checksums are adjusted as in RFC 1624, without a pass
     /// over the data.
     pub fn readdress<'a>(&self, bytes: &'a mut [u8], from: SocketAddr, to: SocketAddr) -> &'a [u8] {
-        let (header_sum, tcp_sum) = (from.is_ipv4().then_some(10), self.offset + 16);
+        let header_sum = from.is_ipv4().then_some(10);
+        let tcp_sum = self.offset + 16;
         let (place, addresses) = match (from.ip(), to.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => (12, [from.octets(), to.octets()].concat()),
             (IpAddr::V6(from), IpAddr::V6(to)) => (8, [from.octets(), to.octets()].concat()),
@@ -98,38 +102,39 @@ impl Packet {
     }
 
     /// The answer to a UDP packet.
-    pub fn datagram(&self, payload: &[u8]) -> Vec<u8> {
+    pub fn udp_reply(&self, payload: &[u8]) -> Vec<u8> {
         let mut answer = Vec::new();
-        let _ = self.back().udp(self.to.port(), self.from.port()).write(&mut answer, payload);
+        let _ = self.reply_builder().udp(self.to.port(), self.from.port()).write(&mut answer, payload);
         answer
     }
 
-    /// What tells the sender to give up. A reset gets none.
-    pub fn refusal(&self, bytes: &[u8]) -> Vec<u8> {
-        let (mut answer, quoted) = (Vec::new(), &bytes[..bytes.len().min(QUOTED)]);
-        let reset = |sequence| self.back().tcp(self.to.port(), self.from.port(), sequence, 0).rst();
+    /// A TCP reset or an ICMP error for the sender. It is empty if this packet is a reset.
+    pub fn rejection(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut answer = Vec::new();
+        let quoted = &bytes[..bytes.len().min(QUOTED)];
+        let reset = |sequence| self.reply_builder().tcp(self.to.port(), self.from.port(), sequence, 0).rst();
         let _ = match self.content {
             Content::Tcp { is_reset: true, .. } => Ok(()),
-            Content::Tcp { opening: Some(first), .. } => {
+            Content::Tcp { syn_sequence: Some(first), .. } => {
                 reset(0).ack(first.wrapping_add(1)).write(&mut answer, &[])
             }
             Content::Tcp { acknowledged, .. } => reset(acknowledged).write(&mut answer, &[]),
             _ if self.to.is_ipv4() => {
                 let kind = Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::FilterProhibited);
-                self.back().icmpv4(kind).write(&mut answer, quoted)
+                self.reply_builder().icmpv4(kind).write(&mut answer, quoted)
             }
             _ => self
-                .back()
+                .reply_builder()
                 .icmpv6(Icmpv6Type::DestinationUnreachable(DestUnreachableCode::Prohibited))
                 .write(&mut answer, quoted),
         };
         answer
     }
 
-    fn back(&self) -> PacketBuilderStep<IpHeaders> {
+    fn reply_builder(&self) -> PacketBuilderStep<IpHeaders> {
         match (self.to.ip(), self.from.ip()) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), HOPS),
-            (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), HOPS),
+            (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), TTL),
+            (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), TTL),
             _ => unreachable!("a packet's addresses are of one family"),
         }
     }
@@ -154,9 +159,9 @@ mod tests {
     use super::*;
 
     fn segment(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
-        let (mut bytes, reverse) =
-            (Vec::new(), Packet { from: to, to: from, content: Content::Udp, offset: 0 });
-        reverse.back().tcp(from.port(), to.port(), 7, 9).write(&mut bytes, b"odd").unwrap();
+        let mut bytes = Vec::new();
+        let reverse = Packet { from: to, to: from, content: Content::Udp, offset: 0 };
+        reverse.reply_builder().tcp(from.port(), to.port(), 7, 9).write(&mut bytes, b"odd").unwrap();
         bytes
     }
 

@@ -1,28 +1,38 @@
 //! virtio-blk (section 5.2 of the virtio 1.2 specification), over a copy-on-write disk.
 //!
 //! It offers no flush: the disk only ever outlives the VM in a snapshot, together with the guest's memory.
+//!
+//! A write that the host has no room for stays at the head of the queue, and is tried again until it succeeds.
+//! The guest runs meanwhile, and a snapshot holds the write as one that is still to be done.
 
 mod bitmap;
+mod hold;
 mod overlay;
+mod scratch;
 #[cfg(any(test, fuzzing))]
 pub mod tests;
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::task::Context;
+use std::task::{Context, Waker};
 
+use hold::HoldReporter;
 pub use overlay::Overlay;
+use scratch::is_out_of_space;
 use thawbox_protocol::lock;
-use thawbox_protocol::monitor::Usage;
+use thawbox_protocol::monitor::{DiskHold, Usage};
+use thawbox_protocol::mux::Mux;
 use thawbox_snapshot::{PAGE, Page};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 
-use super::virtio::{Broken, Device, Identity, Queue, Request};
+use super::virtio::{Device, DeviceInfo, Queue, QueueError};
+use crate::arch::layout::PAGE_BYTES;
 use crate::error::Error;
-use crate::layout::PAGE_BYTES;
+use crate::failure::fail;
+use crate::log;
 
 const SECTOR_BYTES: u64 = 512;
 /// A request has a header and a status besides its segments, and must fit in a queue.
@@ -35,24 +45,41 @@ const BATCH_PAGES: usize = 32;
 
 pub struct Block {
     disk: Arc<Mutex<Overlay>>,
+    hold: HoldReporter,
 }
 
 impl Block {
-    pub fn new(disk: Arc<Mutex<Overlay>>) -> Self {
-        Self { disk }
+    pub fn new(disk: Arc<Mutex<Overlay>>, mux: Mux) -> Self {
+        Self { disk, hold: HoldReporter::new(mux) }
     }
 
-    /// Carries out a request, and returns how many bytes it wrote into the guest's buffers.
-    fn answer(&self, request: &Request) -> Result<usize, Broken> {
-        let (mut input, mut output) = (request.reader()?, request.writer()?);
-        let mut status = output.split_at(output.available_bytes().checked_sub(1).ok_or(Broken)?)?;
-        let code = match execute(&mut lock(&self.disk), &mut input, &mut output) {
-            Ok(()) => VIRTIO_BLK_S_OK,
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
-            Err(_) => VIRTIO_BLK_S_IOERR,
-        };
-        status.write_all(&[code as u8]).or(Err(Broken))?;
-        Ok(output.bytes_written() + 1)
+    /// Carries out requests, until there are no more or one has to be held.
+    fn serve_queue(&self, queue: &mut Queue) -> Result<DiskHold, QueueError> {
+        while let Some(request) = queue.take()? {
+            let mut input = request.reader()?;
+            let mut output = request.writer()?;
+            let mut status =
+                output.split_at(output.available_bytes().checked_sub(1).ok_or(QueueError::Buffers)?)?;
+            let code = match execute(&mut lock(&self.disk), &mut input, &mut output) {
+                Ok(()) => VIRTIO_BLK_S_OK,
+                Err(error) if is_out_of_space(&error) => {
+                    queue.put_back(request);
+                    return Ok(error.raw_os_error());
+                }
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
+                Err(error) => {
+                    log::warn(format_args!("a disk request has failed: {error}"));
+                    VIRTIO_BLK_S_IOERR
+                }
+            };
+            status.write_all(&[code as u8]).or(Err(QueueError::Buffers))?;
+            queue.complete(request, output.bytes_written() + 1)?;
+        }
+        Ok(None)
+    }
+
+    fn report(&mut self, hold: DiskHold, context: &Context) {
+        self.hold.report(hold, context).unwrap_or_else(|error| fail(error));
     }
 }
 
@@ -62,22 +89,27 @@ fn execute(disk: &mut Overlay, input: &mut Reader, output: &mut Writer) -> io::R
     let size = disk.pages();
     match kind {
         VIRTIO_BLK_T_IN => in_batches(sector, output.available_bytes(), size, |first, batch| {
-            disk.read(first, batch)?;
-            disk.moved[0] += size_of_val(batch) as u64;
+            disk.read(first, batch);
+            disk.io_bytes[0] += size_of_val(batch) as u64;
             output.write_all(batch.as_flattened())
         }),
-        VIRTIO_BLK_T_OUT => in_batches(sector, input.available_bytes(), size, |first, batch| {
-            input.read_exact(batch.as_flattened_mut())?;
-            disk.moved[1] += size_of_val(batch) as u64;
-            disk.write(first, batch)
-        }),
+        VIRTIO_BLK_T_OUT => {
+            let bytes = input.available_bytes();
+            in_batches(sector, bytes, size, |first, batch| {
+                input.read_exact(batch.as_flattened_mut())?;
+                disk.write(first, batch)
+            })?;
+            disk.io_bytes[1] += bytes as u64;
+            Ok(())
+        }
         VIRTIO_BLK_T_DISCARD => {
             let sector = u64::from_le(input.read_obj()?);
             let [sectors, flags] = input.read_obj::<[u32; 2]>()?.map(u32::from_le);
             if flags != 0 || sectors > MAX_DISCARD_SECTORS || input.available_bytes() != 0 {
                 return Err(io::ErrorKind::Unsupported.into());
             }
-            disk.discard(whole_pages(sector, u64::from(sectors) * SECTOR_BYTES, size)?)
+            disk.discard(whole_pages(sector, u64::from(sectors) * SECTOR_BYTES, size)?);
+            Ok(())
         }
         _ => Err(io::ErrorKind::Unsupported.into()),
     }
@@ -111,9 +143,9 @@ fn whole_pages(sector: u64, bytes: u64, disk_pages: u64) -> io::Result<Range<u64
 }
 
 impl Device for Block {
-    fn identity(&self) -> Identity {
+    fn info(&self) -> DeviceInfo {
         let features = 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE | 1 << VIRTIO_BLK_F_DISCARD;
-        Identity { id: VIRTIO_ID_BLOCK, features, queues: 1 }
+        DeviceInfo { id: VIRTIO_ID_BLOCK, features, queues: 1 }
     }
 
     fn config(&self) -> Vec<u8> {
@@ -124,24 +156,26 @@ impl Device for Block {
         [&capacity.to_le_bytes(), fields.map(u32::to_le_bytes).as_flattened()].concat()
     }
 
-    fn serve(&mut self, queues: &mut [Queue], _: &Context) -> Result<(), Broken> {
-        let [queue] = queues else { return Err(Broken) };
-        while let Some(request) = queue.take()? {
-            let written = self.answer(&request)?;
-            queue.complete(request, written)?;
-        }
+    fn serve(&mut self, queues: &mut [Queue], context: &Context) -> Result<(), QueueError> {
+        let [queue] = queues else { return Err(QueueError::Layout) };
+        let hold = self.serve_queue(queue)?;
+        self.report(hold, context);
         Ok(())
     }
 
     fn measure(&mut self, usage: &mut Usage) {
         let mut disk = lock(&self.disk);
-        (usage.disk, usage.disk_io) = (disk.used(), disk.moved);
+        disk.check_writeback();
+        usage.disk = disk.used();
+        usage.disk_io = disk.io_bytes;
     }
 
-    fn reset(&mut self) {}
+    fn reset(&mut self) {
+        self.report(None, &Context::from_waker(Waker::noop()));
+    }
 
     fn save(&self) -> Vec<u8> {
-        let Self { disk: _ } = self; // the disk is saved as pages
+        let Self { disk: _, hold: _ } = self; // the disk is saved as pages, and a held write with its queue
         Vec::new()
     }
 

@@ -1,25 +1,26 @@
 //! A disk whose writes go to a sparse file with no name, over the layers of a snapshot.
 
-use std::fs::File;
 use std::io;
 use std::mem;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::slice;
 
-use rustix::fs::{FallocateFlags, fallocate};
-use thawbox_snapshot::{ChangeSink, PAGE, Page, Stack, is_zero};
-use thawbox_store::IoContext;
+use thawbox_snapshot::{ChangeSink, LayerStack, PAGE, Page, is_zero};
 
 use super::bitmap::Bitmap;
+use super::scratch::{Scratch, is_out_of_space};
+use crate::arch::layout::PAGE_BYTES;
 use crate::error::Error;
 use crate::failure::fail;
-use crate::layout::PAGE_BYTES;
 
 /// Callers keep within [`Self::pages`].
+///
+/// An I/O error of the host ends the monitor. A guest that was given one would drop the data and carry on, and
+/// neither its programs nor the user would learn the cause.
 pub struct Overlay {
-    base: Stack,
-    pub(super) file: File,
+    base: LayerStack,
+    pub(super) scratch: Scratch,
     pages: u64,
     /// Pages whose content is in the file.
     written: Bitmap,
@@ -27,26 +28,26 @@ pub struct Overlay {
     discarded: Bitmap,
     /// Pages written or discarded since the last save.
     unsaved: Bitmap,
-    /// The same, for the saves since the last one that was kept.
-    unkept: Bitmap,
+    /// The same, for the saves since the last one that was committed.
+    uncommitted: Bitmap,
     /// What [`Self::used`] last found, unless the disk has changed since.
     used: Option<u64>,
     /// Bytes that the guest has read, and written.
-    pub moved: [u64; 2],
+    pub io_bytes: [u64; 2],
 }
 
 impl Overlay {
     pub fn open(bytes: u64, layers: &[impl AsRef<Path>], scratch: &Path) -> Result<Self, Error> {
         Ok(Self {
-            base: Stack::open(layers)?,
-            file: tempfile::tempfile_in(scratch).doing("create the disk in", scratch)?,
+            base: LayerStack::open(layers)?,
+            scratch: Scratch::create(scratch)?,
             pages: bytes / PAGE_BYTES,
             written: Bitmap::default(),
             discarded: Bitmap::default(),
             unsaved: Bitmap::default(),
-            unkept: Bitmap::default(),
+            uncommitted: Bitmap::default(),
             used: None,
-            moved: [0; 2],
+            io_bytes: [0; 2],
         })
     }
 
@@ -64,52 +65,65 @@ impl Overlay {
         })
     }
 
-    pub fn read(&mut self, first: u64, buffer: &mut [Page]) -> io::Result<()> {
-        if (first..).take(buffer.len()).all(|number| self.written.contains(number)) {
-            return self.file.read_exact_at(buffer.as_flattened_mut(), first * PAGE_BYTES);
-        }
-        for (number, page) in (first..).zip(buffer) {
-            if self.written.contains(number) {
-                self.file.read_exact_at(page, number * PAGE_BYTES)?;
-            } else if self.discarded.contains(number) {
-                page.fill(0);
-            } else {
-                // The guest would take an I/O error for a passing fault, and the user would never learn the cause.
-                self.base.read(number, page).unwrap_or_else(|error| fail(error));
-            }
-        }
-        Ok(())
+    /// Ends the monitor if the host has lost a write that it had accepted.
+    pub fn check_writeback(&self) {
+        self.scratch.check_writeback().unwrap_or_else(|error| fail_disk(error));
     }
 
+    pub fn read(&mut self, first: u64, buffer: &mut [Page]) {
+        let read_written = |first, pages: &mut [Page]| {
+            self.scratch.read(first, pages).unwrap_or_else(|error| fail_disk(error));
+        };
+        if (first..).take(buffer.len()).all(|number| self.written.contains(number)) {
+            read_written(first, buffer);
+        } else {
+            for (number, page) in (first..).zip(buffer) {
+                if self.written.contains(number) {
+                    read_written(number, slice::from_mut(page));
+                } else if self.discarded.contains(number) {
+                    page.fill(0);
+                } else {
+                    self.base.read(number, page).unwrap_or_else(|error| fail(error));
+                }
+            }
+        }
+        self.check_writeback();
+    }
+
+    /// Fails only if the host is out of space. Some of the pages may then have changed, and the write must be
+    /// repeated.
     pub fn write(&mut self, first: u64, content: &[Page]) -> io::Result<()> {
         let pages = first..first + content.len() as u64;
         self.unsaved.set(pages.clone(), true);
-        self.file.write_all_at(content.as_flattened(), first * PAGE_BYTES)?;
+        match self.scratch.write(first, content) {
+            Err(error) if !is_out_of_space(&error) => fail_disk(error),
+            outcome => outcome?,
+        }
         self.written.set(pages, true);
         self.used = None;
         Ok(())
     }
 
-    pub fn discard(&mut self, pages: Range<u64>) -> io::Result<()> {
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // Where the host cannot punch holes the space stays in use, but the pages still read as zeros.
-        let _ =
-            fallocate(&self.file, punch, pages.start * PAGE_BYTES, (pages.end - pages.start) * PAGE_BYTES);
+    pub fn discard(&mut self, pages: Range<u64>) {
+        self.scratch.release(pages.clone());
         self.written.set(pages.clone(), false);
         self.discarded.set(pages.clone(), true);
         self.unsaved.set(pages, true);
         self.used = None;
-        Ok(())
     }
 
-    /// Tells `sink` how the disk differs from the last save that was kept, or else from how it started.
+    /// Tells `sink` how the disk differs from the last save that was committed, or else from how it started.
     pub fn save(&mut self, sink: &mut impl ChangeSink) -> io::Result<()> {
-        mem::take(&mut self.unsaved).iter().for_each(|number| self.unkept.set(number..number + 1, true));
+        for number in mem::take(&mut self.unsaved).iter() {
+            self.uncommitted.set(number..number + 1, true);
+        }
         let mut page = [0; PAGE];
-        for number in self.unkept.iter() {
+        for number in self.uncommitted.iter() {
             let written = self.written.contains(number);
             if written {
-                self.file.read_exact_at(&mut page, number * PAGE_BYTES)?;
+                self.scratch
+                    .read(number, slice::from_mut(&mut page))
+                    .unwrap_or_else(|error| fail_disk(error));
             }
             if written && !is_zero(&page) {
                 sink.changed(number, &page)?;
@@ -117,11 +131,19 @@ impl Overlay {
                 sink.zeroed(number..number + 1)?;
             }
         }
+        self.check_writeback();
         Ok(())
     }
 
     /// Makes the last save the parent of the next.
-    pub fn keep(&mut self) {
-        self.unkept = Bitmap::default();
+    pub fn commit_save(&mut self) {
+        self.uncommitted = Bitmap::default();
     }
+}
+
+fn fail_disk(cause: io::Error) -> ! {
+    fail(Error::Host(
+        "keep the guest's disk, since the host's disk with the cache folder is full or faulty",
+        cause,
+    ))
 }

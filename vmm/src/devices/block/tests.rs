@@ -1,5 +1,7 @@
 //! The disk as a guest and a snapshot see it. Each page is filled with one byte, which stands for it.
 
+#[cfg(test)]
+mod full;
 pub mod fuzz;
 
 use std::io;
@@ -10,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use tempfile::TempDir;
 use thawbox_snapshot::{ChangeSink, LayerWriter, PAGE, Page};
 use thawbox_store::Blobs;
+use thawbox_test_support::Wire;
 use virtio_bindings::virtio_blk::*;
 
 use super::{Block, MAX_DISCARD_SECTORS, MAX_TRANSFER, Overlay};
@@ -24,6 +27,7 @@ const SECTORS_PER_PAGE: u64 = 8;
 struct Disk {
     driver: Driver,
     overlay: Arc<Mutex<Overlay>>,
+    wire: Wire,
 }
 
 /// Pages in the order reported, each with its content, or `None` if it is zeroed.
@@ -68,9 +72,18 @@ fn layer(folder: &TempDir, changes: &[(u64, Option<u8>)]) -> PathBuf {
 
 impl Disk {
     fn new(pages: u64, layers: &[PathBuf]) -> Self {
-        let overlay = Overlay::open(pages * PAGE as u64, layers, &std::env::temp_dir()).unwrap();
+        Self::over(Overlay::open(pages * PAGE as u64, layers, &std::env::temp_dir()).unwrap())
+    }
+
+    fn over(overlay: Overlay) -> Self {
         let overlay = Arc::new(Mutex::new(overlay));
-        Self { driver: Driver::start(Block::new(Arc::clone(&overlay))), overlay }
+        let wire = Wire::default();
+        Self { driver: Driver::start(Block::new(Arc::clone(&overlay), wire.child.clone())), overlay, wire }
+    }
+
+    /// Replaces the device with one that is restored from its saved state.
+    fn restore(&mut self) {
+        self.driver = self.driver.fork(Block::new(Arc::clone(&self.overlay), self.wire.child.clone()));
     }
 
     fn exchange(&mut self, readable: &[&[u8]], writable: &[usize]) -> Used {
@@ -231,9 +244,9 @@ fn a_save_reports_every_change_since_the_last_one_that_was_kept() {
 
     // The guest runs on while a save is being stored.
     disk.write(63, &[3]);
-    lock(&disk.overlay).keep();
+    lock(&disk.overlay).commit_save();
     assert_eq!(disk.save(), [(63, Some(3))]);
-    lock(&disk.overlay).keep();
+    lock(&disk.overlay).commit_save();
     assert_eq!(disk.save(), []);
     assert_eq!(disk.read(63..65), [3, 0]);
 }

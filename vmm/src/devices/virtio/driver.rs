@@ -93,13 +93,14 @@ impl Driver {
         memory: &'static GuestMemoryMmap,
         saved: Option<&[u8]>,
     ) -> Result<Self, Error> {
-        let (doorbell, interrupts) = (Doorbell::new()?, Arc::new(AtomicUsize::new(0)));
+        let doorbell = Doorbell::new()?;
+        let interrupts = Arc::new(AtomicUsize::new(0));
         let count = Arc::clone(&interrupts);
         let interrupt = Box::new(move || _ = count.fetch_add(1, Relaxed));
         let saved = saved.map(postcard::from_bytes).transpose().or(Err(Error::BadState("transport")))?;
         let transport = Transport::new(
             Box::new(device),
-            super::Reach { writable: memory, readable: memory },
+            super::DmaMemory { writable: memory, readable: memory },
             Arc::clone(&doorbell),
             interrupt,
             saved.as_ref(),

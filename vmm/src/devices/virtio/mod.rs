@@ -9,14 +9,14 @@ mod transport;
 
 use std::task::Context;
 
-pub use queue::{Broken, Queue, Reach, Receipt, Request};
+pub use queue::{DmaMemory, PendingRequest, Queue, QueueError, Request};
 use thawbox_protocol::monitor::Usage;
 pub use transport::{ACKNOWLEDGE, NOTIFY, Transport, TransportState, read_register, write_register};
 
 use crate::error::Error;
 
 /// What a device tells its driver about itself.
-pub struct Identity {
+pub struct DeviceInfo {
     pub id: u32,
     /// Besides those that the transport offers for every device.
     pub features: u64,
@@ -24,13 +24,13 @@ pub struct Identity {
 }
 
 pub trait Device: Send {
-    fn identity(&self) -> Identity;
+    fn info(&self) -> DeviceInfo;
 
     /// Its configuration space, which is read-only.
     fn config(&self) -> Vec<u8>;
 
     /// Does whatever can be done now. It is called again when the guest notifies a queue, or `context` is woken.
-    fn serve(&mut self, queues: &mut [Queue], context: &Context) -> Result<(), Broken>;
+    fn serve(&mut self, queues: &mut [Queue], context: &Context) -> Result<(), QueueError>;
 
     /// Forgets all work in progress.
     fn reset(&mut self);
@@ -41,6 +41,6 @@ pub trait Device: Send {
     /// Gives a new device what [`Self::save`] returned, which is no more trusted than the guest is.
     fn restore(&mut self, state: &[u8]) -> Result<(), Error>;
 
-    /// Fills in what it has taken of the host.
+    /// Fills in its part of the monitor's resource usage.
     fn measure(&mut self, _: &mut Usage) {}
 }

@@ -8,7 +8,7 @@ use std::task::Context;
 use virtio_bindings::virtio_mmio::*;
 
 use super::driver::*;
-use super::{Broken, Device, Identity, Queue};
+use super::{Device, DeviceInfo, Queue, QueueError};
 use crate::error::Error;
 
 const OWN_FEATURE: u64 = 1 << 5;
@@ -24,18 +24,19 @@ struct Echo {
 const ECHO: Echo = Echo { id: 77, queues: 2, served: 0 };
 
 impl Device for Echo {
-    fn identity(&self) -> Identity {
-        Identity { id: self.id, features: OWN_FEATURE, queues: self.queues }
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo { id: self.id, features: OWN_FEATURE, queues: self.queues }
     }
 
     fn config(&self) -> Vec<u8> {
         self.served.to_le_bytes().to_vec()
     }
 
-    fn serve(&mut self, queues: &mut [Queue], _: &Context) -> Result<(), Broken> {
+    fn serve(&mut self, queues: &mut [Queue], _: &Context) -> Result<(), QueueError> {
         for queue in queues {
             while let Some(request) = queue.take()? {
-                let written = io::copy(&mut request.reader()?, &mut request.writer()?).or(Err(Broken))?;
+                let written =
+                    io::copy(&mut request.reader()?, &mut request.writer()?).or(Err(QueueError::Buffers))?;
                 queue.complete(request, written as usize)?;
                 self.served += 1;
             }
@@ -150,7 +151,8 @@ fn a_ring_that_leaves_memory_is_refused() {
 
 #[test]
 fn a_corrupt_queue_stops_its_own_device_until_a_reset() {
-    let (mut driver, mut neighbour) = (Driver::start(ECHO), Driver::start(ECHO));
+    let mut driver = Driver::start(ECHO);
+    let mut neighbour = Driver::start(ECHO);
     let corruptions: [fn(&Ring) -> u64; 3] = [
         |ring| ring.available + 2,   // more requests than the queue holds
         |ring| ring.available + 4,   // a head beyond the table
@@ -189,8 +191,12 @@ fn full_queues_are_served_in_order_while_the_indexes_wrap() {
     let mut driver = Driver::start(ECHO);
     for round in 0..=QUEUE_SIZE {
         let numbers = (0..QUEUE_SIZE).map(|number| (number + round).to_le_bytes());
-        numbers.clone().for_each(|number| driver.offer(0, &[&number], &[2]));
-        numbers.for_each(|number| assert_eq!(driver.collect(0).unwrap().bytes, number));
+        for number in numbers.clone() {
+            driver.offer(0, &[&number], &[2]);
+        }
+        for number in numbers {
+            assert_eq!(driver.collect(0).unwrap().bytes, number);
+        }
         assert_eq!(driver.interrupts(), 1);
     }
 }

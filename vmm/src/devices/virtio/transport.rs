@@ -16,9 +16,10 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use virtio_queue::QueueT;
 
 use super::queue::{MAX_SIZE, QueueState};
-use super::{Broken, Device, Queue, Reach};
-use crate::devices::signals::{Doorbell, Interrupt};
+use super::{Device, DmaMemory, Queue, QueueError};
+use crate::devices::irq::{Doorbell, Interrupt};
 use crate::error::Error;
+use crate::log;
 
 /// The register that the guest writes when it has added to a queue.
 pub const NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
@@ -56,11 +57,20 @@ pub struct TransportState {
     device: Vec<u8>,
 }
 
+impl TransportState {
+    /// The device's own state, if it is of this type.
+    pub fn device(&self, id: u32) -> Option<&[u8]> {
+        (self.device_id == id).then_some(&self.device)
+    }
+}
+
 /// Fills `data`, which starts as zeros, from the register at `offset`.
 pub fn read_register(transport: &Mutex<Transport>, offset: u64, data: &mut [u8]) {
     if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG.into()) {
         let config = lock(transport).device.config();
-        data.iter_mut().zip(config.iter().skip(start as usize)).for_each(|(to, from)| *to = *from);
+        for (to, from) in data.iter_mut().zip(config.iter().skip(start as usize)) {
+            *to = *from;
+        }
     } else if let Ok(word) = <&mut [u8; 4]>::try_from(data) {
         *word = match offset as u32 {
             // Used buffers are the only cause of an interrupt, so a busy device need not be waited for.
@@ -84,28 +94,27 @@ impl Transport {
     /// `device` as at power-on, or as it was saved.
     pub fn new(
         mut device: Box<dyn Device>,
-        reach: Reach,
+        dma: DmaMemory,
         doorbell: Arc<Doorbell>,
         interrupt: Interrupt,
         saved: Option<&TransportState>,
     ) -> Result<Self, Error> {
-        let identity = device.identity();
+        let info = device.info();
         let invalid = || Error::BadState("virtio devices");
         if let Some(saved) = saved {
-            if saved.device_id != identity.id || saved.queues.len() != identity.queues {
+            if saved.device_id != info.id || saved.queues.len() != info.queues {
                 return Err(invalid());
             }
             device.restore(&saved.device)?;
             // The guest may have added requests whose notification the original never heard.
             doorbell.ring();
         }
-        let queues =
-            (0..identity.queues).map(|index| Queue::new(reach, saved.map(|saved| &saved.queues[index])));
-        let queues = queues.collect::<Result<_, _>>().map_err(|Broken| invalid())?;
+        let queues = (0..info.queues).map(|index| Queue::new(dma, saved.map(|saved| &saved.queues[index])));
+        let queues = queues.collect::<Result<_, _>>().map_err(|_| invalid())?;
         let registers = saved.map(|saved| saved.registers).unwrap_or_default();
         let waker = Waker::from(Arc::clone(&doorbell));
         let transport = Self { device, registers, queues, doorbell, waker, interrupt };
-        if transport.is_live() && !transport.queues.iter().all(Queue::is_sound) {
+        if transport.is_live() && !transport.queues.iter().all(Queue::is_valid) {
             return Err(invalid());
         }
         Ok(transport)
@@ -114,7 +123,7 @@ impl Transport {
     pub fn save(&self) -> TransportState {
         let Self { device, registers, queues, doorbell: _, waker: _, interrupt: _ } = self;
         TransportState {
-            device_id: device.identity().id,
+            device_id: device.info().id,
             registers: *registers,
             queues: queues.iter().map(Queue::save).collect(),
             device: device.save(),
@@ -127,13 +136,20 @@ impl Transport {
 
     /// Gives the device a turn.
     pub fn serve(&mut self) {
-        if self.is_live() && self.take_turn().is_err() {
+        if self.is_live()
+            && let Err(error) = self.take_turn()
+        {
+            self.log_stop(&error);
             self.registers.status |= NEEDS_RESET;
             self.device.reset();
         }
     }
 
-    fn take_turn(&mut self) -> Result<(), Broken> {
+    fn log_stop(&self, error: &QueueError) {
+        log::warn(format_args!("the virtio device of type {} has stopped: {error}", self.device.info().id));
+    }
+
+    fn take_turn(&mut self) -> Result<(), QueueError> {
         self.device.serve(&mut self.queues, &Context::from_waker(&self.waker))?;
         if self.queues.iter().any(Queue::wants_another_turn) {
             self.doorbell.ring();
@@ -153,7 +169,7 @@ impl Transport {
     }
 
     fn offered_features(&self) -> u64 {
-        COMMON_FEATURES | self.device.identity().features
+        COMMON_FEATURES | self.device.info().features
     }
 
     fn read(&self, register: u32) -> u32 {
@@ -161,7 +177,7 @@ impl Transport {
         match register {
             VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
             VIRTIO_MMIO_VERSION => 2,
-            VIRTIO_MMIO_DEVICE_ID => self.device.identity().id,
+            VIRTIO_MMIO_DEVICE_ID => self.device.info().id,
             VIRTIO_MMIO_DEVICE_FEATURES if self.registers.offered_word < 2 => {
                 (self.offered_features() >> (32 * self.registers.offered_word)) as u32
             }
@@ -212,21 +228,27 @@ impl Transport {
         }
     }
 
-    /// Zero resets the device. Otherwise bits can only be added, and only when they are earned.
+    /// Zero resets the device. Otherwise bits can only be added, and only if their conditions hold.
     fn set_status(&mut self, value: u32) {
         if value == 0 {
             self.registers = Registers::default();
-            self.queues.iter_mut().for_each(|queue| queue.ring.reset());
+            for queue in &mut self.queues {
+                queue.ring.reset();
+            }
             return self.device.reset();
         }
-        let (before, features) = (self.registers.status, self.registers.accepted_features);
+        let before = self.registers.status;
+        let features = self.registers.accepted_features;
         let mut status = before | value;
         if features & VERSION_1 == 0 || features & !self.offered_features() != 0 {
             status &= !(FEATURES_OK | DRIVER_OK);
         }
         if status & !before & DRIVER_OK != 0 {
-            self.queues.iter_mut().for_each(|queue| queue.ring.set_event_idx(features & EVENT_INDEX != 0));
-            if status & FEATURES_OK == 0 || !self.queues.iter().all(Queue::is_sound) {
+            for queue in &mut self.queues {
+                queue.ring.set_event_idx(features & EVENT_INDEX != 0);
+            }
+            if status & FEATURES_OK == 0 || !self.queues.iter().all(Queue::is_valid) {
+                self.log_stop(&QueueError::Layout);
                 status |= NEEDS_RESET;
             }
             self.doorbell.ring();
@@ -251,7 +273,7 @@ mod tests {
 
     #[test]
     fn the_fixture_has_five_running_devices() {
-        let devices = crate::machine::tests::fixture().devices.virtio;
+        let devices = crate::vm::tests::fixture().devices.virtio;
         let kinds = devices.iter().map(|device| (device.device_id, device.queues.len()));
         assert!(kinds.eq([(19, 3), (2, 1), (5, 3), (27, 1), (26, 2)]));
         let Registers { status, accepted_features, selected_queue, .. } = devices[0].registers;

@@ -1,11 +1,11 @@
-//! One vsock connection, joined to one channel of the link. Each side's flow control drives the other's.
+//! One vsock connection, joined to one channel of the mux. Each side's flow control drives the other's.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::num::Wrapping;
 use std::task::{Context, Poll};
 
-use thawbox_protocol::link::Channel;
+use thawbox_protocol::mux::Channel;
 
 use super::packet::*;
 
@@ -18,7 +18,7 @@ pub const FIRST_CREDIT: u32 = 16 << 10;
 pub struct Connection {
     channel: Channel,
     /// The operation that opens the connection, until it has been sent.
-    greeting: Option<u16>,
+    handshake: Option<u16>,
     from_guest: VecDeque<u8>,
     consumed: Wrapping<u32>,
     /// `consumed`, as the guest last heard it.
@@ -40,11 +40,11 @@ pub enum Next {
 }
 
 impl Connection {
-    /// `greeting` is [`REQUEST`] if the host opens it, and [`RESPONSE`] if the guest has.
-    pub fn new(channel: Channel, greeting: u16) -> Self {
+    /// `handshake` is [`REQUEST`] if the host opens it, and [`RESPONSE`] if the guest has.
+    pub fn new(channel: Channel, handshake: u16) -> Self {
         Self {
             channel,
-            greeting: Some(greeting),
+            handshake: Some(handshake),
             from_guest: VecDeque::new(),
             consumed: Wrapping(0),
             reported: Wrapping(0),
@@ -65,7 +65,7 @@ impl Connection {
             DATA => return self.receive_data(header.length.get(), payload),
             SHUTDOWN => self.guest_shutdown |= header.flags.get() & (WILL_NOT_RECEIVE | WILL_NOT_SEND),
             CREDIT_REQUEST => self.credit_requested = true,
-            REQUEST => return self.greeting == Some(RESPONSE),
+            REQUEST => return self.handshake == Some(RESPONSE),
             RESPONSE | CREDIT_UPDATE => {}
             _ => return false,
         }
@@ -105,10 +105,19 @@ impl Connection {
         Poll::Ready(())
     }
 
+    /// As [`Self::flush`], once the guest has closed. The supervisor hears of that ahead of the bytes that wait here.
+    pub fn drain(&mut self, context: &Context) -> Poll<()> {
+        let flushed = self.flush(context);
+        if flushed.is_pending() {
+            self.channel.stop_reading();
+        }
+        flushed
+    }
+
     /// What to send to the guest next, if anything.
     pub fn next(&self, context: &Context) -> Option<Next> {
-        if let Some(greeting) = self.greeting {
-            return Some(Next::Control(greeting));
+        if let Some(handshake) = self.handshake {
+            return Some(Next::Control(handshake));
         }
         let credit = match self.guest_shutdown & WILL_NOT_RECEIVE {
             0 => self.guest_buffer.saturating_sub((self.sent - self.guest_consumed).0),
@@ -132,9 +141,10 @@ impl Connection {
         // These bytes are known to be waiting, so this does not block.
         (&self.channel).read_exact(payload)?;
         self.sent += payload.len() as u32;
-        self.greeting = None;
+        self.handshake = None;
         self.sent_shutdown |= operation == SHUTDOWN;
-        (self.reported, self.credit_requested) = (self.consumed, false);
+        self.reported = self.consumed;
+        self.credit_requested = false;
         Ok(Header {
             length: (payload.len() as u32).into(),
             flags: if operation == SHUTDOWN { WILL_NOT_SEND } else { 0 }.into(),

@@ -1,4 +1,4 @@
-//! virtio-vsock (section 5.10 of the virtio 1.2 specification). Each connection is a channel of the link,
+//! virtio-vsock (section 5.10 of the virtio 1.2 specification). Each connection is a channel of the mux,
 //! so the host needs no socket of any kind.
 
 mod connection;
@@ -13,14 +13,15 @@ use std::task::{Context, Poll};
 use connection::{Connection, Next};
 use packet::*;
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::link::Link;
 use thawbox_protocol::message::CHUNK;
 use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
+use thawbox_protocol::mux::Mux;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::IntoBytes;
 
-use super::virtio::{Broken, Device, Identity, Queue, Request};
+use super::virtio::{Device, DeviceInfo, Queue, QueueError, Request};
 use crate::error::Error;
+use crate::log;
 
 const MAX_CONNECTIONS: usize = 1024;
 /// Further resets are dropped. Only a guest that sends nonsense and reads nothing gets this far.
@@ -29,7 +30,7 @@ const MAX_RESETS: usize = 4 * MAX_CONNECTIONS;
 const FIRST_HOST_PORT: u32 = 1 << 30;
 
 pub struct Vsock {
-    link: Link,
+    mux: Mux,
     connections: BTreeMap<Ports, Connection>,
     /// Connections that are over for the guest, whose last bytes the supervisor has yet to take.
     draining: Vec<Connection>,
@@ -45,25 +46,30 @@ struct VsockState {
 }
 
 impl Vsock {
-    pub fn new(link: Link) -> Self {
-        Self { link, connections: BTreeMap::new(), draining: Vec::new(), resets: VecDeque::new(), opened: 0 }
+    pub fn new(mux: Mux) -> Self {
+        Self { mux, connections: BTreeMap::new(), draining: Vec::new(), resets: VecDeque::new(), opened: 0 }
     }
 
-    fn has_room(&self) -> bool {
-        self.connections.len() + self.draining.len() < MAX_CONNECTIONS
+    /// Whether another connection fits. It logs a refusal.
+    fn check_room(&self) -> bool {
+        let has_room = self.connections.len() + self.draining.len() < MAX_CONNECTIONS;
+        if !has_room {
+            log::warn(format_args!("refused a vsock connection: all {MAX_CONNECTIONS} are in use"));
+        }
+        has_room
     }
 
     fn accept_from_host(&mut self, context: &Context) {
-        while let Poll::Ready(Some((guest, channel))) = self.link.poll_accept(context) {
+        while let Poll::Ready(Some((guest, channel))) = self.mux.poll_accept(context) {
             self.opened = self.opened.wrapping_add(1);
             let ports = Ports { host: FIRST_HOST_PORT + self.opened % FIRST_HOST_PORT, guest };
-            if self.has_room() {
+            if self.check_room() {
                 self.connections.entry(ports).or_insert(Connection::new(channel, REQUEST));
             }
         }
     }
 
-    fn receive(&mut self, request: &Request) -> Result<(), Broken> {
+    fn receive(&mut self, request: &Request) -> Result<(), QueueError> {
         let mut input = request.reader()?;
         let mut header = Header::default();
         let is_ours = input.read_exact(header.as_mut_bytes()).is_ok()
@@ -72,7 +78,8 @@ impl Vsock {
             return Ok(());
         }
         let ports = Ports { host: header.destination_port.get(), guest: header.source_port.get() };
-        let (is_stream, operation) = (header.kind.get() == STREAM, header.operation.get());
+        let is_stream = header.kind.get() == STREAM;
+        let operation = header.operation.get();
         if is_stream && operation == REQUEST && !self.connections.contains_key(&ports) {
             self.accept_from_guest(ports);
         }
@@ -88,15 +95,15 @@ impl Vsock {
 
     fn accept_from_guest(&mut self, ports: Ports) {
         if ports.host < FIRST_RESERVED_PORT
-            && self.has_room()
-            && let Ok(channel) = self.link.open(ports.host)
+            && self.check_room()
+            && let Ok(channel) = self.mux.open(ports.host)
         {
             self.connections.insert(ports, Connection::new(channel, RESPONSE));
         }
     }
 
     /// Fills the guest's buffers, a packet from each connection in turn, until either runs out.
-    fn send(&mut self, queue: &mut Queue, context: &Context) -> Result<(), Broken> {
+    fn send(&mut self, queue: &mut Queue, context: &Context) -> Result<(), QueueError> {
         while let Some(&ports) = self.resets.front() {
             let Some(buffer) = queue.take()? else { return Ok(()) };
             deliver(queue, buffer, &Header::to_guest(ports, RESET), &[])?;
@@ -108,13 +115,14 @@ impl Vsock {
             let Some(connection) = self.connections.get_mut(&ports) else { continue };
             let Some(next) = connection.next(context) else { continue };
             let Some(buffer) = queue.take()? else { break };
-            let room = buffer.writer()?.available_bytes().checked_sub(HEADER_BYTES).ok_or(Broken)?;
+            let room =
+                buffer.writer()?.available_bytes().checked_sub(HEADER_BYTES).ok_or(QueueError::Buffers)?;
             let (operation, length) = match next {
                 Next::Control(operation) => (operation, 0),
                 Next::Data(waiting) => (DATA, waiting.min(room).min(CHUNK)),
             };
             payload.resize(length, 0);
-            let header = connection.packet(ports, operation, &mut payload).or(Err(Broken))?;
+            let header = connection.packet(ports, operation, &mut payload).or(Err(QueueError::Buffers))?;
             deliver(queue, buffer, &header, &payload)?;
             match operation {
                 RESET => drop(self.connections.remove(&ports)),
@@ -125,28 +133,31 @@ impl Vsock {
     }
 }
 
-fn deliver(queue: &mut Queue, buffer: Request, header: &Header, payload: &[u8]) -> Result<(), Broken> {
+fn deliver(queue: &mut Queue, buffer: Request, header: &Header, payload: &[u8]) -> Result<(), QueueError> {
     let mut output = buffer.writer()?;
-    output.write_all(header.as_bytes()).and_then(|()| output.write_all(payload)).or(Err(Broken))?;
+    output
+        .write_all(header.as_bytes())
+        .and_then(|()| output.write_all(payload))
+        .or(Err(QueueError::Buffers))?;
     queue.complete(buffer, output.bytes_written())
 }
 
 impl Device for Vsock {
-    fn identity(&self) -> Identity {
-        Identity { id: VIRTIO_ID_VSOCK, features: 0, queues: 3 }
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo { id: VIRTIO_ID_VSOCK, features: 0, queues: 3 }
     }
 
     fn config(&self) -> Vec<u8> {
         GUEST_CID.to_le_bytes().to_vec()
     }
 
-    fn serve(&mut self, queues: &mut [Queue], context: &Context) -> Result<(), Broken> {
-        let [to_guest, from_guest, _events] = queues else { return Err(Broken) };
+    fn serve(&mut self, queues: &mut [Queue], context: &Context) -> Result<(), QueueError> {
+        let [to_guest, from_guest, _events] = queues else { return Err(QueueError::Layout) };
         while let Some(request) = from_guest.take()? {
             self.receive(&request)?;
             from_guest.complete(request, 0)?;
         }
-        self.draining.retain_mut(|connection| connection.flush(context).is_pending());
+        self.draining.retain_mut(|connection| connection.drain(context).is_pending());
         for connection in self.connections.values_mut() {
             let _ = connection.flush(context);
         }
@@ -155,11 +166,11 @@ impl Device for Vsock {
     }
 
     fn reset(&mut self) {
-        *self = Self::new(self.link.clone());
+        *self = Self::new(self.mux.clone());
     }
 
     fn save(&self) -> Vec<u8> {
-        let Self { link: _, connections, draining: _, resets, opened } = self;
+        let Self { mux: _, connections, draining: _, resets, opened } = self;
         let resets = resets.iter().chain(connections.keys()).copied().collect();
         postcard::to_stdvec(&VsockState { resets, opened: *opened }).expect("plain data always encodes")
     }
@@ -168,7 +179,8 @@ impl Device for Vsock {
         let VsockState { mut resets, opened } =
             postcard::from_bytes(state).or(Err(Error::BadState("vsock")))?;
         resets.truncate(MAX_RESETS + MAX_CONNECTIONS);
-        (self.resets, self.opened) = (resets.into(), opened);
+        self.resets = resets.into();
+        self.opened = opened;
         Ok(())
     }
 }

@@ -1,13 +1,13 @@
-//! The device between a guest's driver and the supervisor's end of a link.
+//! The device between a guest's driver and the supervisor's end of a mux.
 
 pub mod fuzz;
 
 use std::iter;
 use std::task::Poll;
 
-use thawbox_fuzz_kit::{Wire, now, pattern};
-use thawbox_protocol::link::{Channel, Link, WINDOW};
 use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
+use thawbox_protocol::mux::{Channel, Mux, WINDOW};
+use thawbox_test_support::{Wire, now, pattern};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::packet::*;
@@ -22,8 +22,8 @@ const PACKET: usize = 4096;
 const PORTS: Ports = Ports { host: 80, guest: 1000 };
 const OTHER: Ports = Ports { host: 80, guest: 1001 };
 
-/// A device, and the supervisor's end of its link.
-fn device() -> (Vsock, Link) {
+/// A device, and the supervisor's end of its mux.
+fn device() -> (Vsock, Mux) {
     let wire = Box::leak(Box::<Wire>::default());
     (Vsock::new(wire.child.clone()), wire.parent.clone())
 }
@@ -42,7 +42,7 @@ fn take(channel: &Channel) -> Option<Vec<u8>> {
 
 struct Guest {
     driver: Driver,
-    host: Link,
+    host: Mux,
     /// What the guest's packets say of its buffer: its size, and how much has been consumed.
     credit: (u32, u32),
 }
@@ -53,18 +53,26 @@ impl Guest {
         Self::of(device, host)
     }
 
-    fn of(device: Vsock, host: Link) -> Self {
+    fn of(device: Vsock, host: Mux) -> Self {
         let mut driver = Driver::start(device);
-        (0..8).for_each(|_| driver.offer(TO_GUEST, &[], &[HEADER_BYTES + PACKET]));
+        for _ in 0..8 {
+            driver.offer(TO_GUEST, &[], &[HEADER_BYTES + PACKET]);
+        }
         Self { driver, host, credit: (1 << 20, 0) }
     }
 
     fn send_edited(&mut self, ports: Ports, operation: u16, data: &[u8], edit: impl FnOnce(&mut Header)) {
-        let mut header = Header::default();
-        (header.source_cid, header.source_port) = (3.into(), ports.guest.into());
-        (header.destination_cid, header.destination_port) = (2.into(), ports.host.into());
-        (header.kind, header.operation) = (STREAM.into(), operation.into());
-        (header.buffer_size, header.consumed) = (self.credit.0.into(), self.credit.1.into());
+        let mut header = Header {
+            source_cid: 3.into(),
+            source_port: ports.guest.into(),
+            destination_cid: 2.into(),
+            destination_port: ports.host.into(),
+            kind: STREAM.into(),
+            operation: operation.into(),
+            buffer_size: self.credit.0.into(),
+            consumed: self.credit.1.into(),
+            ..Header::default()
+        };
         header.length.set(data.len() as u32);
         edit(&mut header);
         self.driver.offer(FROM_GUEST, &[header.as_bytes(), data], &[]);
@@ -119,7 +127,8 @@ impl Guest {
     /// Connects, and sends for as long as there is credit while the host reads nothing.
     fn connect_and_fill(&mut self, ports: Ports) -> (Channel, Vec<u8>) {
         let (channel, mut limit) = self.connect(ports);
-        let (data, mut sent) = (pattern(0, 2 * WINDOW), 0);
+        let data = pattern(0, 2 * WINDOW);
+        let mut sent = 0;
         while sent < limit {
             assert!(limit <= data.len(), "the device takes more than it should hold");
             self.send(ports, DATA, &data[sent..limit]);
@@ -174,7 +183,8 @@ fn the_host_connects_to_the_guest_which_accepts_or_refuses() {
 fn the_host_sends_no_more_than_the_guest_has_room_for() {
     let mut guest = Guest::new();
     guest.credit = (50_000, 0);
-    let ((channel, _), data) = (guest.connect(PORTS), pattern(0, 100_000));
+    let (channel, _) = guest.connect(PORTS);
+    let data = pattern(0, 100_000);
     put(&channel, data);
     assert_eq!(guest.read(PORTS), data[..50_000]);
     // It consumes a little, shrinks its buffer below what is in flight, and then catches up.
@@ -208,8 +218,10 @@ fn a_stalled_reader_holds_up_only_its_own_connection_and_loses_nothing() {
 fn a_guest_that_exceeds_its_credit_is_reset() {
     let mut guest = Guest::new();
     let (channel, sent) = guest.connect_and_fill(PORTS);
+    assert!(channel.poll_closed(&now()).is_pending());
     guest.send(PORTS, DATA, b"!");
     guest.expect(PORTS, RESET);
+    assert!(channel.poll_closed(&now()).is_ready(), "the news does not wait behind unread bytes");
     assert!(guest.drain(&channel) == sent);
 }
 

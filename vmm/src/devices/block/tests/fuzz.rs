@@ -1,15 +1,16 @@
 //! Any request, against a model that has a byte for each page.
 
+use std::fs::File;
+use std::mem;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
 
-use thawbox_fuzz_kit::{Input, reached, scratch_root};
 use thawbox_protocol::lock;
 use thawbox_snapshot::PAGE;
+use thawbox_test_support::{Input, reached, scratch_root};
 use virtio_bindings::virtio_blk::*;
 
-use super::{Block, Disk, Overlay, SECTORS_PER_PAGE, filling, header, layer, segment};
-use crate::devices::virtio::driver::{Driver, UNTOUCHED};
+use super::{Disk, Overlay, SECTORS_PER_PAGE, filling, header, layer, segment};
+use crate::devices::virtio::driver::UNTOUCHED;
 
 /// More than a word of a bitmap, and than two batches.
 const PAGES: u64 = 70;
@@ -25,28 +26,30 @@ struct Model {
 
 /// Drives virtio-blk, and the copy-on-write disk under it.
 pub fn block(data: &[u8]) {
-    let (mut input, folder) = (Input::new(data), tempfile::tempdir_in(scratch_root()).unwrap());
-    let (mut pages, first) = (vec![0; PAGES as usize], input.below(PAGES - 8));
+    let mut input = Input::new(data);
+    let folder = tempfile::tempdir_in(scratch_root()).unwrap();
+    let mut pages = vec![0; PAGES as usize];
+    let first = input.below(PAGES - 8);
     pages[first as usize..][..8].fill(0xba);
     let base = layer(&folder, &Vec::from_iter((first..first + 8).map(|number| (number, Some(0xba)))));
-    let overlay = Arc::new(Mutex::new(Overlay::open(PAGES * PAGE as u64, &[base], folder.path()).unwrap()));
-    let disk = Disk { driver: Driver::start(Block::new(Arc::clone(&overlay))), overlay };
+    let disk = Disk::over(Overlay::open(PAGES * PAGE as u64, &[base], folder.path()).unwrap());
     let mut model = Model { disk, kept: pages.clone(), saved: pages.clone(), pages };
     input.repeat(MAX_STEPS, |input| {
         model.disk.driver.recycle();
-        match input.below(12) {
+        match input.below(13) {
             0..3 => model.read(input),
             3..6 => model.write(input),
             6 | 7 => model.discard(input),
             8 => model.garble(input),
             9 => model.save(),
             10 => {
-                lock(&model.disk.overlay).keep();
+                lock(&model.disk.overlay).commit_save();
                 model.kept = model.saved.clone();
             }
-            _ => model.disk.driver = model.disk.driver.fork(Block::new(Arc::clone(&model.disk.overlay))),
+            11 => model.write_to_full_host(input),
+            _ => model.disk.restore(),
         }
-        let length = lock(&model.disk.overlay).file.metadata().unwrap().len();
+        let length = lock(&model.disk.overlay).scratch.0.metadata().unwrap().len();
         assert!(length <= PAGES * PAGE as u64, "the disk has grown past its size");
     });
     assert_eq!(model.disk.read(0..PAGES), model.pages);
@@ -90,13 +93,17 @@ impl Model {
     }
 
     fn write(&mut self, input: &mut Input) {
-        let ((sector, bytes), first) = (extent(input), input.any::<u8>());
+        let (sector, bytes) = extent(input);
+        let first = input.any::<u8>();
         let fillings: Vec<_> =
             (0..bytes.div_ceil(PAGE)).map(|index| first.wrapping_add(index as u8)).collect();
         let mut request = header(VIRTIO_BLK_T_OUT, sector);
         let length = request.len() + bytes;
-        fillings.iter().for_each(|byte| request.extend_from_slice(&[*byte; PAGE]));
-        let (status, pages) = (self.exchange(&request[..length], 0, input).0, allowed(sector, bytes as u64));
+        for byte in &fillings {
+            request.extend_from_slice(&[*byte; PAGE]);
+        }
+        let status = self.exchange(&request[..length], 0, input).0;
+        let pages = allowed(sector, bytes as u64);
         assert_eq!(status == VIRTIO_BLK_S_OK, pages.is_some());
         if let Some(pages) = pages {
             self.pages[pages].copy_from_slice(&fillings);
@@ -104,9 +111,32 @@ impl Model {
         }
     }
 
+    /// The write waits, and may be restored meanwhile, until the host has room.
+    fn write_to_full_host(&mut self, input: &mut Input) {
+        let number = input.below(PAGES);
+        let byte = input.any::<u8>();
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        let roomy = mem::replace(&mut lock(&self.disk.overlay).scratch.0, full);
+        self.disk.driver.offer(
+            0,
+            &[&header(VIRTIO_BLK_T_OUT, number * SECTORS_PER_PAGE), &[byte; PAGE]],
+            &[1],
+        );
+        assert!(self.disk.driver.collect(0).is_none(), "a write that the host refused is answered");
+        lock(&self.disk.overlay).scratch.0 = roomy;
+        if input.any() {
+            self.disk.restore();
+        }
+        self.disk.driver.turn();
+        assert_eq!(self.disk.driver.collect(0).unwrap().bytes, [VIRTIO_BLK_S_OK as u8]);
+        self.pages[number as usize] = byte;
+        reached("held write");
+    }
+
     fn discard(&mut self, input: &mut Input) {
         let (sector, bytes) = extent(input);
-        let (sectors, flags) = (input.mostly(bytes as u64 / 512) as u32, input.mostly(0) as u32);
+        let sectors = input.mostly(bytes as u64 / 512) as u32;
+        let flags = input.mostly(0) as u32;
         let request = [header(VIRTIO_BLK_T_DISCARD, input.mostly(0)), segment(sector, sectors, flags)];
         let pages = allowed(sector, u64::from(sectors) * 512).filter(|_| flags == 0);
         assert_eq!(self.exchange(&request.concat(), 0, input).0 == VIRTIO_BLK_S_OK, pages.is_some());
@@ -139,6 +169,6 @@ impl Model {
 
 #[test]
 fn seeded() {
-    let states = ["read off the disk", "write to the disk", "discard", "saved page"];
-    thawbox_fuzz_kit::check_seeds(block, 500, &states);
+    let states = ["read off the disk", "write to the disk", "held write", "discard", "saved page"];
+    thawbox_test_support::check_seeds(block, 500, &states);
 }

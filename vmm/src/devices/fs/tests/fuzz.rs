@@ -8,11 +8,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
 use requests::Known;
-use thawbox_fuzz_kit::{Input, confined, reached};
-use thawbox_protocol::monitor::Share;
+use thawbox_protocol::monitor::VolumeSpec;
+use thawbox_test_support::{Input, confined, paths, reached};
 
-use super::guest::*;
-use super::scratch::{Scratch, paths};
+use super::{Guest, REQUESTS};
 use crate::devices::fs::Fs;
 use crate::devices::virtio::driver::{RUNNING, Used};
 
@@ -38,7 +37,7 @@ const PROTECTED: [&str; 6] =
 type SavedTransport = (u32, [u64; 5], Vec<[u64; 9]>);
 
 struct Session<'a> {
-    shares: &'a [Share],
+    volumes: &'a [VolumeSpec],
     guest: Guest,
     known: Known,
 }
@@ -48,7 +47,7 @@ pub fn virtio_fs(data: &[u8]) {
     guard(|mut session| {
         Input::new(data).repeat(MAX_REQUESTS, |input| {
             if input.one_in(48) {
-                session.guest = session.guest.fork(session.shares);
+                session.guest = session.guest.fork(session.volumes);
                 reached("fork with open files");
             }
             session.step(input);
@@ -64,61 +63,71 @@ pub fn restored_fs(data: &[u8]) {
         input.repeat(steps, |input| session.step(input));
         // Each part is damaged inside its wrapping, or nearly every edit would only upset a length.
         let (transport, device): (SavedTransport, Vec<u8>) =
-            postcard::from_bytes(&session.guest.driver.save()).unwrap();
+            postcard::from_bytes(&session.guest.connection.save()).unwrap();
         let (mut server, waiting) = postcard::take_from_bytes::<Vec<u8>>(&device).unwrap();
-        let (mut waiting, spares_receipts) = (waiting.to_vec(), !input.one_in(8));
-        input.damage_names(if spares_receipts { &mut server } else { &mut waiting });
+        let mut waiting = waiting.to_vec();
+        let keeps_pending = !input.one_in(8);
+        input.damage_names(if keeps_pending { &mut server } else { &mut waiting });
         let device = [postcard::to_stdvec(&server).unwrap(), waiting].concat();
         let state = postcard::to_stdvec(&(transport, device)).unwrap();
-        let Ok(copy) = session.guest.driver.fork_from(Fs::new(session.shares).unwrap(), &state) else {
+        let Ok(copy) = session.guest.connection.fork_from(Fs::new(session.volumes).unwrap(), &state) else {
             return;
         };
-        session.guest.driver = copy;
-        // A damaged receipt leads to a reply that the driver could make no sense of.
-        if spares_receipts {
+        session.guest.connection = copy;
+        // A damaged pending request leads to a reply that the driver could make no sense of.
+        if keeps_pending {
             input.repeat(MAX_REQUESTS / 2, |input| session.step(input));
             reached("restored shares");
         }
-        session.guest.driver.turn();
-        session.guest.driver.save();
+        session.guest.connection.turn();
+        session.guest.connection.save();
     });
 }
 
 /// Checks that `body` changes nothing that it may not.
 fn guard(body: impl FnOnce(Session) + Send) {
     confined(&FILES, |scratch| {
-        let scratch = Scratch(scratch);
         scratch.symlink("share/link", "outside");
-        let (hidden, read_only) = (paths(&["hidden", "above/secret"]), paths(&["kept"]));
-        let shares = [
-            Share { quota: Some(QUOTA), hidden, read_only, ..scratch.share("share") },
-            Share { writable: false, ..scratch.share("frozen") },
-            Share { quota: Some(QUOTA), file: Some(b"file".to_vec().into()), ..scratch.share("single") },
+        let hidden = paths(&["hidden", "above/secret"]);
+        let read_only = paths(&["kept"]);
+        let volumes = [
+            VolumeSpec { quota: Some(QUOTA), hidden, read_only, ..scratch.volume("share") },
+            VolumeSpec { writable: false, ..scratch.volume("frozen") },
+            VolumeSpec {
+                quota: Some(QUOTA),
+                file: Some(b"file".to_vec().into()),
+                ..scratch.volume("single")
+            },
         ];
         let protected = || {
-            ["share", "share/above", "single"].iter().for_each(|folder| scratch.chmod(folder, 0o755));
+            for folder in ["share", "share/above", "single"] {
+                scratch.chmod(folder, 0o755);
+            }
             let names = |folder| fs::read_dir(scratch.path(folder)).unwrap().count();
-            (PROTECTED.map(|path| scratch.survey(path)), ["", "single"].map(names))
+            (PROTECTED.map(|path| scratch.fingerprint(path)), ["", "single"].map(names))
         };
-        let (before, mut guest) = (protected(), Guest::start(&shares));
-        let known = Known::acquaint(&mut guest);
-        body(Session { shares: &shares, guest, known });
+        let before = protected();
+        let mut guest = Guest::start(&volumes);
+        let known = Known::look_up_all(&mut guest);
+        body(Session { volumes: &volumes, guest, known });
         assert_eq!(protected(), before);
         assert_eq!(scratch.descriptors(), 0);
-        for share in ["share", "single"] {
-            let bytes = inspect(scratch.path(share));
-            assert!(bytes <= QUOTA, "{share} holds {bytes} bytes");
+        for volume in ["share", "single"] {
+            let bytes = inspect(scratch.path(volume));
+            assert!(bytes <= QUOTA, "{volume} holds {bytes} bytes");
         }
     });
 }
 
 /// Checks that no file in a tree grants anything, and returns their total length.
 fn inspect(top: PathBuf) -> u64 {
-    let (mut ahead, mut lengths) = (vec![top], BTreeMap::new());
+    let mut ahead = vec![top];
+    let mut lengths = BTreeMap::new();
     while let Some(path) = ahead.pop() {
         // Only root can look into a folder that the guest has closed.
         let Ok(stat) = path.symlink_metadata() else { continue };
         assert!(!stat.file_type().is_char_device() && !stat.file_type().is_block_device(), "{path:?}");
+        assert_eq!(stat.uid(), rustix::process::geteuid().as_raw(), "{path:?} has another owner");
         if stat.is_dir() {
             ahead.extend(fs::read_dir(path).into_iter().flatten().map(|entry| entry.unwrap().path()));
         } else if stat.is_file() {
@@ -131,7 +140,8 @@ fn inspect(top: PathBuf) -> u64 {
 
 impl Session<'_> {
     fn step(&mut self, input: &mut Input) {
-        let ((opcode, request), driver) = (self.known.request(input), &mut self.guest.driver);
+        let (opcode, request) = self.known.request(input);
+        let driver = &mut self.guest.connection;
         driver.recycle();
         driver.offer(REQUESTS, &[&request], &[input.pick(&[4096, 4096, 4096, 200, 16, 1])]);
         let replies = Vec::from_iter(std::iter::from_fn(|| driver.collect(REQUESTS)));
@@ -153,10 +163,10 @@ impl Session<'_> {
 #[test]
 fn seeded() {
     let states = ["fork with open files", "wait for a lock", "new entry", "moved entry", "written file"];
-    thawbox_fuzz_kit::check_seeds(virtio_fs, 800, &states);
+    thawbox_test_support::check_seeds(virtio_fs, 800, &states);
 }
 
 #[test]
 fn seeded_restores() {
-    thawbox_fuzz_kit::check_seeds(restored_fs, 200, &["restored shares"]);
+    thawbox_test_support::check_seeds(restored_fs, 200, &["restored shares"]);
 }

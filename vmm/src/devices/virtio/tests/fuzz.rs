@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use thawbox_fuzz_kit::{Input, pattern, reached};
+use thawbox_test_support::{Input, pattern, reached};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
@@ -31,7 +31,8 @@ static MEMORY: LazyLock<&GuestMemoryMmap> = LazyLock::new(|| memory(BYTES));
 
 /// Drives the MMIO transport and its queues.
 pub fn transport(data: &[u8]) {
-    let (mut input, mut driver) = (Input::new(data), Driver::attach(ECHO, *MEMORY, None).unwrap());
+    let mut input = Input::new(data);
+    let mut driver = Driver::attach(ECHO, *MEMORY, None).unwrap();
     driver.poke(MEMORY_START, &vec![0; BYTES]);
     start(&mut driver, &mut input);
     let mut starts = 1;
@@ -84,7 +85,8 @@ fn access_register(driver: &Driver, input: &mut Input) {
     let offset = if input.one_in(8) { input.below(4096) } else { 4 * input.below(0x44) };
     let bytes = u64::from(value(input)).to_le_bytes();
     let bytes = &bytes[..input.pick(&[4, 4, 4, 4, 4, 1, 2, 8])];
-    let (status, saved) = (driver.status(), driver.save());
+    let status = driver.status();
+    let saved = driver.save();
     read_register(&driver.transport, offset, &mut vec![0; bytes.len()]);
     assert_eq!(driver.save(), saved, "a read changes nothing");
     write_register(&driver.transport, offset, bytes);
@@ -118,7 +120,8 @@ fn take_turn(driver: &Driver) {
         bytes
     };
     let is_live = || driver.status() & (FEATURES_OK | DRIVER_OK | NEEDS_RESET) == FEATURES_OK | DRIVER_OK;
-    let (served, before) = (driver.config(0), (!is_live()).then(content));
+    let served = driver.config(0);
+    let before = (!is_live()).then(content);
     driver.turn();
     let interrupts = driver.interrupts();
     if let Some(before) = before {
@@ -138,5 +141,5 @@ fn take_turn(driver: &Driver) {
 #[test]
 fn seeded() {
     let states = ["frozen setting", "turn while stopped", "corrupt queue", "echo"];
-    thawbox_fuzz_kit::check_seeds(transport, 1500, &states);
+    thawbox_test_support::check_seeds(transport, 1500, &states);
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::task::Poll;
 
-use thawbox_fuzz_kit::{Input, Wire, now, pattern, reached};
-use thawbox_protocol::link::{Channel, WINDOW};
 use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
+use thawbox_protocol::mux::{Channel, WINDOW};
+use thawbox_test_support::{Input, Wire, now, pattern, reached};
 
 use super::{Guest, PORTS, TO_GUEST, Vsock};
 use crate::devices::vsock::connection::{BUFFER, FIRST_CREDIT};
@@ -47,7 +47,11 @@ pub fn vsock(data: &[u8]) {
                 model.guest.driver.offer(TO_GUEST, &[], &[HEADER_BYTES + room]);
             }
             10 => model.receive(),
-            _ => model.streams.get_mut(&ports).into_iter().for_each(|stream| stream.act_as_host(input)),
+            _ => {
+                if let Some(stream) = model.streams.get_mut(&ports) {
+                    stream.act_as_host(input);
+                }
+            }
         }
     });
     model.finish();
@@ -79,10 +83,12 @@ impl Model {
         let claimed = input.mostly(payload.len() as u64) as u32;
         let size = input.pick(&[1 << 18, 1 << 18, 5000, 10, 0]);
         let credit = (input.mostly(size) as u32, input.mostly(stream.guest_read as u64) as u32);
-        let (flags, flaw) = (input.mostly_below(4) as u32, input.below(64));
+        let flags = input.mostly_below(4) as u32;
+        let flaw = input.below(64);
         self.guest.credit = credit;
         self.guest.send_edited(ports, operation, payload, |header| {
-            (header.length, header.flags) = (claimed.into(), flags.into());
+            header.length = claimed.into();
+            header.flags = flags.into();
             match flaw {
                 61 => header.kind.set(2),
                 62 => header.source_cid.set(HOST_CID),
@@ -188,5 +194,9 @@ impl Stream {
 
 #[test]
 fn seeded() {
-    thawbox_fuzz_kit::check_seeds(vsock, 1000, &["data for the guest", "data for the host", "full channel"]);
+    thawbox_test_support::check_seeds(
+        vsock,
+        1000,
+        &["data for the guest", "data for the host", "full channel"],
+    );
 }

@@ -1,8 +1,9 @@
 //! FUSE requests that are near enough to sense to get past parsing.
 
-use thawbox_fuzz_kit::{Input, reached};
+use thawbox_test_support::fuse::*;
+use thawbox_test_support::{Input, reached};
 
-use crate::devices::fs::tests::guest::*;
+use crate::devices::fs::tests::Guest;
 
 const FSYNC: u32 = 20;
 const BATCH_FORGET: u32 = 42;
@@ -51,13 +52,13 @@ pub struct Known {
 
 impl Known {
     /// Looks up what there is, and opens what it can.
-    pub fn acquaint(guest: &mut Guest) -> Self {
+    pub fn look_up_all(guest: &mut Guest) -> Self {
         let mut find = |paths: &[&str]| Vec::from_iter(paths.iter().map(|path| guest.find(path)));
         let mut folders = find(&["share", "share/folder", "share/kept", "share/above", "frozen", "single"]);
         let nodes = find(&["share/file", "share/kept/file", "frozen/file", "single/file", "share/link"]);
-        let mut open = |node| guest.open(node, BOTH).or_else(|_| guest.open(node, READING)).unwrap();
+        let mut open = |node| guest.open(node, READ_WRITE).or_else(|_| guest.open(node, READ_ONLY)).unwrap();
         let files = [0, 0, 1, 2, 3].map(|index| open(nodes[index])).into();
-        let nodes = [nodes, folders.clone(), vec![0, TOP, 2]].concat();
+        let nodes = [nodes, folders.clone(), vec![0, ROOT, 2]].concat();
         folders.extend([folders[0]; 6]);
         Self { folders, nodes, files, unique: 1 << 20 }
     }
@@ -82,6 +83,8 @@ impl Known {
     /// An opcode, and a request that has it.
     pub fn request(&mut self, input: &mut Input) -> (u32, Vec<u8>) {
         let opcode = if input.any() { input.pick(&FAVOURED) } else { input.below(LAST_OPCODE + 1) as u32 };
+        // Each would wait for the host's whole file system.
+        let opcode = if opcode == SYNCFS { FSYNC } else { opcode };
         let (node, words) = self.arguments(opcode, input);
         let words: Vec<_> = words.into_iter().map(|word| input.mostly(word)).collect();
         self.unique += 2;
@@ -97,9 +100,11 @@ impl Known {
 
     /// The node that a request is about, and the words that come before its names.
     fn arguments(&self, opcode: u32, input: &mut Input) -> (u64, Vec<u64>) {
-        let (folder, any) = (input.pick(&self.folders), input.pick(&self.nodes));
+        let folder = input.pick(&self.folders);
+        let any = input.pick(&self.nodes);
         let File { node, handle } = input.pick(&self.files);
-        let (mode, flags) = (input.pick(&MODES), input.pick(&FLAGS) as u32);
+        let mode = input.pick(&MODES);
+        let flags = input.pick(&FLAGS) as u32;
         let offset = input.pick(&[0, 0, 3, 4096, 100_000, 200_000]);
         match opcode {
             LOOKUP | SYMLINK | UNLINK | RMDIR => (folder, vec![]),
@@ -113,14 +118,17 @@ impl Known {
             OPEN => (any, vec![flags.into()]),
             GETATTR => (input.pick(&[node, any]), vec![input.below(2), handle]),
             SETATTR => {
-                let words = vec![input.below(512), handle, offset, 0, 1, 1, 1, 0, pair(0, mode), 0, 0];
+                let uid = pair(0, input.below(3) as u32);
+                let gid = input.below(3);
+                let words = vec![input.below(512), handle, offset, 0, 1, 1, 1, 0, pair(0, mode), uid, gid];
                 (input.pick(&[node, any]), words)
             }
             READ => (node, vec![handle, offset, 4096, 0, 0]),
-            WRITE => (node, vec![handle, offset, pair(2, input.below(2) as u32), 0, flags.into()]),
+            WRITE => (node, vec![handle, offset, pair(2, input.pick(&[0, 1, 4])), 0, flags.into()]),
             FALLOCATE => (node, vec![handle, offset, input.below(200_000), input.pick(&[0, 1, 3, 16, 17])]),
             GETLK | SETLK | SETLKW => {
-                let (owner, end) = (input.below(3), input.pick(&[i64::MAX as u64, 4096]));
+                let owner = input.below(3);
+                let end = input.pick(&[i64::MAX as u64, 4096]);
                 (node, vec![handle, owner, offset, end, input.pick(&[1, 1, 0, 2]), input.below(2)])
             }
             RELEASE | FSYNC | FLUSH | LSEEK => (node, vec![handle, input.below(4), input.below(5)]),

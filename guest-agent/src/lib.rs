@@ -1,0 +1,54 @@
+//! The guest agent: the first process of a sandbox. Another init can use it as a library, to run commands.
+//!
+//! Each connection is served by one thread, from start to end, and the thread that starts a command also
+//! moves its input and output. So a start-up costs no hand-over between threads, and whatever blocks holds up
+//! only its own operation.
+
+mod accounts;
+mod agent;
+mod boot;
+mod cgroup;
+mod command;
+mod connection;
+mod copy;
+mod devices;
+mod etc_files;
+mod failure;
+mod files;
+mod fuse;
+mod guest_init;
+mod helpers;
+mod limits;
+mod listener;
+mod mounts;
+mod network;
+mod procfs;
+mod reaper;
+mod s3fs;
+mod sys;
+pub mod system;
+pub mod threads;
+mod volumes;
+
+use std::process::ExitCode;
+
+pub use command::CommandService;
+pub use failure::Context;
+pub use guest_init::GuestInitializer;
+pub use reaper::Child;
+pub use sys::spawn::SpawnPlan;
+
+const HELPERS: [helpers::Helper; 2] =
+    [(network::capture::NAME, network::capture::run), (s3fs::server::NAME, s3fs::server::run)];
+
+/// The agent's program: a sandbox's init, or one of the helpers that it starts.
+pub fn run() -> ExitCode {
+    match helpers::run_if_called(&HELPERS) {
+        None => system::run_as_init("thawbox-agent", boot::run),
+        Some(Ok(())) => ExitCode::SUCCESS,
+        Some(Err(error)) => {
+            eprintln!("thawbox-agent: a helper has failed: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

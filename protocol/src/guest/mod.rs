@@ -1,0 +1,8 @@
+//! What crosses the boundary of the guest. Saved snapshots hold running agents, so these types only grow.
+
+pub mod agent;
+mod common;
+pub mod files;
+pub mod network;
+pub mod s3;
+pub mod volumes;

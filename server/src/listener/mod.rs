@@ -1,0 +1,96 @@
+//! Accepts connections, with or without TLS.
+
+mod connection;
+mod tls;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use connection::TimedConnection;
+use thawbox_egress::transport::Socket;
+use tls::Identity;
+use tokio::net::TcpListener;
+use tokio_util::task::TaskTracker;
+
+use crate::error::Error;
+use crate::http::PublicOrigin;
+use crate::router::Router;
+use crate::settings::Settings;
+use crate::state::Server;
+
+/// How long to wait for a descriptor to become free.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    identity: Arc<Identity>,
+    requests: TaskTracker,
+}
+
+impl Listener {
+    pub async fn bind(settings: &Settings) -> Result<Self, Error> {
+        let identity = Arc::new(Identity::load(settings.tls.clone())?);
+        let wanted = settings.listen();
+        let failed = |cause| Error::Listen(wanted, cause);
+        let socket = TcpListener::bind(wanted).await.map_err(failed)?;
+        Ok(Self {
+            address: socket.local_addr().map_err(failed)?,
+            socket,
+            identity,
+            requests: TaskTracker::new(),
+        })
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}://{}", self.scheme(), self.address)
+    }
+
+    fn scheme(&self) -> &'static str {
+        if self.identity.acceptor().is_some() { "https" } else { "http" }
+    }
+
+    /// Those that are under way, and will end by themselves.
+    pub fn requests(&self) -> TaskTracker {
+        self.requests.clone()
+    }
+
+    pub fn tls(&self) -> Arc<Identity> {
+        self.identity.clone()
+    }
+
+    pub async fn run(self, server: Arc<Server>, settings: Settings) {
+        let domain = settings.domain.unwrap_or_else(|| format!("localhost:{}", self.address.port()));
+        let origin = PublicOrigin { domain: domain.into(), scheme: self.scheme() };
+        let anonymous = server.limits.anonymous.clone();
+        let router = Arc::new(Router::new(server, origin, self.requests));
+        loop {
+            let (stream, peer) = match self.socket.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!(%error, "not_accepted");
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                    continue;
+                }
+            };
+            let router = router.clone();
+            let acceptor = self.identity.acceptor();
+            let permit = anonymous.add(peer.ip()).await;
+            tokio::spawn(permit.evicted.clone().run_until_cancelled_owned(async move {
+                let socket = Socket::new(stream);
+                match acceptor {
+                    None => TimedConnection::new(socket.clone(), permit).serve(&router, peer, socket).await,
+                    Some(acceptor) => {
+                        if let Ok(Ok(stream)) =
+                            tokio::time::timeout(connection::HEAD_TIMEOUT, acceptor.accept(socket.clone()))
+                                .await
+                        {
+                            TimedConnection::new(stream, permit).serve(&router, peer, socket).await;
+                        }
+                    }
+                }
+            }));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Decides whether a request is for the API, for a sandbox's commands and files or for one of its ports.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use thawbox_api::id::is_id;
+use thawbox_egress::transport::Socket;
+use thawbox_protocol::lock;
+use tokio_util::task::TaskTracker;
+use tower_service::Service;
+
+use crate::error::ApiError;
+use crate::http::{Caller, PublicCaller, PublicOrigin, SkipDrain, body};
+use crate::limits::TokenBucket;
+use crate::state::Server;
+use crate::{api, envd, log};
+
+/// The port on which E2B's clients expect a sandbox's commands and files.
+const AGENT_PORT: u16 = 49983;
+const MAX_LOGGED_PATH: usize = 256;
+/// How many requests are logged each second of those that showed no key or token, or got 429.
+const UNTRUSTED_LINES_PER_SECOND: u32 = 100;
+const MAX_LOGGED_METHOD: usize = 32;
+
+pub struct Router {
+    server: Arc<Server>,
+    origin: PublicOrigin,
+    api: axum::Router,
+    envd: axum::Router,
+    requests: TaskTracker,
+    untrusted_lines: Mutex<TokenBucket>,
+}
+
+impl Router {
+    pub fn new(server: Arc<Server>, origin: PublicOrigin, requests: TaskTracker) -> Self {
+        let api = api::router(server.clone());
+        Self { server, origin, api, envd: envd::router(), requests, untrusted_lines: Mutex::default() }
+    }
+
+    pub async fn answer(self: Arc<Self>, mut request: Request, peer: SocketAddr, socket: Socket) -> Response {
+        let began = Instant::now();
+        let method = request.method().clone();
+        let path: String = request.uri().path().chars().take(MAX_LOGGED_PATH).collect();
+        request.extensions_mut().insert(self.origin.clone());
+        let (plane, sandbox, answer) = match target(&request) {
+            Err(error) => ("port", None, Err(error)),
+            Ok(Some((id, port))) if port != AGENT_PORT => {
+                let answer = envd::forward(&self.server, &id, port, request, socket).await;
+                ("port", Some(id), answer)
+            }
+            Ok(None) if path != envd::FILES => {
+                let answer = self.to_the_end(call(self.api.clone(), request)).await;
+                ("api", None, answer)
+            }
+            Ok(target) => {
+                let id = target.map(|(id, _)| id);
+                let route = |request| call(self.envd.clone(), request);
+                let answer =
+                    self.requests.track_future(envd::enter(&self.server, id.clone(), request, route)).await;
+                ("sandbox", id, answer)
+            }
+        };
+        let response = answer.into_response();
+        let status = response.status().as_u16();
+        self.server.metrics.note_request(plane, status);
+        if (plane != "api" || !api::PROBES.contains(&path.as_str())) && self.may_log(&response) {
+            tracing::info!(
+                method = String::from_iter(method.as_str().chars().take(MAX_LOGGED_METHOD)),
+                // The paths of a guest's own servers are private to their users.
+                path = (plane != "port").then_some(path),
+                status,
+                ms = began.elapsed().as_millis() as u64,
+                %peer,
+                tenant = response.extensions().get::<Caller>().map(|caller| &caller.0),
+                sandbox,
+                "request"
+            );
+        }
+        if plane == "port" || response.extensions().get::<SkipDrain>().is_some() {
+            return response;
+        }
+        body::holding(response, self.requests.token())
+    }
+
+    /// A flood of refused or public requests must not fill the operator's disk, or crowd out other lines.
+    fn may_log(&self, response: &Response) -> bool {
+        let is_trusted = response.extensions().get::<Caller>().is_some()
+            && response.extensions().get::<PublicCaller>().is_none()
+            && response.status() != StatusCode::TOO_MANY_REQUESTS;
+        let may_log =
+            is_trusted || lock(&self.untrusted_lines).take(UNTRUSTED_LINES_PER_SECOND, Instant::now());
+        if !may_log {
+            log::skip();
+        }
+        may_log
+    }
+
+    /// A client that leaves does not cancel `work` halfway.
+    async fn to_the_end(
+        &self,
+        work: impl Future<Output = Response> + Send + 'static,
+    ) -> Result<Response, ApiError> {
+        self.requests.spawn(work).await.map_err(|_| ApiError::failed())
+    }
+}
+
+async fn call(mut router: axum::Router, request: Request) -> Response {
+    let Ok(response) = router.call(request).await;
+    response
+}
+
+/// The sandbox and the port that a request names: in its host, or else in E2B's two headers.
+fn target(request: &Request) -> Result<Option<(String, u16)>, ApiError> {
+    let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
+    let in_host = text(header::HOST.as_str()).and_then(|host| host.split_once('.')?.0.split_once('-'));
+    let parse_port = |text: &str| {
+        let port = text.parse().ok().filter(|port| *port > 0);
+        port.ok_or_else(|| ApiError::invalid(format!("a sandbox's port is from 1 to 65535, not {text:?}")))
+    };
+    if let Some((port, id)) =
+        in_host.filter(|(port, id)| port.parse::<u64>().is_ok() && is_id(&id.to_ascii_lowercase()))
+    {
+        return Ok(Some((id.to_ascii_lowercase(), parse_port(port)?)));
+    }
+    let Some(id) = text("e2b-sandbox-id") else { return Ok(None) };
+    let port = text("e2b-sandbox-port").map_or(Ok(AGENT_PORT), parse_port)?;
+    Ok(Some((id.chars().take(64).collect(), port)))
+}

@@ -1,0 +1,105 @@
+//! What all requests share, and the limits that each of them passes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::body::HttpBody;
+use axum::extract::{Request, State};
+use axum::http::Method;
+use axum::response::{IntoResponse, Response};
+use thawbox_supervisor::Node;
+
+use crate::error::{ApiError, Error};
+use crate::http::{Caller, PublicCaller, body};
+use crate::limits::{Access, ConnectionPermit, Limits};
+use crate::metrics::Metrics;
+use crate::sandboxes::{KeyBindings, SandboxManager};
+use crate::settings::{PublicPorts, Settings};
+use crate::tenants::Tenants;
+
+/// The extractor by which handlers get the [`Server`].
+pub type Shared = State<Arc<Server>>;
+
+pub struct Server {
+    pub node: Node,
+    pub tenants: Arc<Tenants>,
+    pub metrics: Arc<Metrics>,
+    pub limits: Limits,
+    pub public_ports: PublicPorts,
+    pub sandboxes: Arc<SandboxManager>,
+    pub bindings: Arc<KeyBindings>,
+    is_warm: AtomicBool,
+}
+
+impl Server {
+    pub fn new(node: Node, tenants: Tenants, settings: &Settings) -> Result<Self, Error> {
+        let tenants = Arc::new(tenants);
+        let metrics = Arc::new(Metrics::new(settings.max_sandboxes()));
+        let sandboxes = Arc::new(SandboxManager::new(&node, &tenants, &metrics, settings)?);
+        Ok(Self {
+            limits: Limits::new(settings, &metrics),
+            public_ports: settings.public_ports(),
+            bindings: Arc::new(KeyBindings::new(&sandboxes)),
+            is_warm: AtomicBool::new(false),
+            node,
+            tenants,
+            metrics,
+            sandboxes,
+        })
+    }
+
+    /// Builds what a first request would have to wait for, proves that a guest runs, and fills the pools.
+    pub async fn warm_up(&self) -> Result<(), Error> {
+        self.sandboxes.launcher.pools.warm_up(&self.tenants).await?;
+        self.is_warm.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Why the server should get no new work, if so.
+    pub fn not_ready_reason(&self) -> Option<&'static str> {
+        if self.sandboxes.launcher.draining.is_cancelled() {
+            return Some("the server is shutting down");
+        }
+        (!self.is_warm.load(Ordering::Relaxed)).then_some("the server is warming up")
+    }
+
+    pub fn render_metrics(&self) -> String {
+        let (running, paused) = self.sandboxes.tracker.registry.counts();
+        let pooled = self.sandboxes.launcher.pools.count();
+        self.metrics.render([("running", running), ("paused", paused), ("pooled", pooled)])
+    }
+
+    /// Has `handle` answer a request, unless its tenant is at a limit. The request gets a [`Caller`] and a
+    /// [`crate::limits::Reservation`] as extensions, and its response gets the [`Caller`].
+    pub async fn within_limits<F: Future<Output: IntoResponse>>(
+        &self,
+        tenant: &str,
+        access: Access<'_>,
+        mut request: Request,
+        handle: impl FnOnce(Request) -> F,
+    ) -> Response {
+        let caller = Caller(tenant.into());
+        let rate = self.tenants.ceiling(tenant).requests_per_second();
+        let connection =
+            request.extensions_mut().remove::<Arc<ConnectionPermit>>().ok_or_else(ApiError::failed);
+        let admitted = connection.and_then(|connection| self.limits.admit(tenant, rate, access, &connection));
+        // Any other request may have had an effect, so its answer must not be replaced by a refusal.
+        let is_query = matches!(access, Access::Api) && request.method() == Method::GET;
+        let answer = async {
+            let memory = admitted?;
+            request.extensions_mut().insert(caller.clone());
+            request.extensions_mut().insert(memory.clone());
+            let response = handle(request).await.into_response();
+            if is_query {
+                memory.grow(response.body().size_hint().lower() as usize)?;
+            }
+            Ok::<_, ApiError>(body::holding(response, memory))
+        };
+        let mut response = answer.await.into_response();
+        response.extensions_mut().insert(caller);
+        if let Access::Public = access {
+            response.extensions_mut().insert(PublicCaller);
+        }
+        response
+    }
+}

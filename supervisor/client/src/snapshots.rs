@@ -1,0 +1,189 @@
+//! Saved snapshots, and forks.
+
+use serde::Serialize;
+use thawbox_api::config::{Accel, S3};
+use thawbox_api::{Config, Error};
+use thawbox_s3::CredentialSource;
+use thawbox_state::{GcGuard, Moved, RemoteSnapshot, SnapshotMeta, SnapshotRecord};
+use thawbox_supervisor::{Node, StartSource};
+use thawbox_vmm_client::{Snapshot, spawn_blocking};
+
+use crate::Client;
+
+/// A line of the listing of snapshots.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct SnapshotInfo {
+    /// Its name.
+    pub name: String,
+    /// The tenant of the sandbox that was saved.
+    pub tenant: Option<String>,
+    /// When it was saved, as RFC 3339 writes it.
+    pub created: String,
+    /// The name that its image had.
+    pub image: String,
+    /// Its number of vCPUs.
+    pub cpus: u8,
+    /// Its bytes of memory.
+    pub memory: u64,
+    /// Its bytes of disk.
+    pub disk: u64,
+    /// The bytes that saving it added to what its parent had stored.
+    pub size: u64,
+    /// What is known to be wrong with it.
+    pub damage: Option<String>,
+}
+
+/// Who may start from a snapshot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Visibility {
+    /// Only the tenant, the S3 user and the organization of the sandbox that was saved.
+    Private,
+    /// Anybody.
+    Published,
+}
+
+/// Saves a sandbox under `name`. The sandbox carries on.
+pub async fn save(
+    node: &Node,
+    sandbox: &Client,
+    name: &str,
+    replace: bool,
+    visibility: Visibility,
+) -> Result<(), Error> {
+    let store = node.snapshots();
+    store.check_name_free(name, replace)?;
+    let guard = node.gc().guard().await?;
+    let mut record = sandbox.save().await?;
+    record.meta = record.meta.for_snapshot();
+    if visibility == Visibility::Published {
+        record.meta = SnapshotMeta { s3_user: None, s3_org: None, is_published: true, ..record.meta };
+        record.meta.config.env.clear();
+    }
+    let name = name.to_owned();
+    let replaced = spawn_blocking(move || store.store(&name, &record, replace)).await?;
+    drop(guard);
+    release(node, replaced).await;
+    Ok(())
+}
+
+/// Removes a snapshot. Its children and its running sandboxes stay whole.
+pub async fn remove(node: &Node, name: &str) -> Result<(), Error> {
+    let record = node.snapshots().load(name);
+    node.snapshots().remove(name)?;
+    if let Ok(record) = record {
+        node.unstage(&record.manifest).await;
+    }
+    node.collect_garbage_soon();
+    Ok(())
+}
+
+/// Frees what only a snapshot that has been replaced was using.
+async fn release(node: &Node, replaced: Option<SnapshotRecord>) {
+    if let Some(SnapshotRecord { manifest, .. }) = replaced {
+        node.unstage(&manifest).await;
+        node.collect_garbage_soon();
+    }
+}
+
+/// All saved snapshots, oldest first.
+pub async fn list(node: &Node) -> Result<Vec<SnapshotInfo>, Error> {
+    node.sandboxes().list()?;
+    node.collect_garbage_soon();
+    let _guard = node.gc().guard().await?;
+    let describe = |name: String| match node.snapshots().load(&name) {
+        Err(Error::NotFound(..)) => None,
+        Err(error) => Some(SnapshotInfo { name, damage: Some(error.to_string()), ..SnapshotInfo::default() }),
+        Ok(SnapshotRecord { manifest, meta }) => Some(SnapshotInfo {
+            name,
+            tenant: meta.tenant,
+            created: meta.created,
+            image: meta.image,
+            cpus: manifest.size.cpus,
+            memory: manifest.size.memory,
+            disk: manifest.size.disk,
+            size: meta.size,
+            damage: Snapshot::open(manifest, &node.home.blobs()).err().map(|error| error.to_string()),
+        }),
+    };
+    let mut snapshots: Vec<_> = node.snapshots().names()?.into_iter().filter_map(describe).collect();
+    snapshots.sort_by(|left, right| left.created.cmp(&right.created));
+    Ok(snapshots)
+}
+
+/// Uploads the snapshot `name` to `url`.
+pub async fn push(node: &Node, name: &str, url: &str, store: &S3) -> Result<Moved, Error> {
+    RemoteSnapshot::check_unmountable(url, store)?;
+    let remote = remote(node, url, store)?;
+    let guard = node.gc().guard().await?;
+    let record = node.snapshots().load(name)?;
+    spawn_blocking(move || {
+        let _guard = guard;
+        remote.push(&record)
+    })
+    .await
+}
+
+/// Saves the snapshot at `url` under `name`.
+pub async fn pull(node: &Node, url: &str, name: &str, store: &S3, replace: bool) -> Result<Moved, Error> {
+    let remote = remote(node, url, store)?;
+    let snapshots = node.snapshots();
+    snapshots.check_name_free(name, replace)?;
+    let guard = node.gc().guard().await?;
+    let name = name.to_owned();
+    let pulled = spawn_blocking(move || {
+        let _guard = guard;
+        let record = remote.record()?;
+        let moved = remote.pull(&record.manifest)?;
+        snapshots.store(&name, &record, replace).map(|replaced| (moved, replaced))
+    });
+    let (moved, replaced) = pulled.await?;
+    release(node, replaced).await;
+    Ok(moved)
+}
+
+fn remote(node: &Node, url: &str, store: &S3) -> Result<RemoteSnapshot, Error> {
+    RemoteSnapshot::new(
+        url,
+        store,
+        CredentialSource::from_env(),
+        &node.home,
+        &node.cache,
+        node.progress.clone(),
+    )
+}
+
+/// A save of a sandbox, from which forks can start until [`Self::finish`].
+pub struct ForkPoint {
+    node: Node,
+    record: SnapshotRecord,
+    _guard: GcGuard,
+}
+
+impl ForkPoint {
+    /// Saves `sandbox`, which carries on. `settings` gives those of the forks.
+    pub async fn new(
+        sandbox: &Client,
+        settings: impl FnOnce(&SnapshotMeta) -> Config,
+    ) -> Result<Self, Error> {
+        let node = sandbox.node().clone();
+        let guard = node.gc().guard().await?;
+        let mut record = sandbox.save().await?;
+        record.meta.config = settings(&record.meta);
+        let Config { accel, memory_backend, .. } = record.meta.config;
+        let snapshot = Snapshot::open(record.manifest.clone(), &node.home.blobs())?;
+        // Once for all forks, which would otherwise each do it at the same time.
+        snapshot.stage(&node.launcher(accel.unwrap_or(Accel::Kvm))?, memory_backend).await?;
+        Ok(Self { node, record, _guard: guard })
+    }
+
+    /// What a fork starts from.
+    pub fn source(&self) -> StartSource {
+        StartSource::Fork(self.record.clone().into())
+    }
+
+    /// For when the forks have started.
+    pub async fn finish(self) {
+        self.node.unstage(&self.record.manifest).await;
+    }
+}

@@ -1,0 +1,7 @@
+//! Fuzz harnesses for what a guest sends to its egress proxy. Nothing here can resolve a name or make a connection.
+
+mod requests;
+mod sniff;
+
+pub use requests::network;
+pub use sniff::first_bytes;

@@ -1,0 +1,240 @@
+//! Requests about single objects.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use ureq::http::{Method, Response, StatusCode};
+
+use crate::service::{S3Request, encode_path, encode_query, parse};
+use crate::session::Session;
+use crate::{Error, Role, Scope, Service};
+
+/// A metadata header with a random id, which identifies a write whose response was lost.
+const WRITE_ID: &str = "x-amz-meta-thawbox-write";
+
+/// A client for one bucket, with one set of credentials. It does not validate keys: the store does.
+pub struct Bucket {
+    service: Arc<Service>,
+    name: String,
+    /// Without one, requests are signed with the operator's own credentials.
+    session: Option<Session>,
+    /// A random prefix of the ids of all writes through this client.
+    writer: String,
+}
+
+/// What the store knows about an object.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Object {
+    /// Its ETag, without quotes.
+    pub version: String,
+    /// Its length.
+    pub size: u64,
+    /// When it was stored, since the Unix epoch.
+    pub stored: Duration,
+}
+
+/// The condition on a request. If it does not hold, the request fails with status 412, or 404 if the object is
+/// gone.
+#[derive(Clone, Copy, Debug)]
+pub enum Precondition<'a> {
+    /// No condition.
+    Anything,
+    /// The object must not exist: `If-None-Match: *`.
+    Absent,
+    /// The object must have this ETag: `If-Match`.
+    Version(&'a str),
+}
+
+impl<'a> Precondition<'a> {
+    pub(crate) fn of(version: Option<&'a str>) -> Self {
+        version.map_or(Self::Absent, Self::Version)
+    }
+
+    pub(crate) fn header(self) -> Option<(&'static str, String)> {
+        match self {
+            Self::Anything => None,
+            Self::Absent => Some(("if-none-match", "*".into())),
+            Self::Version(version) => Some(("if-match", format!("\"{version}\""))),
+        }
+    }
+}
+
+/// The body of the response to `CopyObject` or `CompleteMultipartUpload`.
+#[derive(Deserialize)]
+pub(crate) struct EtagResult {
+    #[serde(rename = "ETag")]
+    pub tag: String,
+}
+
+impl Bucket {
+    /// With the operator's own credentials.
+    pub fn new(service: Arc<Service>, name: &str) -> Self {
+        Self { service, name: name.into(), session: None, writer: format!("{:016x}", fastrand::u64(..)) }
+    }
+
+    pub(crate) fn url(&self) -> String {
+        self.service.bucket_url(&self.name)
+    }
+
+    /// With credentials of `role` that reach only `scope`. They are fetched when they are first needed.
+    pub(crate) fn with_role(service: Arc<Service>, role: Role, scope: &Scope) -> Self {
+        Self { session: Some(Session::new(role, scope.clone())), ..Self::new(service, &scope.bucket) }
+    }
+
+    /// Gets its role's credentials now, if it has a role.
+    pub(crate) fn fetch_credentials(&self) -> Result<(), Error> {
+        if let Some(session) = &self.session {
+            session.credentials(&self.service)?;
+        }
+        Ok(())
+    }
+
+    /// An object's version and length, if it exists.
+    pub fn head(&self, key: &str) -> Result<Option<(String, u64)>, Error> {
+        let response = match self.send(&self.call(Method::HEAD, key, &[])) {
+            Err(error) if error.is_missing() => return Ok(None),
+            response => response?,
+        };
+        let size = header(&response, "content-length").and_then(|text| text.parse().ok());
+        Ok(Some((version_of(&response)?, size.ok_or(Error::Malformed("length"))?)))
+    }
+
+    /// A whole object of at most `limit` bytes, and its version.
+    pub fn get(&self, key: &str, limit: u64) -> Result<(Vec<u8>, String), Error> {
+        let response =
+            self.send(&S3Request { object_limit: Some(limit), ..self.call(Method::GET, key, &[]) })?;
+        let version = version_of(&response)?;
+        Ok((response.into_body(), version))
+    }
+
+    /// The part of `range` that the object has, which must be at least a byte.
+    pub fn read(&self, key: &str, range: Range<u64>, precondition: Precondition) -> Result<Vec<u8>, Error> {
+        let mut call =
+            S3Request { object_limit: Some(range.end - range.start), ..self.call(Method::GET, key, &[]) };
+        call.headers.push(("range", format!("bytes={}-{}", range.start, range.end - 1)));
+        call.headers.extend(precondition.header());
+        let response = self.send(&call)?;
+        if range.start > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
+            return Err(Error::Malformed("range"));
+        }
+        // A store that ignores the condition would mix two versions in one file.
+        if let Precondition::Version(version) = precondition
+            && header(&response, "etag").is_some_and(|found| unquote(found) != version)
+        {
+            return Err(Error::Replaced);
+        }
+        Ok(response.into_body())
+    }
+
+    /// Stores an object in one request, and returns its version.
+    pub fn put(&self, key: &str, body: &[u8], precondition: Precondition) -> Result<String, Error> {
+        let id = self.write_id();
+        let headers = precondition.header().into_iter().chain([id.clone()]).collect();
+        let sent = self.send(&S3Request { headers, body, ..self.call(Method::PUT, key, &[]) });
+        sent.and_then(|response| version_of(&response))
+            .or_else(|error| self.recover_own_write(key, &id.1, error))
+    }
+
+    pub(crate) fn write_id(&self) -> (&'static str, String) {
+        (WRITE_ID, format!("{}{:016x}", self.writer, fastrand::u64(..)))
+    }
+
+    /// The object's version, if it exists and was written through this `Bucket`.
+    pub(crate) fn own_version(&self, key: &str) -> Result<Option<String>, Error> {
+        let response = match self.send(&self.call(Method::HEAD, key, &[])) {
+            // AWS answers 403 for a missing object, if the credentials may list only a prefix.
+            Err(error) if error.is_missing() || error.is_denied() => return Ok(None),
+            response => response?,
+        };
+        let is_own = header(&response, WRITE_ID).is_some_and(|id| id.starts_with(&self.writer));
+        is_own.then(|| version_of(&response)).transpose()
+    }
+
+    /// Turns a conflict into a success if the object is the one that the write `id` stored: a conditional write
+    /// that is retried after a lost response conflicts with itself.
+    pub(crate) fn recover_own_write(&self, key: &str, id: &str, error: Error) -> Result<String, Error> {
+        if !error.is_conflict() {
+            return Err(error);
+        }
+        match self.send(&self.call(Method::HEAD, key, &[])) {
+            Ok(response) if header(&response, WRITE_ID) == Some(id) => version_of(&response),
+            _ => Err(error),
+        }
+    }
+
+    /// Copies one version of an object of up to 5 GiB inside the store, and returns the copy's version.
+    pub(crate) fn copy(&self, from: &str, version: &str, to: &str) -> Result<String, Error> {
+        let headers = vec![
+            ("x-amz-copy-source", format!("/{}/{}", self.name, encode_path(from))),
+            ("x-amz-copy-source-if-match", format!("\"{version}\"")),
+        ];
+        let response = self.send(&S3Request { headers, ..self.call(Method::PUT, to, &[]) })?;
+        Ok(unquote(&parse::<EtagResult>(response.body(), "answer to a copy")?.tag))
+    }
+
+    /// Removes an object, which need not exist.
+    pub(crate) fn delete(&self, key: &str) -> Result<(), Error> {
+        self.send(&self.call(Method::DELETE, key, &[])).map(drop)
+    }
+
+    /// Removes an object unless it has been replaced. Not every store heeds the condition, so this looks first.
+    pub(crate) fn delete_version(&self, key: &str, version: &str) -> Result<(), Error> {
+        if self.head(key)?.is_none_or(|(current, _)| current != version) {
+            return Ok(());
+        }
+        let headers = Vec::from_iter(Precondition::Version(version).header());
+        match self.send(&S3Request { headers, ..self.call(Method::DELETE, key, &[]) }) {
+            Err(error) if error.is_conflict() => Ok(()),
+            Err(error) if error.status() == Some(501) => self.delete(key),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Aborts a multipart upload, which need not exist.
+    pub(crate) fn abort_upload(&self, key: &str, id: &str) -> Result<(), Error> {
+        match self.send(&self.call(Method::DELETE, key, &[("uploadId", id)])) {
+            Err(error) if error.is_missing() => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    pub(crate) fn call(&self, method: Method, key: &str, query: &[(&str, &str)]) -> S3Request<'static> {
+        let mut url = format!("{}/{}", self.url(), encode_path(key));
+        if !query.is_empty() {
+            url = format!("{url}?{}", encode_query(query));
+        }
+        S3Request::new(method, url)
+    }
+
+    pub(crate) fn send(&self, call: &S3Request) -> Result<Response<Vec<u8>>, Error> {
+        #[cfg(any(test, fuzzing))]
+        if let Some(store) = &self.service.fake_store {
+            return store.answer(call);
+        }
+        let Some(session) = &self.session else {
+            return self.service.send("s3", call, &self.service.credentials.load()?);
+        };
+        let send = || self.service.send("s3", call, &session.credentials(&self.service)?);
+        match send() {
+            Err(error) if error.has_code(&["ExpiredToken", "InvalidAccessKeyId", "InvalidToken"]) => {
+                session.invalidate();
+                send()
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+pub(crate) fn version_of(response: &Response<Vec<u8>>) -> Result<String, Error> {
+    header(response, "etag").map(unquote).ok_or(Error::Malformed("ETag"))
+}
+
+pub(crate) fn unquote(tag: &str) -> String {
+    tag.trim_matches('"').into()
+}
+
+fn header<'a>(response: &'a Response<Vec<u8>>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}

@@ -1,0 +1,28 @@
+//! S3 for sandboxes: a blocking client, and the [`Gateway`] that serves a guest's mounts with it.
+//!
+//! Credentials stay in this crate. No error and no reply holds any.
+
+mod bucket;
+mod conditions;
+mod credentials;
+mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod gateway;
+mod listing;
+mod orphans;
+mod policy;
+mod service;
+mod session;
+mod upload;
+
+use bucket::Object;
+pub use bucket::{Bucket, Precondition};
+pub use credentials::CredentialSource;
+pub use error::Error;
+pub use gateway::{Access, AuditHook, Gateway, Grant};
+pub use policy::{SNAPSHOT_FOLDER, Scope};
+pub use service::{Endpoint, Service};
+pub use session::Role;
+use thawbox_protocol::lock;
+pub use upload::Uploader;

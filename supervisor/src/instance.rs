@@ -1,0 +1,202 @@
+//! A running VM, with the parts that serve it.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+
+use serde_json::json;
+use thawbox_api::{EndReason, Error, SandboxSpec};
+use thawbox_audit::{END, PAUSE, ROLLBACK, Source};
+use thawbox_rootfs::ImageConfig;
+use thawbox_state::{PauseMeta, SnapshotMeta, SnapshotRecord};
+use thawbox_vmm_client::{AfterSave, Snapshot};
+
+use crate::agent::Agent;
+use crate::audit::{AuditSink, CommandAudit, VolumeAudit};
+use crate::lease::Lease;
+use crate::lifecycle::{Guest, PauseRequest};
+use crate::metrics::Metrics;
+use crate::network::NetworkState;
+use crate::s3::S3Mounts;
+use crate::{Node, holds};
+
+/// In the place of a command's id.
+const NO_COMMAND: u32 = 0;
+
+/// The image that a sandbox was started from.
+pub struct Image {
+    pub name: String,
+    pub settings: ImageConfig,
+}
+
+/// A sandbox from a start or a resume to its next stop.
+pub struct Instance {
+    pub id: String,
+    pub node: Node,
+    pub spec: Arc<SandboxSpec>,
+    pub image: Image,
+    pub agent: Arc<Agent>,
+    pub lease: Arc<Lease>,
+    pub audit: Arc<AuditSink>,
+    pub volumes: Arc<VolumeAudit>,
+    pub commands: Arc<CommandAudit>,
+    pub network: Arc<NetworkState>,
+    pub s3: Arc<S3Mounts>,
+    pub metrics: Metrics,
+    /// The command with whose end the sandbox is removed.
+    pub main_pid: OnceLock<u32>,
+}
+
+impl Instance {
+    /// Serves the guest's connections, and keeps watch on it.
+    pub async fn serve(&self) -> Infallible {
+        tokio::select! {
+            never = self.agent.ping_while_awaited() => never,
+            never = self.network.serve(&self.agent, &self.s3) => never,
+            never = self.volumes.block_while_unaudited() => never,
+            never = holds::raise_alerts(&self.agent, &self.audit, self.spec.alerts.interval) => never,
+            never = self.metrics.raise_alerts() => never,
+        }
+    }
+
+    async fn save_vm(&self, after: AfterSave) -> Result<Snapshot, Error> {
+        self.agent.is_stopped.store(true, Ordering::Relaxed);
+        let saved = self.agent.vm.save(&self.node.home.blobs(), after).await;
+        if after == AfterSave::Resume {
+            self.agent.is_stopped.store(false, Ordering::Relaxed);
+        } else if saved.is_err() {
+            self.resume().await;
+        }
+        Ok(saved?)
+    }
+
+    async fn save_for_pause(&self, pause: &PauseRequest) -> Result<Snapshot, Error> {
+        if let Some(files) = &pause.unsent {
+            let message = format!("pausing sandbox {} with files that have not reached S3: {files}", self.id);
+            self.audit.alert(Source::Supervisor, "unsent", &message);
+        }
+        // A pause resets the connections. So that one which fails does not, nearly all of it is stored before that.
+        if self.network.has_connections() {
+            self.save_vm(AfterSave::Resume).await?;
+        }
+        self.network.drain().await;
+        // It must not run again, or it could confirm an upload that the snapshot does not hold.
+        self.save_vm(AfterSave::StayPaused).await
+    }
+
+    fn record(&self, snapshot: Snapshot, pause: Option<&PauseRequest>) -> SnapshotRecord {
+        let config = self.network.config();
+        let meta = SnapshotMeta {
+            created: thawbox_state::now(),
+            image: self.image.name.clone(),
+            settings: self.image.settings.clone(),
+            size: snapshot.added_bytes,
+            network: self.network.proxy.export_state(),
+            has_own_rules: self.network.has_own_rules(),
+            commands: self.commands.running(),
+            // Whoever resumes it for its unsent files must not see it removed for its command's end again.
+            remove_after: pause.filter(|pause| !pause.replaces_removal).and(self.main_pid.get().copied()),
+            has_unsent: pause.map(|pause| pause.unsent.is_some()),
+            pause: pause.map(|pause| PauseMeta {
+                cause: pause.cause,
+                lease_left_ms: self.lease.remaining().map(|left| left.as_millis() as u64),
+                replaces_removal: pause.replaces_removal,
+            }),
+            sandbox: Some(self.id.clone()),
+            tenant: config.tenant.clone(),
+            is_published: false,
+            s3_user: config.s3.user.clone(),
+            s3_org: config.s3.org.clone(),
+            config,
+        };
+        SnapshotRecord { manifest: snapshot.manifest, meta }
+    }
+}
+
+impl Guest for Instance {
+    async fn prepare_save(&self) -> Result<(), Error> {
+        self.agent.vm.fetch_remote_layers().await?;
+        let _guard = self.node.gc().guard().await?;
+        Ok(self.agent.vm.adopt_parent(&self.node.home.blobs()).await?)
+    }
+
+    async fn freeze(&self) -> Result<(), Error> {
+        self.agent.freeze().await
+    }
+
+    async fn thaw(&self) -> Result<(), Error> {
+        self.agent.thaw().await
+    }
+
+    fn is_hung(&self) -> bool {
+        self.agent.check_responsive().is_err()
+    }
+
+    fn may_have_unsent(&self) -> bool {
+        self.s3.may_have_unsent()
+    }
+
+    async fn flush(&self) -> Result<(), String> {
+        self.s3.flush().await
+    }
+
+    async fn report_lost_writes(&self) {
+        if let Some(warning) = self.s3.check_writes(NO_COMMAND).await {
+            self.audit.alert(Source::Supervisor, "unsent", &warning);
+        }
+    }
+
+    async fn save(&self, pause: Option<PauseRequest>) -> Result<SnapshotRecord, Error> {
+        if let Some(pause) = &pause {
+            return Ok(self.record(self.save_for_pause(pause).await?, Some(pause)));
+        }
+        let record = self.record(self.save_vm(AfterSave::Resume).await?, None);
+        self.audit.record(Source::Supervisor, "save", json!({ "bytes": record.meta.size }));
+        Ok(record)
+    }
+
+    async fn resume(&self) {
+        if let Err(error) = self.agent.vm.monitor.resume().await {
+            tracing::warn!(%error, "cannot let the guest run again after a failed pause");
+        }
+        self.agent.is_stopped.store(false, Ordering::Relaxed);
+    }
+
+    async fn halt(&self) {
+        self.network.drain().await;
+        self.metrics.halt_and_review().await;
+        self.audit.settle().await;
+    }
+
+    fn stop(&self, reason: &EndReason) {
+        self.agent.vm.monitor.kill();
+        self.volumes.catch_up();
+        self.network.record_unfinished();
+        if !matches!(reason, EndReason::Paused(_) | EndReason::Unsent(_)) {
+            self.commands.abandon_all();
+        }
+        if let EndReason::RolledBack(rollback) = reason {
+            self.audit.record(Source::Supervisor, ROLLBACK, json!(rollback));
+        }
+        if reason.is_paused() {
+            self.audit.close(PAUSE, json!({}));
+        } else {
+            self.audit.close(END, json!({ "reason": reason.to_string() }));
+        }
+    }
+
+    fn update_last_pause(&self, meta: &mut SnapshotMeta) {
+        self.network.update_last_pause(meta);
+    }
+
+    fn alert(&self, error: &Error) {
+        tracing::error!(%error, "the sandbox could not be stopped, and runs on");
+        match error {
+            Error::Unsent(unsent) => self.audit.alert(Source::Supervisor, "unsent", &unsent.to_string()),
+            error => {
+                let message = format!("sandbox {} runs on, because it could not be paused: {error}", self.id);
+                self.audit.alert(Source::Supervisor, "pause_failed", &message);
+            }
+        }
+    }
+}

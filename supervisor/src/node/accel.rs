@@ -1,0 +1,64 @@
+//! Where monitors run: on this machine's KVM, or on the emulated host.
+
+use std::sync::Arc;
+
+use thawbox_api::Error;
+use thawbox_api::config::{Accel, Jail};
+use thawbox_emulator::{Emulator, FIXED_ADDRESSES};
+use thawbox_protocol::monitor::Job;
+use thawbox_snapshot::Manifest;
+use thawbox_vmm_client::{Monitor, MonitorLauncher, NativeHost, kvm_unavailable_reason};
+
+use super::Node;
+
+impl Node {
+    /// Decides between KVM and emulation.
+    pub fn choose_accel(&self, wanted: Accel) -> Result<Accel, Error> {
+        match (wanted, kvm_unavailable_reason()) {
+            (Accel::Emulated, _) => Ok(Accel::Emulated),
+            (_, None) => Ok(Accel::Kvm),
+            (Accel::Auto, Some(cause)) => {
+                (self.progress)(&format!("{cause}; using the emulated host, which is slow and less secure"));
+                Ok(Accel::Emulated)
+            }
+            (_, Some(cause)) => Err(Error::NoKvm(cause)),
+        }
+    }
+
+    /// Starts monitors under `accel`, which has been chosen.
+    pub fn launcher(&self, accel: Accel) -> Result<MonitorLauncher, Error> {
+        if !self.monitor.exists() {
+            return Err(Error::NotInstalled(self.monitor.clone()));
+        }
+        Ok(MonitorLauncher {
+            cache: self.cache.clone(),
+            monitor: self.monitor.clone(),
+            host: if accel == Accel::Emulated { Arc::new(self.emulator()) } else { Arc::new(NativeHost) },
+            jail: Jail::On,
+            progress: self.progress.clone(),
+        })
+    }
+
+    /// The emulated host on which sandboxes run.
+    pub fn emulator(&self) -> Emulator {
+        let broker =
+            [self.program.as_os_str(), "emulate".as_ref(), "--broker".as_ref(), self.cache.folder().as_ref()];
+        Emulator::new(self.seeded_cache(), broker.map(ToOwned::to_owned).into())
+    }
+
+    /// What a guest's kernel must be told under `accel`.
+    pub(crate) fn kernel_args_for(accel: Accel) -> Option<&'static str> {
+        (accel == Accel::Emulated).then_some(FIXED_ADDRESSES)
+    }
+
+    /// Frees the shared memory that restores of a snapshot have used, once their sandboxes end.
+    pub async fn unstage(&self, manifest: &Manifest) {
+        let places = [Some(Accel::Kvm), self.emulator().is_running().then_some(Accel::Emulated)];
+        for launcher in places.into_iter().flatten().filter_map(|accel| self.launcher(accel).ok()) {
+            if let Err(error) = Monitor::run_oneshot(&launcher, &Job::Unstage(manifest.encode().into())).await
+            {
+                tracing::warn!(%error, "a snapshot's pages stay in shared memory until the room is needed");
+            }
+        }
+    }
+}

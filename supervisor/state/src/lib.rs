@@ -1,0 +1,35 @@
+//! What is kept in the home folder, and snapshots in S3.
+//!
+//! | Path | Holds |
+//! |---|---|
+//! | `sandboxes/ID/` | one sandbox: a [`SandboxDir`], which its supervisor locks |
+//! | `names/NAME` | a symbolic link to the id of the sandbox with that name |
+//! | `snapshots/NAME` | the [`SnapshotRecord`] of a saved snapshot |
+//! | `images/NAME` | the [`ImageRecord`] of an imported image |
+//! | `blobs/DIGEST` | the layers and images that records name |
+//! | `audit/ID.jsonl`, `logs/ID.log` | a sandbox's audit log and diagnostic log, which outlive it |
+//! | `garbage` | nothing: it marks that some blobs may no longer be needed |
+
+#[cfg(test)]
+mod fixtures;
+mod gc;
+mod home;
+mod images;
+mod locked_dir;
+mod record;
+mod remote;
+mod sandbox_dir;
+mod sandbox_dirs;
+mod server_network;
+mod snapshots;
+
+pub use gc::{GarbageCollector, GcGuard};
+pub use home::{Home, now};
+pub use images::{ImageMeta, ImageRecord, ImageStore};
+pub use locked_dir::{LockedSandboxDir, Status};
+pub use record::{PauseMeta, SnapshotMeta, SnapshotRecord};
+pub use remote::{Moved, RemoteSnapshot};
+pub use sandbox_dir::{SandboxDir, SandboxMeta};
+pub use sandbox_dirs::SandboxDirs;
+pub use server_network::ServerNetwork;
+pub use snapshots::SnapshotStore;

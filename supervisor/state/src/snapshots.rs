@@ -1,0 +1,70 @@
+//! The records of saved snapshots.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use thawbox_api::Error;
+use thawbox_api::config::check_name;
+use thawbox_store::{AtomicFile, create_private};
+
+use crate::home::{SNAPSHOTS, file_names, lock_file, sync};
+use crate::{Home, SnapshotRecord};
+
+/// The saved snapshots of a home folder.
+#[derive(Clone)]
+pub struct SnapshotStore(Home);
+
+impl SnapshotStore {
+    /// Those in `home`.
+    pub fn new(home: &Home) -> Self {
+        Self(home.clone())
+    }
+
+    /// The snapshot with this name.
+    pub fn load(&self, name: &str) -> Result<SnapshotRecord, Error> {
+        SnapshotRecord::read(&self.path(name)?)?.ok_or_else(|| Error::NotFound("snapshot", name.into()))
+    }
+
+    /// Fails unless `name` is valid, and is free or may be replaced.
+    pub fn check_name_free(&self, name: &str, replace: bool) -> Result<(), Error> {
+        if self.path(name)?.exists() && !replace {
+            return Err(Error::NameTaken("snapshot", name.into()));
+        }
+        Ok(())
+    }
+
+    /// Stores `record`, and returns the one that it has replaced. Hold a [`crate::GcGuard`].
+    pub fn store(
+        &self,
+        name: &str,
+        record: &SnapshotRecord,
+        replace: bool,
+    ) -> Result<Option<SnapshotRecord>, Error> {
+        let folder = self.0.join(SNAPSHOTS);
+        create_private(&folder)?;
+        let _lock = lock_file(File::open(&folder), &folder)?;
+        self.check_name_free(name, replace)?;
+        let replaced = self.load(name);
+        AtomicFile::write_whole(&self.path(name)?, &record.encode()?)?;
+        sync(self.0.path())?;
+        if !matches!(replaced, Err(Error::NotFound(..))) {
+            self.0.mark_garbage();
+        }
+        Ok(replaced.ok())
+    }
+
+    /// Removes a snapshot's record, and leaves its blobs to the garbage collector.
+    pub fn remove(&self, name: &str) -> Result<(), Error> {
+        self.0.remove_record(&self.path(name)?, "snapshot", name)
+    }
+
+    /// The names of all snapshots, in order.
+    pub fn names(&self) -> Result<Vec<String>, Error> {
+        let names = file_names(&self.0.join(SNAPSHOTS))?;
+        Ok(names.into_iter().filter(|name| check_name("snapshot", name).is_ok()).collect())
+    }
+
+    fn path(&self, name: &str) -> Result<PathBuf, Error> {
+        check_name("snapshot", name).map(|()| self.0.join(SNAPSHOTS).join(name))
+    }
+}

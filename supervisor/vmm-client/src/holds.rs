@@ -1,0 +1,167 @@
+//! Holds: times when a guest has to wait for the host, and loses nothing by waiting.
+
+use std::future::pending;
+use std::time::Duration;
+
+use thawbox_protocol::message::asynchronous::receive;
+use thawbox_protocol::monitor::DiskHold;
+use thawbox_protocol::mux::Channel;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::Error;
+
+/// How often a held write is tried again.
+const WRITE_RETRY: Duration = Duration::from_millis(250);
+/// How long callers wait for a hold to end. The hold itself has no limit.
+pub(crate) const CALLER_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// One reason for which a guest can be held. Clones share the state.
+#[derive(Clone, Default)]
+pub struct Hold(watch::Sender<Option<Held>>);
+
+#[derive(Clone)]
+struct Held {
+    message: String,
+    since: Instant,
+}
+
+/// Every reason for which a guest can be held.
+#[derive(Clone, Default)]
+pub struct Holds {
+    /// The host has no room for the guest's next write to its disk.
+    pub disk: Hold,
+    /// A page of its memory cannot be downloaded.
+    pub memory: Hold,
+}
+
+impl Hold {
+    /// Begins a hold, or gives a new cause to the one that is under way.
+    pub(crate) fn begin(&self, message: String) {
+        self.0.send_modify(|held| {
+            let since = held.as_ref().map_or_else(Instant::now, |held| held.since);
+            *held = Some(Held { message, since });
+        });
+    }
+
+    pub(crate) fn end(&self) {
+        self.0.send_if_modified(|held| held.take().is_some());
+    }
+
+    /// Waits until the guest is held, and says why it is.
+    pub async fn begun(&self) -> String {
+        self.wait_until_held().await.message
+    }
+
+    /// Waits until the guest is not held.
+    pub async fn ended(&self) {
+        // It cannot fail, since `self` holds the sender.
+        let _ = self.0.subscribe().wait_for(Option::is_none).await;
+    }
+
+    fn current(&self) -> Option<Held> {
+        self.0.borrow().clone()
+    }
+
+    async fn wait_until_held(&self) -> Held {
+        let found = self.0.subscribe().wait_for(Option::is_some).await.ok().and_then(|held| held.clone());
+        match found {
+            Some(held) => held,
+            None => pending().await,
+        }
+    }
+
+    async fn wait_out(&self) -> Result<(), Error> {
+        let Some(Held { message, since }) = self.current() else { return Ok(()) };
+        timeout_at(since + CALLER_TIMEOUT, self.ended()).await.map_err(|_| Error::Held(message))
+    }
+
+    async fn timed_out(&self) -> Error {
+        loop {
+            self.wait_until_held().await;
+            if let Err(error) = self.wait_out().await {
+                return error;
+            }
+        }
+    }
+}
+
+impl Holds {
+    /// Why the guest is held, if it is.
+    pub fn cause(&self) -> Option<Error> {
+        self.disk.current().or_else(|| self.memory.current()).map(|held| Error::Held(held.message))
+    }
+
+    /// Waits for the end of the holds that are under way. Fails once one has lasted too long for a caller to wait.
+    pub async fn wait_out(&self) -> Result<(), Error> {
+        self.disk.wait_out().await?;
+        self.memory.wait_out().await
+    }
+
+    /// Waits until some hold has lasted too long for a caller to wait.
+    pub async fn timed_out(&self) -> Error {
+        tokio::select! {
+            error = self.disk.timed_out() => error,
+            error = self.memory.timed_out() => error,
+        }
+    }
+}
+
+/// Follows the monitor's reports on `channel`, and has it retry a held write, until the monitor has gone.
+pub(crate) async fn follow_disk(hold: Hold, mut channel: Channel) {
+    let mut retries = channel.clone();
+    let retry = async {
+        loop {
+            hold.wait_until_held().await;
+            sleep(WRITE_RETRY).await;
+            if retries.write_all(&[0]).await.is_err() {
+                return;
+            }
+        }
+    };
+    let listen = async {
+        while let Ok(report) = receive::<DiskHold>(&mut channel).await {
+            match report.map(std::io::Error::from_raw_os_error) {
+                Some(cause) => hold.begin(format!(
+                    "the sandbox's disk is held until the host has room for it: {cause}; free some space on the \
+                     disk with the cache folder, and the sandbox carries on with nothing lost"
+                )),
+                None => hold.end(),
+            }
+            tokio::task::yield_now().await;
+        }
+    };
+    tokio::select! {
+        () = retry => {}
+        () = listen => {}
+    }
+    hold.end();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_waits_through_a_short_hold_and_is_told_the_cause_of_a_long_one() {
+        let holds = Holds::default();
+        let began = Instant::now();
+        let host = async {
+            holds.memory.begin("short".into());
+            sleep(CALLER_TIMEOUT / 2).await;
+            holds.memory.end();
+            sleep(CALLER_TIMEOUT).await;
+            holds.disk.begin("long".into());
+            sleep(CALLER_TIMEOUT / 2).await;
+            holds.disk.begin("long".into());
+        };
+        let ((), error) = tokio::join!(host, holds.timed_out());
+        assert_eq!((error.to_string(), began.elapsed()), ("long".into(), CALLER_TIMEOUT * 5 / 2));
+
+        assert!(holds.wait_out().await.is_err());
+        assert_eq!(began.elapsed(), CALLER_TIMEOUT * 5 / 2);
+        holds.disk.end();
+        holds.wait_out().await.unwrap();
+    }
+}

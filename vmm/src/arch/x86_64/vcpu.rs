@@ -1,0 +1,193 @@
+//! The state of one vCPU: at power-on, and in a snapshot.
+#![allow(unsafe_code, reason = "restores the XSAVE area")]
+
+use kvm_bindings::{
+    KVM_MAX_CPUID_ENTRIES, KVM_VCPUEVENT_VALID_SIPI_VECTOR, Msrs, kvm_cpuid_entry2, kvm_debugregs,
+    kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+
+use super::cpuid;
+use crate::error::{Error, HostContext};
+
+const TSC_DEADLINE: u32 = 0x6e0;
+const MISC_ENABLE: u32 = 0x1a0;
+const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+
+/// The MSRs that the guest's CPU features let it use, in the order in which they are restored.
+const MSRS: [u32; 24] = [
+    0x10,  // TSC
+    0x3b,  // TSC_ADJUST
+    0x48,  // SPEC_CTRL
+    0x10a, // ARCH_CAPABILITIES
+    0x122, // TSX_CTRL
+    0x140, // MISC_FEATURES_ENABLES
+    0x174, // SYSENTER_CS
+    0x175, // SYSENTER_ESP
+    0x176, // SYSENTER_EIP
+    MISC_ENABLE,
+    0x277, // PAT
+    MTRR_DEFAULT_TYPE,
+    0x4b56_4d01,  // kvm-clock's page
+    0x4b56_4d04,  // paravirtual EOI
+    0xc000_0081,  // STAR
+    0xc000_0082,  // LSTAR
+    0xc000_0083,  // CSTAR
+    0xc000_0084,  // SYSCALL_MASK
+    0xc000_0102,  // KERNEL_GS_BASE
+    0xc000_0103,  // TSC_AUX
+    0xc001_0015,  // HWCR
+    0xc001_011f,  // VIRT_SPEC_CTRL
+    0xc001_1029,  // DE_CFG
+    TSC_DEADLINE, // it means nothing until the TSC and the local APIC are back
+];
+/// Only the guest's timers depend on the TSC's rate, and they do not mind being out by this fraction.
+const TSC_TOLERANCE: u32 = 100;
+
+#[derive(Serialize, Deserialize)]
+pub struct VcpuState {
+    tsc_khz: u32,
+    cpuid: Vec<kvm_cpuid_entry2>,
+    mp_state: kvm_mp_state,
+    regs: kvm_regs,
+    sregs: kvm_sregs,
+    xsave: kvm_xsave,
+    xcrs: kvm_xcrs,
+    debug_regs: kvm_debugregs,
+    lapic: kvm_lapic_state,
+    /// Those that this host has and that are not zero, by index.
+    msrs: Vec<(u32, u64)>,
+    events: kvm_vcpu_events,
+}
+
+impl VcpuState {
+    pub fn save(vcpu: &VcpuFd) -> Result<Self, Error> {
+        let read = || -> Result<Self, kvm_ioctls::Error> {
+            Ok(Self {
+                // Reading this accepts a pending INIT or SIPI, which changes the rest.
+                mp_state: vcpu.get_mp_state()?,
+                tsc_khz: vcpu.get_tsc_khz()?,
+                cpuid: vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?.as_slice().to_vec(),
+                regs: vcpu.get_regs()?,
+                sregs: vcpu.get_sregs()?,
+                xsave: vcpu.get_xsave()?,
+                xcrs: vcpu.get_xcrs()?,
+                debug_regs: vcpu.get_debug_regs()?,
+                msrs: MSRS.into_iter().filter_map(|index| Some((index, read_msr(vcpu, index)?))).collect(),
+                // A timer that fires meanwhile leaves its deadline for the local APIC, so that is read second.
+                lapic: vcpu.get_lapic()?,
+                events: vcpu.get_vcpu_events()?,
+            })
+        };
+        read().host("save a vCPU")
+    }
+
+    /// Fails if this host cannot run the vCPU. It is too slow for every restore.
+    pub fn check_host(&self, kvm: &Kvm, scratch_vm: &VmFd) -> Result<(), Error> {
+        // Some kinds of KVM give a vCPU more features than they list, so a new vCPU is asked.
+        let sample = scratch_vm.create_vcpu(0).host("create a vCPU")?;
+        cpuid::set(&sample, &cpuid::supported(kvm)?)?;
+        let offered = sample.get_cpuid2(KVM_MAX_CPUID_ENTRIES).host("read a vCPU's features")?;
+        cpuid::check(&self.cpuid, offered.as_slice())
+    }
+
+    /// KVM checks each part against those before it, so the order matters.
+    pub fn restore(&self, vcpu: &VcpuFd) -> Result<(), Error> {
+        let Self { tsc_khz, cpuid, mp_state, regs, sregs, xsave, xcrs, debug_regs, lapic, msrs, events } =
+            self;
+        let host_khz = vcpu.get_tsc_khz().host("read the TSC's rate")?;
+        if host_khz.abs_diff(*tsc_khz) > host_khz / TSC_TOLERANCE && vcpu.set_tsc_khz(*tsc_khz).is_err() {
+            return Err(Error::IncompatibleHost(format!("a TSC that can run at {tsc_khz} kHz")));
+        }
+        cpuid::set(vcpu, cpuid)?;
+        let write = || {
+            vcpu.set_mp_state(*mp_state)?;
+            vcpu.set_regs(regs)?;
+            vcpu.set_sregs(sregs)?;
+            // SAFETY: KVM reads past the structure only in a process that has asked for AMX, and this has not.
+            unsafe { vcpu.set_xsave(xsave) }?;
+            vcpu.set_xcrs(xcrs)?;
+            vcpu.set_debug_regs(debug_regs)?;
+            vcpu.set_lapic(lapic)
+        };
+        write().host("restore a vCPU")?;
+        write_msrs(vcpu, msrs)?;
+        // KVM never reports a SIPI's vector, so what was saved of it is not to be believed.
+        let events = kvm_vcpu_events { flags: events.flags & !KVM_VCPUEVENT_VALID_SIPI_VECTOR, ..*events };
+        vcpu.set_vcpu_events(&events).host("restore a vCPU's events")?;
+        notify_paused(vcpu);
+        Ok(())
+    }
+}
+
+/// Gives new vCPUs their CPUID, and the settings that firmware would.
+pub fn reset(kvm: &Kvm, vcpus: &[VcpuFd]) -> Result<(), Error> {
+    let supported = cpuid::supported(kvm)?;
+    for (id, vcpu) in (0..).zip(vcpus) {
+        cpuid::set(vcpu, &cpuid::for_vcpu(&supported, id, vcpus.len() as u32))?;
+        set_firmware_msrs(vcpu)?;
+        set_xcr0(vcpu, cpuid::xcr0(&supported))?;
+    }
+    Ok(())
+}
+
+/// Tells the guest that the vCPU has been paused, so that its watchdogs report no lockup.
+pub fn notify_paused(vcpu: &VcpuFd) {
+    // It fails until the guest uses kvm-clock.
+    let _ = vcpu.kvmclock_ctrl();
+}
+
+/// Turns on fast string copies, and makes all memory write-back.
+fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
+    let misc = read_msr(vcpu, MISC_ENABLE).unwrap_or(0);
+    write_msrs(vcpu, &[(MISC_ENABLE, misc | 1), (MTRR_DEFAULT_TYPE, 1 << 11 | 6)])
+}
+
+/// Makes the local APIC's timer fire at once.
+pub fn expire_timer(vcpu: &VcpuFd) -> Result<(), Error> {
+    write_msrs(vcpu, &[(TSC_DEADLINE, 1)])
+}
+
+/// Sets XCR0 as Linux will. Under QEMU's emulation KVM never learns of the guest's own XSETBV, and the guest
+/// would have to do without AVX.
+fn set_xcr0(vcpu: &VcpuFd, kinds: u64) -> Result<(), Error> {
+    let mut registers = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
+    registers.xcrs[0].value = kinds;
+    vcpu.set_xcrs(&registers).host("set a vCPU's XCR0")
+}
+
+/// `None` if the MSR is zero or missing. KVM stops a batch at the first that is missing, so each goes alone.
+fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
+    let mut batch = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
+    let count = vcpu.get_msrs(&mut batch).ok()?;
+    batch.as_slice().get(..count)?.first().map(|entry| entry.data).filter(|value| *value != 0)
+}
+
+fn write_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<(), Error> {
+    if values.iter().any(|(index, _)| !MSRS.contains(index)) {
+        return Err(Error::BadState("MSRs"));
+    }
+    let entries: Vec<_> =
+        values.iter().map(|&(index, data)| kvm_msr_entry { index, data, ..Default::default() }).collect();
+    let batch = Msrs::from_entries(&entries).map_err(|_| Error::BadState("MSRs"))?;
+    match values.get(vcpu.set_msrs(&batch).host("set a vCPU's MSRs")?) {
+        Some((index, value)) => {
+            Err(Error::IncompatibleHost(format!("support for {value:#x} in MSR {index:#x}")))
+        }
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_has_its_registers_and_only_known_msrs() {
+        let VcpuState { tsc_khz, cpuid, regs, msrs, .. } = crate::vm::tests::fixture().vcpus.remove(0);
+        assert_eq!((tsc_khz, cpuid.len(), regs.rip), (2_445_388, 29, 0xffff_ffff_814c_8bf3));
+        assert!(msrs.contains(&(MTRR_DEFAULT_TYPE, 0x806)));
+        assert!(msrs.iter().all(|(index, _)| MSRS.contains(index)));
+    }
+}
