@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use thawbox_api::config::OnExpiry;
 use thawbox_api::id::new_id;
 use thawbox_api::{Error, SandboxSpec};
-use thawbox_client::snapshots::ForkPoint;
+use thawbox_client::fork::ForkPoint;
 use thawbox_client::{Client, spawn};
 use thawbox_supervisor::{StartOptions, StartSource};
 use tokio_util::sync::CancellationToken;

@@ -6,6 +6,7 @@ mod agent;
 mod client;
 mod emulated_host;
 pub mod files;
+pub mod fork;
 mod listing;
 mod local;
 mod process;
