@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use thawbox_protocol::guest::agent::{self, Op, Reply, Request};
 use thawbox_protocol::message::asynchronous::{receive, send};
-use thawbox_protocol::monitor::{Job, MemoryLayer};
+use thawbox_protocol::monitor::Job;
 use thawbox_protocol::text::printable;
 use thawbox_store::{Cache, Digest};
 use thawbox_vmm_client::{
@@ -34,6 +34,10 @@ impl MonitorHost for Emulator {
             }
             Ok(QemuSpec::find(&self.cache)?.cpu_identity())
         })
+    }
+
+    fn is_running(&self) -> bool {
+        Emulator::is_running(self)
     }
 
     /// The emulated host's init kills the monitor when the stream is closed.
@@ -67,14 +71,8 @@ impl From<crate::Error> for Error {
 fn grants_for(job: &Job) -> Vec<Grant> {
     let (storage, mut files) = match job {
         Job::Boot(boot) => (&boot.storage, vec![&boot.kernel, &boot.initramfs]),
-        Job::Restore(restore) | Job::Stage(restore) => {
-            let layers = restore.memory_layers.iter().filter_map(|layer| match layer {
-                MemoryLayer::File(path) => Some(path),
-                MemoryLayer::Remote(_) => None,
-            });
-            (&restore.storage, layers.collect())
-        }
-        Job::Probe | Job::Unstage(_) | Job::Check(_) => return Vec::new(),
+        Job::Restore(restore) => (&restore.storage, Vec::new()),
+        Job::Probe | Job::Fill(_) | Job::Evict { .. } | Job::Check(_) => return Vec::new(),
     };
     files.push(&storage.image);
     files.extend(&storage.disk_layers);

@@ -7,6 +7,7 @@ use thawbox_api::Cause;
 use thawbox_api::config::forbid_writes;
 use thawbox_api::exec_limits::check_exec;
 use thawbox_api::id::new_id;
+use thawbox_client::FirstCommand;
 use thawbox_client::fork::ForkPoint;
 use thawbox_client::snapshots::{self, Visibility};
 use thawbox_client::{Client, LocalSandbox, removal, spawn};
@@ -66,7 +67,8 @@ impl Host {
 
     /// Starts a sandbox that this process supervises. It ends with the process, or when it is dropped.
     pub async fn start(&self, config: &Config) -> Result<Sandbox, Error> {
-        let (client, owner) = LocalSandbox::start(&self.0, self.0.resolve(config)?, "").await?;
+        let (client, owner) =
+            LocalSandbox::start(&self.0, self.0.resolve(config)?, FirstCommand::default()).await?;
         client.agent().ask(Op::Ping).await?;
         Ok(Sandbox::new(client, Some(owner)))
     }
@@ -75,10 +77,8 @@ impl Host {
     pub async fn run(&self, config: &Config, command: &Command) -> Result<(Sandbox, Process), Error> {
         let exec: &Exec = command.as_ref();
         check_exec(exec)?;
-        // The pages that this program needs are loaded ahead.
-        let program = exec.argv.first().and_then(|path| path.rsplit(|byte| *byte == b'/').next());
-        let program = String::from_utf8_lossy(program.unwrap_or_default());
-        let (client, owner) = LocalSandbox::start(&self.0, self.0.resolve(config)?, &program).await?;
+        let (client, owner) =
+            LocalSandbox::start(&self.0, self.0.resolve(config)?, FirstCommand::of(&exec.argv)).await?;
         let process = client.exec(command).await?;
         Ok((Sandbox::new(client, Some(owner)), process))
     }
@@ -146,7 +146,7 @@ impl Host {
                 Err(error) => failure = Some(error),
             }
         }
-        point.finish().await;
+        drop(point);
         let Some(failure) = failure else { return Ok(forks) };
         for fork in forks {
             if let Err(error) = fork.remove().await {

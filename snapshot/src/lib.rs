@@ -1,24 +1,20 @@
 //! The stored format of snapshots.
 //!
 //! A [`Manifest`] names immutable layers of memory and disk pages. A [`LayerStack`] reads through them, verifying
-//! what it reads.
+//! what it reads. The monitor links this crate, so writing and merging layers is left to `thawbox-chain`.
 #![forbid(unsafe_code)]
 
 mod envelope;
 mod layer;
 mod manifest;
 mod pages;
-mod partial;
 mod size;
 mod stack;
-#[cfg(test)]
-mod tests;
 
 pub use envelope::{Envelope, read_trailer};
-pub use layer::{CHUNK, ChunkSource, Layer, LayerWriter};
+pub use layer::{CHUNK, CHUNK_PAGES, Index, Layer};
 pub use manifest::{Manifest, WorkingSet, Workload};
-pub use pages::{BLOCK_PAGES, ChangeSink, PAGE, Page, Pages, is_zero, pieces};
-pub use partial::{PartialLayer, RemoteBlob};
+pub use pages::{BLOCK_PAGES, ChangeSink, PAGE, Page, Pages, block_pages, is_zero, pieces};
 pub use size::VmSize;
 pub use stack::LayerStack;
 
@@ -54,7 +50,7 @@ pub enum Error {
         /// The newest version that this release reads.
         known: u32,
     },
-    /// Pages were given to a [`LayerWriter`] twice or backwards, or lie past a layer's end.
+    /// Pages were given to a layer twice or backwards, or lie past a layer's end.
     #[error("the pages of a layer arrived out of order or out of range")]
     OutOfOrder,
     /// A part of a snapshot could not be moved to or from where it is stored.

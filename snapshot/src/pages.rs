@@ -18,6 +18,11 @@ pub fn is_zero(page: &Page) -> bool {
     page == &[0; PAGE]
 }
 
+/// The pages of the block with this number.
+pub fn block_pages(block: u64) -> Range<u64> {
+    block * BLOCK_PAGES..(block + 1) * BLOCK_PAGES
+}
+
 /// Cuts `run` into pieces of `length`. The last may be shorter.
 pub fn pieces(run: Range<u64>, length: u64) -> impl Iterator<Item = Range<u64>> {
     run.clone().step_by(length as usize).map(move |start| start..run.end.min(start + length))
@@ -53,6 +58,36 @@ impl Pages {
     /// The runs, rising.
     pub fn runs(&self) -> impl Iterator<Item = Range<u64>> {
         self.0.iter().cloned()
+    }
+
+    /// The parts of the runs that lie within `range`, rising.
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let later = &self.0[self.0.partition_point(|run| run.end <= range.start)..];
+        let overlapping = later.iter().take_while(move |run| run.start < range.end);
+        overlapping.map(move |run| run.start.max(range.start)..run.end.min(range.end))
+    }
+
+    /// The pages that are in this set or in `other`.
+    pub fn union(&self, other: &Self) -> Self {
+        self.runs().chain(other.runs()).collect()
+    }
+
+    /// The pages that are in this set and not in `other`.
+    pub fn without(&self, other: &Self) -> Self {
+        let mut rest = Self::default();
+        for mut run in self.runs() {
+            for hole in other.within(run.clone()) {
+                rest.add(run.start..hole.start);
+                run.start = hole.end;
+            }
+            rest.add(run);
+        }
+        rest
+    }
+
+    /// The numbers of the blocks that hold any of the pages.
+    pub fn blocks(&self) -> Self {
+        self.runs().map(|run| run.start / BLOCK_PAGES..run.end.div_ceil(BLOCK_PAGES)).collect()
     }
 
     /// Whether `page` is in the set.
@@ -107,5 +142,17 @@ mod tests {
         assert_eq!(added, runs.into_iter().collect());
         assert_eq!((added.count(), added.end()), (9, 21));
         assert!(added.contains(2) && !added.contains(3) && added.contains(20) && !added.contains(21));
+    }
+
+    #[test]
+    fn sets_are_cut_and_subtracted_at_the_edges_of_their_runs() {
+        let pages = Pages::from_iter([0..4, 6..10, 511..513]);
+        assert_eq!(Vec::from_iter(pages.within(3..7)), [3..4, 6..7]);
+        assert_eq!(pages.within(4..6).count(), 0);
+        assert_eq!(
+            pages.without(&Pages::from_iter([1..2, 3..7, 9..600])),
+            Pages::from_iter([0..1, 2..3, 7..9])
+        );
+        assert_eq!(pages.blocks().count(), 2);
     }
 }

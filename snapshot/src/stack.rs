@@ -1,8 +1,10 @@
-//! Layers read as one memory or disk.
+//! Layers read as one disk.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+
+use thawbox_store::Blob;
 
 use crate::layer::{CHUNK_PAGES, Index, Layer};
 use crate::{Error, PAGE, Page, Pages};
@@ -10,7 +12,7 @@ use crate::{Error, PAGE, Page, Pages};
 /// Layers, oldest first. A page that none of them holds is zero. Nothing is read until it is needed, so the
 /// depth of a stack costs a start no more than opening its files.
 pub struct LayerStack {
-    layers: Vec<Layer>,
+    layers: Vec<Blob>,
     map: Option<PageMap>,
     /// The layer and the number of the chunk that `chunk` holds.
     cached: Option<(usize, u64)>,
@@ -40,23 +42,8 @@ impl LayerStack {
     }
 
     /// These layers, oldest first.
-    pub fn of(layers: Vec<Layer>) -> Self {
+    pub fn of(layers: Vec<Blob>) -> Self {
         Self { layers, map: None, cached: None, chunk: Vec::new() }
-    }
-
-    /// Tells the remote layers that `pages` are about to be read, and waits until they are ready.
-    pub fn prefetch(&mut self, pages: &Pages) -> Result<(), Error> {
-        let map = PageMap::load(&mut self.map, &self.layers)?;
-        let mut wanted = BTreeMap::<usize, Pages>::new();
-        if self.layers.iter().any(|layer| matches!(layer, Layer::Remote(..))) {
-            for (layer, slot) in pages.runs().flatten().filter_map(|page| map.find(page)) {
-                wanted.entry(layer).or_default().add(slot / CHUNK_PAGES..slot / CHUNK_PAGES + 1);
-            }
-        }
-        wanted.into_iter().try_for_each(|(layer, chunks)| match &self.layers[layer] {
-            Layer::Remote(_, source) => source.prefetch(&chunks),
-            Layer::File(_) => Ok(()),
-        })
     }
 
     /// The pages that are not zero.
@@ -75,7 +62,7 @@ impl LayerStack {
         let wanted = (layer, slot / CHUNK_PAGES);
         if self.cached != Some(wanted) {
             self.cached = None;
-            self.layers[layer].read_chunk(&map.indexes[layer], wanted.1, &mut self.chunk)?;
+            map.indexes[layer].read_chunk(&self.layers[layer], wanted.1, &mut self.chunk)?;
             self.cached = Some(wanted);
         }
         *page = self.chunk.as_chunks::<PAGE>().0[(slot % CHUNK_PAGES) as usize];
@@ -84,11 +71,11 @@ impl LayerStack {
 }
 
 impl PageMap {
-    fn load<'a>(map: &'a mut Option<Self>, layers: &[Layer]) -> Result<&'a Self, Error> {
+    fn load<'a>(map: &'a mut Option<Self>, layers: &[Blob]) -> Result<&'a Self, Error> {
         if map.is_none() {
             let mut loaded = Self::default();
             for layer in layers {
-                loaded.push(layer.index()?);
+                loaded.push(Index::read(layer)?);
             }
             *map = Some(loaded);
         }

@@ -4,11 +4,14 @@
 //! a known time if the guest stops answering. An idle guest is left alone.
 
 use std::convert::Infallible;
+use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use thawbox_api::Error;
 use thawbox_protocol::guest::agent::{Op, Reply};
+use thawbox_protocol::lock;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_vmm_client::Vm;
 use tokio::sync::{Notify, watch};
@@ -31,16 +34,20 @@ pub struct Agent {
     pub is_stopped: AtomicBool,
     /// Whether the guest has missed a thaw, which it gets once it answers again.
     owes_thaw: AtomicBool,
+    /// From asking for the latest freeze until it was thawed.
+    frozen: Mutex<Range<Instant>>,
 }
 
 impl Agent {
     pub fn new(vm: Vm) -> Self {
+        let now = Instant::now();
         Self {
             vm,
             silence: watch::Sender::default(),
             has_waiter: Notify::new(),
             is_stopped: AtomicBool::new(false),
             owes_thaw: AtomicBool::new(false),
+            frozen: Mutex::new(now..now),
         }
     }
 
@@ -52,6 +59,7 @@ impl Agent {
     /// Stops the guest's commands.
     pub async fn freeze(&self) -> Result<(), Error> {
         self.owes_thaw.store(false, Ordering::SeqCst);
+        lock(&self.frozen).start = Instant::now();
         self.ask(Op::Freeze, SHORT_SILENCE).await.map(drop)
     }
 
@@ -59,7 +67,14 @@ impl Agent {
     pub async fn thaw(&self) -> Result<(), Error> {
         let thawed = self.ask(Op::Thaw, SHORT_SILENCE).await;
         self.owes_thaw.store(thawed.is_err(), Ordering::SeqCst);
+        lock(&self.frozen).end = Instant::now();
         thawed.map(drop)
+    }
+
+    /// How long the commands were last frozen.
+    pub fn last_freeze(&self) -> Duration {
+        let Range { start, end } = *lock(&self.frozen);
+        end.saturating_duration_since(start)
     }
 
     /// Runs `work`, unless the guest is silent for this long first.

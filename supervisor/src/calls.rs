@@ -7,10 +7,12 @@ use serde_json::json;
 use thawbox_api::config::{Egress, Narrow};
 use thawbox_api::control::{ControlRequest, ControlResponse, LeaseChange, VERSION};
 use thawbox_api::error::system_error;
-use thawbox_api::{Cause, Error};
+use thawbox_api::{Cause, Costs, Error};
 use thawbox_protocol::guest::agent::{Op, Reply};
 use thawbox_protocol::message;
 use thawbox_protocol::message::asynchronous::{receive_body, send};
+use thawbox_protocol::monitor::Counters;
+use thawbox_vmm_client::SaveKind;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
@@ -66,7 +68,8 @@ async fn answer(
         }
         ControlRequest::Samples => return metrics.samples().await.map(ControlResponse::Samples),
         ControlRequest::AuditHead => return Ok(ControlResponse::AuditHead(audit.log().head())),
-        ControlRequest::Save => return Ok(ControlResponse::Saved(lifecycle.save().await?.encode()?.into())),
+        ControlRequest::Save => return save(lifecycle, SaveKind::Snapshot).await,
+        ControlRequest::SaveForFork => return save(lifecycle, SaveKind::Fork).await,
         ControlRequest::Config => {
             let json = serde_json::to_string(&network.config()).map_err(system_error("pass on the settings"));
             return json.map(ControlResponse::Config);
@@ -74,6 +77,19 @@ async fn answer(
         ControlRequest::Counters => {
             let _exclusive = lifecycle.exclusive().await;
             return Ok(ControlResponse::Counters(agent.vm.monitor.counters().await?));
+        }
+        ControlRequest::Costs => {
+            let _exclusive = lifecycle.exclusive().await;
+            let Counters { exits, page_faults, pager_faults } = agent.vm.monitor.counters().await?;
+            let bytes_copied = agent.vm.bytes_copied();
+            let last_save_held = agent.last_freeze();
+            return Ok(ControlResponse::Costs(Costs {
+                exits,
+                page_faults,
+                pager_faults,
+                bytes_copied,
+                last_save_held,
+            }));
         }
         ControlRequest::Lease(change) => {
             match change {
@@ -105,6 +121,10 @@ async fn answer(
         ControlRequest::Watch | ControlRequest::Agent(_) => unreachable!("`serve` keeps their connections"),
     }
     Ok(ControlResponse::Done)
+}
+
+async fn save(lifecycle: &Lifecycle<Instance>, kind: SaveKind) -> Result<ControlResponse, Error> {
+    Ok(ControlResponse::Saved(lifecycle.save(kind).await?.encode()?.into()))
 }
 
 /// The new rules apply already. This fails if a pause that was under way may have stored the old ones.

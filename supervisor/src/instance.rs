@@ -1,15 +1,19 @@
 //! A running VM, with the parts that serve it.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use serde_json::json;
 use thawbox_api::{EndReason, Error, SandboxSpec};
 use thawbox_audit::{END, PAUSE, ROLLBACK, Source};
 use thawbox_rootfs::ImageConfig;
 use thawbox_state::{PauseMeta, SnapshotMeta, SnapshotRecord};
-use thawbox_vmm_client::{AfterSave, Snapshot};
+use thawbox_vmm_client::{SaveKind, Snapshot};
+use tokio::sync::oneshot;
 
 use crate::agent::Agent;
 use crate::audit::{AuditSink, CommandAudit, VolumeAudit};
@@ -22,6 +26,8 @@ use crate::{Node, holds};
 
 /// In the place of a command's id.
 const NO_COMMAND: u32 = 0;
+/// How long a removal waits to learn a working set.
+const LEARN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The image that a sandbox was started from.
 pub struct Image {
@@ -56,13 +62,39 @@ impl Instance {
             never = self.volumes.block_while_unaudited() => never,
             never = holds::raise_alerts(&self.agent, &self.audit, self.spec.alerts.interval) => never,
             never = self.metrics.raise_alerts() => never,
+            never = self.learn_from_first_command() => never,
         }
     }
 
-    async fn save_vm(&self, after: AfterSave) -> Result<Snapshot, Error> {
+    async fn learn_from_first_command(&self) -> Infallible {
+        self.commands.first_command_settled().await;
+        self.learn().await;
+        std::future::pending().await
+    }
+
+    async fn learn(&self) {
+        if let Err(error) = self.agent.vm.learn().await {
+            tracing::warn!(%error, "cannot learn a working set from this start");
+        }
+    }
+
+    async fn save_vm(&self, kind: SaveKind, captured: oneshot::Sender<()>) -> Result<Snapshot, Error> {
         self.agent.is_stopped.store(true, Ordering::Relaxed);
-        let saved = self.agent.vm.save(&self.node.home.blobs(), after).await;
-        if after == AfterSave::Resume {
+        let blobs = self.node.home.blobs();
+        let (on_capture, is_captured) = oneshot::channel();
+        let pass_on = async {
+            // It is dropped, and never sent.
+            let _ = is_captured.await;
+            self.agent.is_stopped.store(kind == SaveKind::Pause, Ordering::Relaxed);
+            drop(captured);
+        };
+        let mut saving = pin!(self.agent.vm.save_and_tell(&blobs, kind, on_capture));
+        // A save that gives up on a stalled monitor leaves its thread, and so the sender, behind.
+        let saved = tokio::select! {
+            saved = &mut saving => saved,
+            () = pass_on => saving.await,
+        };
+        if kind != SaveKind::Pause {
             self.agent.is_stopped.store(false, Ordering::Relaxed);
         } else if saved.is_err() {
             self.resume().await;
@@ -70,21 +102,13 @@ impl Instance {
         Ok(saved?)
     }
 
-    async fn save_for_pause(&self, pause: &PauseRequest) -> Result<Snapshot, Error> {
-        if let Some(files) = &pause.unsent {
-            let message = format!("pausing sandbox {} with files that have not reached S3: {files}", self.id);
-            self.audit.alert(Source::Supervisor, "unsent", &message);
-        }
-        // A pause resets the connections. So that one which fails does not, nearly all of it is stored before that.
-        if self.network.has_connections() {
-            self.save_vm(AfterSave::Resume).await?;
-        }
-        self.network.drain().await;
-        // It must not run again, or it could confirm an upload that the snapshot does not hold.
-        self.save_vm(AfterSave::StayPaused).await
-    }
-
-    fn record(&self, snapshot: Snapshot, pause: Option<&PauseRequest>) -> SnapshotRecord {
+    /// `commands` were running when the VM was captured.
+    fn record(
+        &self,
+        snapshot: Snapshot,
+        commands: BTreeSet<u32>,
+        pause: Option<&PauseRequest>,
+    ) -> SnapshotRecord {
         let config = self.network.config();
         let meta = SnapshotMeta {
             created: thawbox_state::now(),
@@ -93,7 +117,7 @@ impl Instance {
             size: snapshot.added_bytes,
             network: self.network.proxy.export_state(),
             has_own_rules: self.network.has_own_rules(),
-            commands: self.commands.running(),
+            commands,
             // Whoever resumes it for its unsent files must not see it removed for its command's end again.
             remove_after: pause.filter(|pause| !pause.replaces_removal).and(self.main_pid.get().copied()),
             has_unsent: pause.map(|pause| pause.unsent.is_some()),
@@ -107,6 +131,7 @@ impl Instance {
             is_published: false,
             s3_user: config.s3.user.clone(),
             s3_org: config.s3.org.clone(),
+            origin: Some(snapshot.origin),
             config,
         };
         SnapshotRecord { manifest: snapshot.manifest, meta }
@@ -146,13 +171,26 @@ impl Guest for Instance {
         }
     }
 
-    async fn save(&self, pause: Option<PauseRequest>) -> Result<SnapshotRecord, Error> {
-        if let Some(pause) = &pause {
-            return Ok(self.record(self.save_for_pause(pause).await?, Some(pause)));
-        }
-        let record = self.record(self.save_vm(AfterSave::Resume).await?, None);
+    async fn save(&self, kind: SaveKind, captured: oneshot::Sender<()>) -> Result<SnapshotRecord, Error> {
+        let commands = self.commands.running();
+        let record = self.record(self.save_vm(kind, captured).await?, commands, None);
         self.audit.record(Source::Supervisor, "save", json!({ "bytes": record.meta.size }));
         Ok(record)
+    }
+
+    async fn save_for_pause(&self, pause: PauseRequest) -> Result<SnapshotRecord, Error> {
+        if let Some(files) = &pause.unsent {
+            let message = format!("pausing sandbox {} with files that have not reached S3: {files}", self.id);
+            self.audit.alert(Source::Supervisor, "unsent", &message);
+        }
+        // A pause resets the connections. So that one which fails does not, nearly all of it is stored before that.
+        if self.network.has_connections() {
+            self.save_vm(SaveKind::Snapshot, oneshot::channel().0).await?;
+        }
+        self.network.drain().await;
+        // It must not run again, or it could confirm an upload that the snapshot does not hold.
+        let snapshot = self.save_vm(SaveKind::Pause, oneshot::channel().0).await?;
+        Ok(self.record(snapshot, self.commands.running(), Some(&pause)))
     }
 
     async fn resume(&self) {
@@ -163,6 +201,10 @@ impl Guest for Instance {
     }
 
     async fn halt(&self) {
+        // A sandbox is often removed as soon as its only command has ended.
+        if self.commands.has_any_ended() && tokio::time::timeout(LEARN_TIMEOUT, self.learn()).await.is_err() {
+            tracing::warn!("the monitor has not said what its guest has touched");
+        }
         self.network.drain().await;
         self.metrics.halt_and_review().await;
         self.audit.settle().await;

@@ -15,6 +15,7 @@ use thawbox_api::config::OnExpiry;
 use thawbox_api::error::{WireError, system_error};
 use thawbox_api::{Cause, Error, SandboxSpec};
 use thawbox_protocol::message::asynchronous::{receive, send};
+use thawbox_vmm_client::FirstCommand;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
@@ -135,7 +136,7 @@ async fn start(node: &Node, caller: &mut Caller) -> Result<Option<(OwnedSupervis
     let has_s3 = matches!(&request.source, StartSource::New(spec) if !spec.config().s3.mounts.is_empty());
     let must_wake = !is_resume && (idle.is_none() || has_s3);
     let starting = async {
-        let supervisor = OwnedSupervisor::start_with(node, request, idle, "").await?;
+        let supervisor = OwnedSupervisor::start_with(node, request, idle, &FirstCommand::default()).await?;
         if must_wake {
             supervisor.wake().await?;
         }

@@ -9,7 +9,7 @@ use thawbox_api::config::OnExpiry;
 use thawbox_api::control::LeaseChange;
 use thawbox_api::{Cause, EndReason, Error};
 use thawbox_protocol::guest::agent::Op;
-use thawbox_vmm_client::BaseSnapshot;
+use thawbox_vmm_client::{BaseSnapshot, FirstCommand};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -40,21 +40,19 @@ pub struct OwnedSupervisor(Arc<Supervisor>);
 
 impl OwnedSupervisor {
     /// Starts a sandbox that this process supervises. Its guest is woken by the first request to its agent.
-    ///
-    /// `program` is the name of the first that will run, if that is known.
-    pub async fn start(node: &Node, request: StartRequest, program: &str) -> Result<Self, Error> {
-        Self::start_with(node, request, None, program).await
+    pub async fn start(node: &Node, request: StartRequest, command: &FirstCommand) -> Result<Self, Error> {
+        Self::start_with(node, request, None, command).await
     }
 
     pub(crate) async fn start_with(
         node: &Node,
         request: StartRequest,
         idle: Option<IdleVm>,
-        program: &str,
+        command: &FirstCommand,
     ) -> Result<Self, Error> {
         // The future is large. Every caller would copy it on its stack, whose pages a supervisor then keeps.
         let StartedSandbox { instance, dir, listener, base, report, remove_after } =
-            Box::pin(start::start(node, request, idle, program)).await?;
+            Box::pin(start::start(node, request, idle, command)).await?;
         let lifecycle = Arc::new(Lifecycle::new(instance, node.clone(), dir));
         if let Some(pid) = remove_after {
             expiry::remove_after(&lifecycle, pid);

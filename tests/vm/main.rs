@@ -46,6 +46,7 @@ mod s3_snapshots;
 mod s3_stores;
 mod s3_unsent;
 mod sandboxes;
+mod shared_pages;
 mod snapshot_faults;
 mod snapshots;
 mod starts;

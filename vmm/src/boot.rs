@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use thawbox_pager::Memory;
+use thawbox_pager::{Memory, Pager};
 use thawbox_protocol::monitor::{Answer, Boot};
 use thawbox_snapshot::VmSize;
 use thawbox_store::IoContext;
@@ -18,6 +18,7 @@ use crate::vm::{Vm, VmBuilder};
 /// Returns the running VM, and the answer for the supervisor.
 pub fn boot(job: &Boot, supervisor: &SupervisorLink) -> Result<(Vm, Answer), Error> {
     VmSize { cpus: job.cpus, memory: job.memory, disk: job.disk }.check().map_err(Error::VmSize)?;
+    let pager = Pager::new().ok();
     let spec = ResourceSpec {
         confinement: &job.confinement,
         storage: &job.storage,
@@ -26,7 +27,7 @@ pub fn boot(job: &Boot, supervisor: &SupervisorLink) -> Result<(Vm, Answer), Err
     };
     let (HostResources { kvm, image, backends, usage, missing }, files) =
         HostResources::open_and_jail(supervisor, spec, || open_files(job))?;
-    let space = AddressSpace::new(Memory::blank(job.memory)?, image.map()?)?;
+    let space = AddressSpace::new(Memory::blank(job.memory, pager)?, image.map()?)?;
     let builder =
         VmBuilder::new(&kvm, space, job.cpus, |fd| Devices::new(fd, space, &supervisor.mux, backends, None))?;
 

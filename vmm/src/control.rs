@@ -3,22 +3,27 @@
 
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
 use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, SubscriberOps};
 use thawbox_pager::Touched;
-use thawbox_protocol::message::{self, CHUNK};
-use thawbox_protocol::monitor::{Answer, Command, Space};
+use thawbox_protocol::message;
+use thawbox_protocol::monitor::{Answer, Command, PageSets};
 use thawbox_protocol::mux::Channel;
-use thawbox_snapshot::{ChangeSink, PAGE, Page, Pages};
+use thawbox_snapshot::Pages;
 
 use crate::devices::Doorbell;
 use crate::error::{Error, HostContext};
 use crate::jail::SeccompGuard;
+use crate::save::Capture;
 use crate::supervisor::SupervisorLink;
 use crate::vm::Vm;
+
+/// This many runs of each kind fit in a message, and are far more than a working set has.
+const MAX_RUNS: usize = 1 << 16;
+
+type EventLoop = EventManager<Arc<Mutex<dyn MutEventSubscriber>>>;
 
 /// Applies this thread's `seccomp` filter, sends the answer `started`, and runs `vm` until something fails.
 pub fn serve(
@@ -28,10 +33,8 @@ pub fn serve(
     seccomp: SeccompGuard,
 ) -> Result<(), Error> {
     // If it were dropped, a doorbell's last owner could be the stream's thread, which may not close a file.
-    let mut events = EventManager::<Arc<Mutex<dyn MutEventSubscriber>>>::new()
-        .map(ManuallyDrop::new)
-        .map_err(io::Error::other)
-        .host("create the event loop")?;
+    let mut events =
+        EventLoop::new().map(ManuallyDrop::new).map_err(io::Error::other).host("create the event loop")?;
     let commands = Doorbell::new()?;
     let waker = Waker::from(Arc::clone(&commands));
     events.add_subscriber(Arc::new(Mutex::new(CommandWaker(commands))));
@@ -56,9 +59,21 @@ pub fn serve(
                 vm.vcpus.resume();
                 paused = false;
             }
-            // A supervisor that has given up on a save cannot know whether its `Pause` was sent.
             (Command::Pause, true) | (Command::Resume, false) => {}
-            (Command::Save, true) => save(&vm, supervisor)?,
+            (Command::Save { resumes, buffer_pages }, _) => {
+                if !std::mem::replace(&mut paused, !resumes) {
+                    vm.vcpus.pause()?;
+                }
+                let mut capture = Capture::new(&vm, control, buffer_pages)?;
+                let sent = if resumes {
+                    vm.vcpus.resume();
+                    capture.send(ServingWriter { control, events: &mut events, waker: &waker })
+                } else {
+                    capture.send(control)
+                };
+                sent.host("send the guest's changes")?;
+                supervisor.answer(&Answer::Done)?;
+            }
             (Command::CommitSave, _) => {
                 vm.space.ram.commit_save();
                 vm.devices.disk().commit_save();
@@ -74,8 +89,8 @@ pub fn serve(
             (Command::Counters, _) => {
                 supervisor.answer(&Answer::Counters(while_paused(&vm, paused, Vm::counters)?))?
             }
-            (Command::WorkingSet, _) => supervisor.answer(&while_paused(&vm, paused, working_set)?)?,
-            (command, false) => return Err(Error::Bug(format!("{command:?} needs a paused VM"))),
+            (Command::WorkingSet, _) => supervisor.answer(&working_set(&vm)?)?,
+            (command, _) => return Err(Error::Bug(format!("{command:?} does not suit the VM's state"))),
         }
     }
 }
@@ -90,10 +105,11 @@ fn while_paused<T>(vm: &Vm, is_paused: bool, read: fn(&Vm) -> Result<T, Error>) 
 }
 
 fn working_set(vm: &Vm) -> Result<Answer, Error> {
-    let Touched { read, written } = vm.space.ram.touched()?;
-    let image = vm.space.image.resident()?;
-    let [read, written, image] = [read, written, image].map(|set: Pages| set.runs().collect());
-    Ok(Answer::WorkingSet { read, written, image })
+    let Touched { shared, private } = vm.space.ram.mapping().touched()?;
+    let image = vm.space.image.touched()?;
+    let sets = [shared, private, image.shared.union(&image.private)];
+    let [read, written, image] = sets.map(|set: Pages| set.runs().take(MAX_RUNS).collect());
+    Ok(Answer::WorkingSet(PageSets { read, written, image }))
 }
 
 /// Makes the event loop return when a command arrives.
@@ -107,63 +123,25 @@ impl MutEventSubscriber for CommandWaker {
     fn process(&mut self, _: Events, _: &mut EventOps) {}
 }
 
-fn save(vm: &Vm, supervisor: &SupervisorLink) -> Result<(), Error> {
-    let state = vm.save()?;
-    let mut memory = ChangeStream::new(&supervisor.control, Space::Memory);
-    vm.space.ram.save(&mut memory)?;
-    memory.flush().host("send the guest's memory")?;
-    let mut disk = ChangeStream::new(&supervisor.control, Space::Disk);
-    vm.devices.disk().save(&mut disk).and_then(|()| disk.flush()).host("send the guest's disk")?;
-    supervisor.answer(&Answer::State(state.into()))
+/// Writes to the supervisor, and serves the devices meanwhile.
+struct ServingWriter<'a> {
+    control: &'a Channel,
+    events: &'a mut EventLoop,
+    waker: &'a Waker,
 }
 
-/// Joins neighbouring changes into answers, and small answers into large writes.
-struct ChangeStream<'a> {
-    output: io::BufWriter<&'a Channel>,
-    space: Space,
-    run: Range<u64>,
-    /// The content of `run`. It is empty for a run of zeros.
-    content: Vec<u8>,
-}
-
-impl<'a> ChangeStream<'a> {
-    fn new(control: &'a Channel, space: Space) -> Self {
-        Self { output: io::BufWriter::with_capacity(CHUNK, control), space, run: 0..0, content: Vec::new() }
-    }
-
-    /// Ends the current run, and starts an empty one at `next`.
-    fn restart(&mut self, next: u64) -> io::Result<()> {
-        let run = std::mem::replace(&mut self.run, next..next);
-        if !run.is_empty() {
-            let answer = if self.content.is_empty() { Answer::Zeros } else { Answer::Pages };
-            message::send(&mut self.output, &answer(self.space, run))?;
-            self.output.write_all(&self.content)?;
-            self.content.clear();
+impl Write for ServingWriter<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        loop {
+            let sent = self.control.poll_send(&Context::from_waker(self.waker), data);
+            self.events.run_with_timeout(if sent.is_ready() { 0 } else { -1 }).map_err(io::Error::other)?;
+            if let Poll::Ready(sent) = sent {
+                return sent;
+            }
         }
-        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.restart(0)?;
-        self.output.flush()
-    }
-}
-
-impl ChangeSink for ChangeStream<'_> {
-    fn changed(&mut self, number: u64, content: &Page) -> io::Result<()> {
-        if number != self.run.end || self.content.is_empty() || self.content.len() + PAGE > 2 * CHUNK {
-            self.restart(number)?;
-        }
-        self.content.extend_from_slice(content);
-        self.run.end += 1;
-        Ok(())
-    }
-
-    fn zeroed(&mut self, pages: Range<u64>) -> io::Result<()> {
-        if pages.start != self.run.end || !self.content.is_empty() {
-            self.restart(pages.start)?;
-        }
-        self.run.end = pages.end;
         Ok(())
     }
 }

@@ -38,8 +38,6 @@ pub enum Error {
     Kernel(linux_loader::loader::Error),
     #[error("the kernel's arguments must be at most {0} bytes in all, with no NUL")]
     Arguments(usize),
-    #[error("the snapshot has not been staged")]
-    NotStaged,
     #[error("the snapshot is damaged: the saved state of its {0} is not valid")]
     BadState(&'static str),
     #[error("the snapshot was saved on another kind of host: this one lacks {0}")]
@@ -55,9 +53,8 @@ pub enum Error {
 impl Error {
     pub fn kind(&self) -> FailureKind {
         match self {
-            Self::NotStaged => FailureKind::NotStaged,
             Self::Snapshot(error) if error.is_bad_snapshot() => FailureKind::BadSnapshot,
-            Self::Pager(error) if error.is_bad_snapshot() => FailureKind::BadSnapshot,
+            Self::Pager(thawbox_pager::Error::Source(failure)) => failure.kind,
             Self::BadState(_) | Self::IncompatibleHost(_) => FailureKind::BadSnapshot,
             Self::GuestStopped(_) | Self::UnexpectedExit(_) => FailureKind::GuestStopped,
             _ => FailureKind::Other,

@@ -9,9 +9,10 @@ mod failure;
 pub mod jail;
 pub mod log;
 mod memory;
-mod remote_layers;
 mod resources;
 mod restore;
+mod save;
+mod shared_copies;
 mod supervisor;
 mod usage;
 mod vcpu;
@@ -40,18 +41,14 @@ fn work() -> Result<(), Error> {
     let seccomp = SeccompGuard::new(Role::Main);
     let started = match job {
         Job::Boot(job) => boot::boot(&job, &supervisor),
-        Job::Restore(job) => restore::restore(&job, &supervisor),
-        Job::Stage(job) => {
-            supervisor.start_reader()?;
-            restore::stage(&job, &supervisor.mux)?;
+        Job::Restore(job) => restore::restore(job, &supervisor),
+        Job::Fill(plan) => return shared_copies::fill(plan, &supervisor),
+        Job::Evict { prefixes, spares_used } => {
+            shared_copies::shared_copies()?.evict(&prefixes, spares_used);
             return supervisor.answer(&Answer::Done);
         }
-        Job::Unstage(manifest) => {
-            restore::unstage(&manifest)?;
-            return supervisor.answer(&Answer::Done);
-        }
-        Job::Check(manifest) => {
-            restore::check(&manifest)?;
+        Job::Check(vm_state) => {
+            restore::check(&vm_state)?;
             return supervisor.answer(&Answer::Done);
         }
         Job::Probe => return supervisor.answer(&probe()?),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use thawbox_pager::{Fault, Mapping, Memory, Pager};
+use thawbox_pager::{Mapping, Memory, Pager};
 use thawbox_protocol::monitor::jail::Isolation;
 use thawbox_snapshot::PAGE;
 use thawbox_store::IoContext;
@@ -115,30 +115,30 @@ impl Image {
             return Err(Error::VmSize("an image that is not padded to 2 MiB"));
         }
         let pager =
-            if let ImageMapping::Copied(group) = image_mapping { Some((open_pager()?, group)) } else { None };
+            if let ImageMapping::Copied(group) = image_mapping { Some((Pager::new()?, group)) } else { None };
         Ok(Self { file, path: path.into(), mapping: Arc::new(Mapping::new(bytes / PAGE_BYTES)?), pager })
     }
 
     pub fn map(self) -> Result<Arc<Mapping>, Error> {
         let Self { file, path, mapping, pager } = self;
         let Some((pager, group)) = pager else {
-            mapping.map_file(0..mapping.pages(), &file, false)?;
+            mapping.map_file(0..mapping.pages(), &file, 0, false)?;
             return Ok(mapping);
         };
         let mut content = [0; PAGE];
-        let serve = move |fault: &Fault| {
-            fault.group(group).try_for_each(|page| {
+        let copier = pager.clone();
+        let image = Arc::clone(&mapping);
+        let serve = move |wanted: u64| {
+            let first = wanted - wanted % group;
+            for page in first..first + group {
                 file.read_exact_at(&mut content, page * PAGE_BYTES).io_context("read", &path)?;
-                fault.fill(page, &content).map(drop)
-            })
+                copier.copy(&image, page, &content)?;
+            }
+            copier.wake(&image, first..first + group)
         };
-        pager.start(Arc::clone(&mapping), std::iter::once(0..mapping.pages()), serve, fail)?;
+        let seccomp = SeccompGuard::new(Role::Pager);
+        pager.catch_missing(&mapping, 0..mapping.pages())?;
+        pager.serve(Arc::clone(&mapping), || seccomp.apply(), serve, fail)?;
         Ok(mapping)
     }
-}
-
-/// A pager whose thread applies its seccomp filter.
-pub fn open_pager() -> Result<Pager, Error> {
-    let seccomp = SeccompGuard::new(Role::Pager);
-    Ok(Pager::new()?.on_thread_start(|| seccomp.apply()))
 }

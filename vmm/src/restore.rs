@@ -1,177 +1,120 @@
 //! Starting a VM from a snapshot.
 
 use kvm_ioctls::VcpuFd;
-use thawbox_pager::{Coverage, Memory, PageSource, Pager, SharedPageCache, StagedFile};
-use thawbox_protocol::monitor::{Answer, MemoryBackend, Preload, Restore};
-use thawbox_protocol::mux::Mux;
-use thawbox_snapshot::{Manifest, Pages, WorkingSet, Workload};
+use thawbox_pager::{Loader, Memory, Pager};
+use thawbox_protocol::monitor::{Answer, MemoryBackend, Restore, Tracing};
+use thawbox_snapshot::{Pages, VmSize, block_pages};
 
 use crate::arch::layout::ram_regions;
 use crate::devices::Devices;
 use crate::error::Error;
 use crate::failure::fail;
-use crate::memory::{AddressSpace, ImageMapping, open_pager};
+use crate::jail::{Role, SeccompGuard};
+use crate::memory::{AddressSpace, ImageMapping};
 use crate::resources::{HostResources, ResourceSpec};
+use crate::shared_copies::{PageChannel, shared_copies};
 use crate::supervisor::SupervisorLink;
-use crate::vm::{STATE_ENVELOPE, Vm, VmBuilder, VmState, create_vm, open_kvm};
-use crate::{remote_layers, vcpu};
-
-/// Where a restored guest's memory comes from.
-enum MemorySource {
-    /// Every page arrives alone, to record a working set.
-    Recording(PageSource),
-    /// Every page is a copy that no other clone has.
-    Private(StagedFile, PageSource),
-    /// Staged pages are shared. Without a pager, all are staged.
-    Shared(StagedFile, Option<PageSource>),
-}
+use crate::vcpu;
+use crate::vm::{STATE_ENVELOPE, Vm, VmBuilder, VmState, open_kvm};
 
 /// Returns the running VM, and the answer for the supervisor.
-pub fn restore(job: &Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer), Error> {
-    let (manifest, state) = decode(&job.manifest)?;
-    let size = manifest.size;
-    let mux = &supervisor.mux;
-    let pager = choose_pager(job)?;
+pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer), Error> {
+    let Restore {
+        cpus,
+        memory,
+        disk,
+        vm_state,
+        checks_host,
+        plan,
+        storage,
+        backend,
+        preload,
+        tracing,
+        confinement,
+    } = job;
+    VmSize { cpus, memory, disk }.check().map_err(Error::VmSize)?;
+    let state = if checks_host { check(&vm_state)? } else { decode(&vm_state)? };
+    let pager = match backend {
+        Some(MemoryBackend::File) => None,
+        None => Pager::new().ok(),
+        Some(_) => Some(Pager::new()?),
+    };
     let backend = Some(if pager.is_some() { MemoryBackend::Uffd } else { MemoryBackend::File });
-    // A mapped image would also map the neighbours of each page, and they would all count as the working set.
-    let image_mapping = if pager.is_some() && matches!(job.preload, Preload::Record) {
-        ImageMapping::Copied(1)
-    } else {
-        ImageMapping::under(&job.confinement.isolation)
+    let image_mapping = match (tracing, &pager) {
+        (Tracing::Exact, Some(_)) => ImageMapping::Copied(1),
+        _ => ImageMapping::under(&confinement.isolation),
     };
-    // Its folder may have to be made, which the jail would not allow.
-    let page_cache = page_cache()?;
-    let open = || MemorySource::open(job, &manifest, &page_cache, pager, mux);
-    let spec = ResourceSpec {
-        confinement: &job.confinement,
-        storage: &job.storage,
-        disk_bytes: size.disk,
-        image_mapping,
-    };
-    let (HostResources { kvm, image, backends, usage, missing }, source) =
+    // The jail would not allow this. A guest whose copies cannot be made gets its pages privately.
+    let folder = shared_copies()?;
+    let _ = plan.copies.iter().try_for_each(|name| folder.create(name));
+    let open = || Ok(plan.copies.iter().map(|name| folder.open(name)).collect());
+    let spec = ResourceSpec { confinement: &confinement, storage: &storage, disk_bytes: disk, image_mapping };
+    let (HostResources { kvm, image, backends, usage, missing }, copies) =
         HostResources::open_and_jail(supervisor, spec, open)?;
 
-    let ram = source.map(size.memory)?;
-    if !matches!(job.preload, Preload::For { .. }) {
-        ram.disable_huge_pages();
+    let image = image.map()?;
+    if let Some(pager) =
+        pager.as_ref().filter(|_| tracing == Tracing::Pages && !confinement.isolation.private_pages)
+    {
+        pager.watch(&image, 0..image.pages());
     }
-    let space = AddressSpace::new(ram, image.map()?)?;
-    let builder = VmBuilder::new(&kvm, space, size.cpus, |fd| {
-        Devices::new(fd, space, mux, backends, Some(&state.devices))
+    let ram = Memory::blank(memory, pager)?;
+    let written = Pages::from(preload.written);
+    let touched = Pages::from(preload.read).union(&written);
+    // A few pages of a blank block must not cost a huge one.
+    let planned = plan.blocks.iter().map(|block| block.number..block.number + 1).collect();
+    for block in touched.blocks().without(&planned).runs().flatten() {
+        ram.mapping().use_huge_pages(block_pages(block), false);
+    }
+    if tracing == Tracing::Exact {
+        ram.mapping().use_huge_pages(0..ram.mapping().pages(), false);
+    }
+    let mut loader =
+        Loader::new(ram.clone(), &plan.blocks, copies, PageChannel::new(&supervisor.mux), tracing)?;
+    // What the last turn has written, the next is likely to touch.
+    let touched = touched.union(&loader.load(touched.blocks().runs().flatten())?);
+    let seccomp = SeccompGuard::new(Role::Pager);
+    loader.finish(|| seccomp.apply(), fail)?;
+
+    let space = AddressSpace::new(ram, image)?;
+    let builder = VmBuilder::new(&kvm, space, cpus, |fd| {
+        Devices::new(fd, space, &supervisor.mux, backends, Some(&state.devices))
     })?;
     builder.restore(&state)?;
-    let working_set = choose_working_set(&manifest, job.preload.clone()).cloned().unwrap_or_default();
-    let vm = builder.start(usage, move |vcpu| preload(space, &working_set, vcpu))?;
+    let vm =
+        builder.start(usage, move |vcpu| prefault(space, &touched, &written, &preload.image.into(), vcpu))?;
     Ok((vm, Answer::Started { backend, missing }))
 }
 
-/// Does, once for all clones, whatever a restore needs that is slow.
-pub fn stage(job: &Restore, mux: &Mux) -> Result<(), Error> {
-    let manifest = check(&job.manifest)?;
-    let coverage = coverage_for(choose_pager(job)?.as_ref());
-    Ok(page_cache()?.prepare(
-        &manifest,
-        coverage,
-        &mut remote_layers::open_stack(&job.memory_layers, mux)?,
-    )?)
-}
-
-/// Fails unless this host can run a snapshot.
-pub fn check(manifest: &[u8]) -> Result<Manifest, Error> {
-    let (manifest, state) = decode(manifest)?;
-    let kvm = open_kvm()?;
+/// Fails unless this host can run a VM with this saved state.
+pub fn check(vm_state: &[u8]) -> Result<VmState, Error> {
+    let state = decode(vm_state)?;
     if let Some(vcpu) = state.vcpus.first() {
-        vcpu.check_host(&kvm, &create_vm(&kvm)?)?;
+        vcpu.check_host(&open_kvm()?)?;
     }
-    Ok(manifest)
+    Ok(state)
 }
 
-pub fn unstage(manifest: &[u8]) -> Result<(), Error> {
-    page_cache()?.remove(&Manifest::decode(manifest, &"the snapshot")?);
-    Ok(())
-}
-
-fn decode(manifest: &[u8]) -> Result<(Manifest, VmState), Error> {
-    let manifest = Manifest::decode(manifest, &"the snapshot")?;
-    manifest.size.check().map_err(Error::VmSize)?;
-    let state = STATE_ENVELOPE.unwrap(&manifest.vm_state, &"the snapshot's VM state")?;
-    Ok((manifest, state))
-}
-
-fn page_cache() -> Result<SharedPageCache, Error> {
-    Ok(SharedPageCache::new(thawbox_store::shared_memory_folder()?.join("staged")))
-}
-
-fn choose_pager(job: &Restore) -> Result<Option<Pager>, Error> {
-    Ok(match job.backend {
-        Some(MemoryBackend::File) => None,
-        None if !job.confinement.isolation.private_pages => open_pager().ok(),
-        _ => Some(open_pager()?),
-    })
-}
-
-fn coverage_for(pager: Option<&Pager>) -> Coverage {
-    if pager.is_some() { Coverage::WorkingSets } else { Coverage::Whole }
-}
-
-fn choose_working_set(manifest: &Manifest, preload: Preload) -> Option<&WorkingSet> {
-    match preload {
-        Preload::For { program, with_mounts } => manifest.working_set_for(&Workload { program, with_mounts }),
-        Preload::Review(program) => manifest.working_set_for(&Workload { program, with_mounts: false }),
-        Preload::Record => None,
-    }
-}
-
-impl MemorySource {
-    fn open(
-        job: &Restore,
-        manifest: &Manifest,
-        page_cache: &SharedPageCache,
-        pager: Option<Pager>,
-        mux: &Mux,
-    ) -> Result<Self, Error> {
-        let coverage = coverage_for(pager.as_ref());
-        let staged = || page_cache.open(manifest, coverage).ok_or(Error::NotStaged);
-        let source = |pager| {
-            remote_layers::open_stack(&job.memory_layers, mux).map(|layers| PageSource {
-                pager,
-                layers,
-                fail,
-            })
-        };
-        Ok(match pager {
-            Some(pager) if matches!(job.preload, Preload::Record) => Self::Recording(source(pager)?),
-            Some(pager) if job.confinement.isolation.private_pages => {
-                Self::Private(staged()?, source(pager)?)
-            }
-            Some(pager) => Self::Shared(staged()?, Some(source(pager)?)),
-            None => Self::Shared(staged()?, None),
-        })
-    }
-
-    fn map(self, bytes: u64) -> Result<Memory, thawbox_pager::Error> {
-        match self {
-            Self::Recording(source) => Memory::restore_for_recording(bytes, source),
-            Self::Private(staged, source) => Memory::restore_privately(bytes, &staged, source),
-            Self::Shared(staged, source) => Memory::restore(bytes, &staged, source),
-        }
-    }
+fn decode(vm_state: &[u8]) -> Result<VmState, Error> {
+    Ok(STATE_ENVELOPE.unwrap(vm_state, &"the snapshot's VM state")?)
 }
 
 /// Maps the working set in this process and then in the guest, so that touching it causes no exit.
-fn preload(space: &AddressSpace, set: &WorkingSet, vcpu: &VcpuFd) {
+fn prefault(space: &AddressSpace, touched: &Pages, written: &Pages, image: &Pages, vcpu: &VcpuFd) {
     let ram = space.ram.mapping();
-    for run in set.written.runs() {
+    for run in written.runs() {
         ram.prefault_write(run);
     }
-    let touched: Pages = set.read.runs().chain(set.written.runs()).collect();
     let in_ram =
         touched.runs().flat_map(ram_regions).map(|region| region.address..region.address + region.bytes());
-    let in_image = set.image.runs().map(|run| space.image_range(run));
+    let in_image = image.runs().map(|run| space.image_range(run));
     if in_ram.chain(in_image).try_for_each(|range| vcpu::prefault(vcpu, range)).is_err() {
         // Before Linux 6.11 each page still costs an exit, but need not cost a fault on the host as well.
-        for run in set.read.runs() {
+        for run in touched.without(written).runs() {
             ram.prefault_read(run);
+        }
+        for run in image.within(0..space.image.pages()) {
+            space.image.prefault_read(run);
         }
     }
 }

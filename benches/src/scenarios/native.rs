@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
-use thawbox_protocol::monitor::{Job, Preload};
+use thawbox_protocol::monitor::Job;
 use thawbox_sandbox::{Accel, Host};
 use thawbox_snapshot::VmSize;
 use thawbox_store::{AtomicFile, Blobs, Cache, IoContext};
 use thawbox_vmm_client::{
-    AfterSave, BootSpec, Console, InstanceConfig, Monitor, MonitorLauncher, Snapshot, Vm,
+    BootSpec, Console, InstanceConfig, Monitor, MonitorLauncher, Preload, SaveKind, Snapshot, Vm,
 };
 
 use crate::firecracker::ProbePeer;
@@ -68,7 +68,7 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     let mut rounds = Rounds::default();
     rounds.add((Scenario::Native, Subject::Thawbox, CASE), Unit::Milliseconds, || async {
         let began = Instant::now();
-        let preload = Preload::For { program: String::new(), with_mounts: false };
+        let preload = Preload::For { command: Default::default(), with_mounts: false };
         let vm = restore(&launcher, &snapshot, preload).await?;
         let sample = Sample::time(began.elapsed(), &[]);
         vm.monitor.kill();
@@ -80,7 +80,7 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
             .add((Scenario::Native, Subject::Firecracker, CASE), Unit::Milliseconds, || peer.time_restore());
     }
     let rows = rounds.run(plan.runs * SAMPLES_PER_RUN, &*launcher.progress).await;
-    Monitor::run_oneshot(&launcher, &Job::Unstage(snapshot.manifest.encode().into())).await?;
+    Snapshot::evict(&snapshot.manifest.memory, &launcher).await?;
 
     let mut saves = Rounds::default();
     let row = |subject| (Scenario::Native, subject, SAVE_CASE);
@@ -101,7 +101,7 @@ async fn time_save(
     let vm = boot_spec.power_on(launcher, &InstanceConfig::default(), &Console::default()).await?;
     vm.monitor.wait_for_console(TIMEOUT).await?;
     let began = Instant::now();
-    let snapshot = vm.save(&Blobs::new(folder.path().into()), AfterSave::Resume).await?;
+    let snapshot = vm.save(&Blobs::new(folder.path().into()), SaveKind::Snapshot).await?;
     AtomicFile::write_whole(&folder.path().join("record"), &snapshot.manifest.encode())?;
     let sample = Sample::time(began.elapsed(), &[]);
     vm.monitor.kill();
@@ -113,7 +113,7 @@ async fn time_save(
 async fn prepare(launcher: &MonitorLauncher, boot_spec: &BootSpec) -> Result<Snapshot, Error> {
     let original = boot_spec.power_on(launcher, &InstanceConfig::default(), &Console::default()).await?;
     original.monitor.wait_for_console(TIMEOUT).await?;
-    let mut snapshot = original.save(&launcher.cache.blobs(), AfterSave::StayPaused).await?;
+    let mut snapshot = original.save(&launcher.cache.blobs(), SaveKind::Pause).await?.into_base();
     drop(original);
     let working_set = restore(launcher, &snapshot, Preload::Record).await?.working_set("").await?;
     snapshot.manifest.working_sets.push(working_set);

@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use rustix::fs::{Advice, fadvise};
-use thawbox_protocol::monitor::Job;
 use thawbox_sandbox::{Command, Config, MemoryBackend, Process, Sandbox, Size};
 use thawbox_store::IoContext;
-use thawbox_vmm_client::{BaseSnapshot, Console, Monitor};
+use thawbox_vmm_client::{BaseSnapshot, Console, Snapshot};
 
 use super::{Bench, finish, first_output};
 use crate::report::{Sample, Subject, Unit};
@@ -130,12 +129,12 @@ impl Bench<'_> {
         Ok((sample, sandbox, process))
     }
 
-    /// Takes the base snapshot's staged pages, its layers and its image out of the host's memory.
+    /// Takes the base snapshot's shared copies, its layers and its image out of the host's memory.
     pub(super) async fn evict_base_snapshot(&self) -> Result<(), Error> {
         let boot_spec = crate::boot_spec(&self.host, &self.config).await?;
         let manifest =
             BaseSnapshot::provide(&self.launcher, &boot_spec, &Console::default()).await?.snapshot.manifest;
-        Monitor::run_oneshot(&self.launcher, &Job::Unstage(manifest.encode().into())).await?;
+        Snapshot::evict(&manifest.memory, &self.launcher).await?;
         for digest in manifest.files() {
             evict(&self.launcher.cache.blobs().path(digest))?;
         }

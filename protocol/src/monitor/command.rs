@@ -6,24 +6,30 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::MemoryBackend;
+use super::{MemoryBackend, PageSets};
 use crate::monitor::jail::Missing;
 
 /// A command to a running monitor.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Stops the guest and its devices until [`Command::Resume`]. It has no answer.
     Pause,
     /// Lets the guest run, if it is paused. It has no answer.
     Resume,
-    /// Sends how a paused machine differs from its last kept save, or else from how it started:
-    /// [`Answer::Pages`] and [`Answer::Zeros`] in rising order for each space, and then [`Answer::State`].
-    Save,
+    /// Pauses the machine, and sends how it differs from its last committed save, or else from how it started:
+    /// [`Answer::Pages`] and [`Answer::Zeros`] in rising order for each space, and then [`Answer::Done`].
+    /// Among them comes [`Answer::State`], as soon as all that is left to send has been copied.
+    Save {
+        /// Whether the guest runs again from then on.
+        resumes: bool,
+        /// The most pages that are copied. What does not fit is sent while the guest is paused.
+        buffer_pages: u64,
+    },
     /// Says that the last save was stored, and is the parent of the next. It has no answer.
     CommitSave,
     /// Answered with [`Answer::Counters`]. A guest that is running is paused for a moment.
     Counters,
-    /// Answered with [`Answer::WorkingSet`]. A guest that is running is paused for a moment.
+    /// Answered with [`Answer::WorkingSet`].
     WorkingSet,
     /// Moves a paused machine's clock on, so that its timers fire. It has no answer.
     SkipTime(Duration),
@@ -31,6 +37,8 @@ pub enum Command {
     Usage,
     /// Pauses the machine unless it is paused, and is then answered as [`Command::Usage`] is.
     Halt,
+    /// Has a [filler](super::Job::Fill) try to share the bases of these blocks. Answered with [`Answer::Done`].
+    Fill(Vec<u64>),
 }
 
 /// What the monitor sends on the control channel.
@@ -56,19 +64,12 @@ pub enum Answer {
     Pages(Space, Range<u64>),
     /// These pages now hold only zeros.
     Zeros(Space, Range<u64>),
-    /// The state of the vCPUs and devices, which ends a save.
+    /// The state of the vCPUs and devices.
     State(ByteBuf),
     /// What the guest has cost so far.
     Counters(Counters),
     /// The pages that the guest has touched since it was restored.
-    WorkingSet {
-        /// Memory that it only read.
-        read: Vec<Range<u64>>,
-        /// Memory that it changed.
-        written: Vec<Range<u64>>,
-        /// Pages of the image.
-        image: Vec<Range<u64>>,
-    },
+    WorkingSet(PageSets),
     /// What the sandbox has taken of the host.
     Usage(Usage),
 }

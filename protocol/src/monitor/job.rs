@@ -1,13 +1,15 @@
 //! What a monitor is started to do.
 
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::monitor::jail::Confinement;
+use super::MemoryPlan;
+use super::jail::Confinement;
 
 /// What a monitor process is for. Unless it says otherwise, it answers [`Done`](super::Answer::Done) and exits.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -18,11 +20,17 @@ pub enum Job {
     Boot(Boot),
     /// Restores a snapshot, and answers [`Answer::Started`](super::Answer::Started).
     Restore(Restore),
-    /// Checks that this host can run a snapshot, and puts the pages that its clones share in shared memory.
-    Stage(Restore),
-    /// Removes what was staged for the snapshot with this manifest.
-    Unstage(ByteBuf),
-    /// Checks that this host can run the snapshot with this manifest.
+    /// Answers, and then serves [`Command::Fill`](super::Command::Fill). It runs no guest, and is the only kind of
+    /// process that writes to shared copies.
+    Fill(MemoryPlan),
+    /// Removes the shared copies whose names begin with any of these. Running guests keep their pages.
+    Evict {
+        /// The beginnings.
+        prefixes: Vec<String>,
+        /// Whether a copy stays if a guest uses it.
+        spares_used: bool,
+    },
+    /// Checks that this host can run a VM with this saved state.
     Check(ByteBuf),
 }
 
@@ -66,27 +74,28 @@ pub struct Boot {
 /// A machine to start from a snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Restore {
-    /// The snapshot's manifest, as it is stored.
-    pub manifest: ByteBuf,
-    /// Its memory layers, oldest first.
-    pub memory_layers: Vec<MemoryLayer>,
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// Bytes of memory.
+    pub memory: u64,
+    /// Bytes of disk.
+    pub disk: u64,
+    /// The saved state of its vCPUs and devices.
+    pub vm_state: ByteBuf,
+    /// Whether that may have been saved on another kind of host.
+    pub checks_host: bool,
+    /// Where its memory comes from.
+    pub plan: MemoryPlan,
     /// The image and the disk.
     pub storage: Storage,
     /// How memory arrives. `None` is userfaultfd where it is permitted, and otherwise a file mapping.
     pub backend: Option<MemoryBackend>,
     /// What to load before the guest runs.
-    pub preload: Preload,
+    pub preload: PageSets,
+    /// How exactly the monitor can tell what the guest touches.
+    pub tracing: Tracing,
     /// How the monitor confines itself.
     pub confinement: Confinement,
-}
-
-/// Where a layer of a snapshot's memory is.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum MemoryLayer {
-    /// In a file whose name is its digest.
-    File(HostPath),
-    /// With the supervisor, which knows it by this digest. See [`LAYER_PORT`](super::LAYER_PORT).
-    Remote([u8; 32]),
 }
 
 /// The files behind a machine's storage devices. A layer's file name is its digest.
@@ -127,24 +136,30 @@ pub struct VolumeSpec {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum MemoryBackend {
-    /// Through userfaultfd: pages away from the working set are read and verified when they are touched.
+    /// Through userfaultfd: a block that is not in shared memory yet is read and verified when it is touched.
     Uffd,
-    /// From a private mapping of a file into which all pages have been staged.
+    /// Without it: every block is loaded before the guest runs.
     File,
 }
 
-/// What to load before a restored guest runs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Preload {
-    /// The recorded working set that best suits this start.
-    For {
-        /// The name of the first program that will run. It is empty if that is not known.
-        program: String,
-        /// Whether the guest first mounts a volume or an S3 prefix, or installs a CA certificate.
-        with_mounts: bool,
-    },
-    /// Nothing, so that [`WorkingSet`](super::Command::WorkingSet) can tell what the guest touches.
-    Record,
-    /// As `For` this program without mounts, but with no huge pages, so that it can tell what else the guest writes.
-    Review(String),
+/// The pages that a guest touches.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PageSets {
+    /// Memory that it only reads.
+    pub read: Vec<Range<u64>>,
+    /// Memory that it changes.
+    pub written: Vec<Range<u64>>,
+    /// Pages of the image.
+    pub image: Vec<Range<u64>>,
+}
+
+/// How exact the answer to [`WorkingSet`](super::Command::WorkingSet) is. Each costs the guest more than the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Tracing {
+    /// The neighbours of a page that was read can count as read too.
+    Off,
+    /// They do not, but a huge page still counts as a whole.
+    Pages,
+    /// There are no huge pages.
+    Exact,
 }

@@ -2,22 +2,22 @@
 //!
 //! The supervisor opens [`CONTROL_PORT`] first, and sends [`VERSION`] and then a [`Job`]. It opens
 //! [`ACTIVITY_PORT`] second. Every other channel is a vsock connection to or from the guest, with the same port,
-//! except for those that the monitor opens to [`CONSOLE_PORT`], [`FAILURE_PORT`], [`LAYER_PORT`],
+//! except for those that the monitor opens to [`CONSOLE_PORT`], [`FAILURE_PORT`], [`PAGE_PORT`],
 //! [`DISK_HOLD_PORT`] and [`LOG_PORT`]. Dropping a vsock channel discards what the guest has no room for.
 
 mod command;
 pub mod jail;
 mod job;
-
-use std::ops::Range;
+mod pages;
 
 pub use command::{Answer, Command, Counters, Space, Usage};
-pub use job::{Boot, HostPath, Job, MemoryBackend, MemoryLayer, Preload, Restore, Storage, VolumeSpec};
+pub use job::{Boot, HostPath, Job, MemoryBackend, PageSets, Restore, Storage, Tracing, VolumeSpec};
+pub use pages::{BlockChanges, BlockPart, BlockPlan, MemoryPlan, PageRequest, PageResponse};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 /// The version of this protocol. Both ends come from one release, so they must match.
-pub const VERSION: u16 = 5;
+pub const VERSION: u16 = 6;
 /// Ports from this one up are not vsock ports.
 pub const FIRST_RESERVED_PORT: u32 = u32::MAX - 15;
 /// Carries the job, then [`Command`]s, and the [`Answer`]s to both.
@@ -26,8 +26,8 @@ pub const CONTROL_PORT: u32 = FIRST_RESERVED_PORT;
 pub const CONSOLE_PORT: u32 = FIRST_RESERVED_PORT + 1;
 /// Carries one [`Failure`], after which the monitor exits.
 pub const FAILURE_PORT: u32 = FIRST_RESERVED_PORT + 2;
-/// Carries pairs of a supplied layer's digest and a [`LayerRequest`], each of which is answered with a [`LayerResponse`].
-pub const LAYER_PORT: u32 = FIRST_RESERVED_PORT + 3;
+/// Carries [`PageRequest`]s, and the answers to them.
+pub const PAGE_PORT: u32 = FIRST_RESERVED_PORT + 3;
 /// Carries [`Activity`] from the monitor. A byte of 0 to it means that none can be recorded, so that it must be
 /// refused until a byte of 1.
 pub const ACTIVITY_PORT: u32 = FIRST_RESERVED_PORT + 4;
@@ -39,22 +39,6 @@ pub const LOG_PORT: u32 = FIRST_RESERVED_PORT + 6;
 pub const MAX_LOG_LINE: usize = 512;
 /// The most bytes of a path in an [`Activity`]. A longer one loses its beginning.
 pub const MAX_REPORTED_PATH: usize = 4096;
-/// How many chunks answer [`LayerRequest::Chunks`]. The pager often needs the neighbours, and a round trip costs more.
-pub const CHUNKS_AT_ONCE: u64 = 4;
-
-/// What a monitor needs of a supplied layer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum LayerRequest {
-    /// The envelope of its index.
-    Index,
-    /// [`CHUNKS_AT_ONCE`] chunks of packed pages from this one on, or as many as there are.
-    Chunks(u64),
-    /// Nothing yet, but these chunks are next.
-    Soon(Vec<Range<u64>>),
-}
-
-/// How many unframed bytes follow this message, or why they cannot be had.
-pub type LayerResponse = Result<u64, String>;
 
 /// The errno with which the host refuses the disk's next write for lack of room. The disk serves no request
 /// until that write succeeds.
@@ -115,8 +99,6 @@ pub struct Failure {
 pub enum FailureKind {
     /// None of the below.
     Other,
-    /// The snapshot needs [`Job::Stage`] first.
-    NotStaged,
     /// The snapshot is damaged, or was made for another host or version.
     BadSnapshot,
     /// The guest panicked, rebooted or crashed.

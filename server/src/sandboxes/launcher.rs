@@ -114,9 +114,7 @@ impl Launcher {
         let point = ForkPoint::new(&running.client, |meta| meta.revised(spec.config().clone())).await?;
         let starts =
             permits.into_iter().map(|permits| self.start_fork(&point, record.clone(), permits, began));
-        let forks = join_all(starts).await;
-        point.finish().await;
-        Ok(forks)
+        Ok(join_all(starts).await)
     }
 
     async fn start_fork(

@@ -1,37 +1,39 @@
 //! A guest's memory: how it comes back from a snapshot, and which of its pages the guest has changed since.
 //!
-//! [`Memory`] maps the pages that clones share from a [`SharedPageCache`], and has a [`Pager`] load the others
-//! when they are touched.
+//! A [`Loader`] maps the blocks of [`Memory`] from the [`SharedCopies`] that clones have in common, and has a
+//! [`Pager`] catch the first touch of each of the others. Only a [`Filler`] writes to shared copies.
 
+mod dirty;
+mod filler;
+mod loader;
 mod mapping;
 mod memory;
-mod staging;
+mod pagemap;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod userfault;
 
 use std::io;
-use std::path::PathBuf;
 
-pub use mapping::{Mapping, pagemap};
-pub use memory::{Memory, PageSource, Touched};
-pub use staging::{Coverage, SharedPageCache, StagedFile};
-pub use userfault::{Fault, Pager};
+pub use filler::Filler;
+pub use loader::Loader;
+pub use mapping::{Mapping, PageBuffer};
+pub use memory::Memory;
+pub use pagemap::{Touched, pagemap};
+pub use shared::{SharedCopies, SharedCopy};
+use thawbox_protocol::monitor::Failure;
+pub use userfault::Pager;
 
 /// Why guest memory could not be set up, loaded or saved.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The snapshot could not be read.
+    /// A file could not be used.
     #[error(transparent)]
-    Snapshot(#[from] thawbox_snapshot::Error),
-    /// Shared memory is too small.
-    #[error("{} has no room for the {needed_mib} MiB that this snapshot needs there", folder.display())]
-    NoRoom {
-        /// Where pages are staged.
-        folder: PathBuf,
-        /// How much was needed.
-        needed_mib: u64,
-    },
+    Store(#[from] thawbox_store::Error),
+    /// The supervisor could not read the snapshot.
+    #[error("{}", .0.message)]
+    Source(Failure),
     /// This process may not use userfaultfd for faults from the kernel.
     #[error("userfaultfd is not available: {0}")]
     NoUserfaultfd(String),
@@ -41,18 +43,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the snapshot itself is at fault, so that trying again cannot help.
-    pub fn is_bad_snapshot(&self) -> bool {
-        matches!(self, Self::Snapshot(error) if error.is_bad_snapshot())
-    }
-
     fn memory<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |cause| Self::Memory(action, cause.into())
-    }
-}
-
-impl From<thawbox_store::Error> for Error {
-    fn from(error: thawbox_store::Error) -> Self {
-        Self::Snapshot(error.into())
     }
 }

@@ -2,13 +2,12 @@
 #![allow(unsafe_code, reason = "maps and unmaps memory")]
 
 use std::fs::File;
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::ptr;
-use std::sync::OnceLock;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, Range};
+use std::{ptr, slice};
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use thawbox_snapshot::{BLOCK_PAGES, PAGE, Page, Pages};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use thawbox_snapshot::{BLOCK_PAGES, PAGE, Page};
 
 use crate::Error;
 
@@ -17,22 +16,15 @@ const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Private memory, aligned for huge pages. It reads as zeros until something is mapped over it.
-/// No Rust reference ever points into it, since a guest changes it at will.
+/// A guest changes it at will, so no Rust reference points into it while that runs.
 pub struct Mapping {
     reservation: usize,
     start: usize,
     pages: u64,
 }
 
-/// What the process's page tables hold for a page.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Residence {
-    Absent,
-    /// A page of a file, unchanged.
-    Shared,
-    /// A page of this process's own, in memory or in swap.
-    Private,
-}
+/// Pages that no guest can reach, in huge pages where the host has them. Only those that are used cost anything.
+pub struct PageBuffer(pub(crate) Mapping);
 
 impl Mapping {
     /// Reserves `pages` pages.
@@ -60,14 +52,35 @@ impl Mapping {
         Some((address.checked_sub(self.start)? / PAGE) as u64).filter(|page| *page < self.pages)
     }
 
-    /// Maps the same pages of `file` over `pages`. Writes, if they are allowed, never reach the file.
-    pub fn map_file(&self, pages: Range<u64>, file: &File, writable: bool) -> Result<(), Error> {
-        let offset = pages.start * PAGE as u64;
+    /// Maps `file`, from its page `first` on, over `pages`. Writes, if they are allowed, never reach the file.
+    pub fn map_file(&self, pages: Range<u64>, file: &File, first: u64, writable: bool) -> Result<(), Error> {
+        let offset = first * PAGE as u64;
         let (address, bytes) = self.span(pages);
         let protection = if writable { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: the span is ours, and no reference points into it.
         let mapped = unsafe { mm::mmap(address, bytes, protection, PRIVATE | MapFlags::FIXED, file, offset) };
         mapped.map(drop).map_err(Error::memory("map a file into guest memory"))
+    }
+
+    /// Moves all of `buffer` to the pages from `first` on, in one step.
+    pub(crate) fn replace(&self, first: u64, buffer: PageBuffer) -> Result<(), Error> {
+        let (from, bytes) = buffer.0.span(0..buffer.0.pages);
+        let (to, _) = self.span(first..first + buffer.0.pages);
+        // SAFETY: both spans are ours, and no reference points into either.
+        unsafe { mm::mremap_fixed(from, bytes, bytes, MremapFlags::MAYMOVE, to) }
+            .map_err(Error::memory("move pages into guest memory"))?;
+        // Another thread may already have mapped something in the gap, so only the margins are still the buffer's.
+        let Self { reservation, start, .. } = *ManuallyDrop::new(buffer.0);
+        unmap(reservation..start);
+        unmap(start + bytes..reservation + bytes + BLOCK);
+        Ok(())
+    }
+
+    /// Has the kernel put the mapped part of a file in shared memory in a huge page. It needs Linux 6.1.
+    pub(crate) fn collapse(&self) {
+        let (address, bytes) = self.span(0..self.pages);
+        // SAFETY: the span is ours, and its content stays the same.
+        unsafe { libc::madvise(address, bytes, libc::MADV_COLLAPSE) };
     }
 
     /// Frees `pages`, and replaces whatever was behind them with zeros.
@@ -79,7 +92,7 @@ impl Mapping {
     }
 
     /// Asks for huge pages, or refuses them. A kernel that has none ignores this.
-    pub(crate) fn use_huge_pages(&self, pages: Range<u64>, wanted: bool) {
+    pub fn use_huge_pages(&self, pages: Range<u64>, wanted: bool) {
         self.hint(pages, if wanted { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage });
     }
 
@@ -99,76 +112,50 @@ impl Mapping {
         let _ = unsafe { mm::madvise(address, bytes, advice) };
     }
 
-    /// Copies a page out. The result is only meaningful while the guest is paused.
-    pub(crate) fn read(&self, number: u64, page: &mut Page) {
-        let (address, bytes) = self.span(number..number + 1);
-        // SAFETY: the source is mapped and readable, and any bytes are a valid page.
-        unsafe { ptr::copy_nonoverlapping(address.cast(), page.as_mut_ptr(), bytes) };
-    }
-
-    /// The pages that are mapped at present.
-    pub fn resident(&self) -> Result<Pages, Error> {
-        let mut resident = Pages::default();
-        self.scan_pagemap(|run, residence| {
-            if residence != Residence::Absent {
-                resident.add(run);
-            }
-            Ok(())
-        })?;
-        Ok(resident)
-    }
-
-    /// Visits all pages in rising runs of equal residence, none of which crosses a block's edge.
-    pub(crate) fn scan_pagemap(
-        &self,
-        mut visit: impl FnMut(Range<u64>, Residence) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        const ENTRY: usize = size_of::<u64>();
-        const STRIDE: u64 = 16 * BLOCK_PAGES;
-        let pagemap = pagemap()?;
-        let mut buffer = vec![0; STRIDE as usize * ENTRY];
-        let mut next = 0;
-        while next < self.pages {
-            let entries = &mut buffer[..STRIDE.min(self.pages - next) as usize * ENTRY];
-            let offset = ((self.start / PAGE) as u64 + next) * ENTRY as u64;
-            pagemap.read_exact_at(entries, offset).map_err(Error::memory("read /proc/self/pagemap"))?;
-            for block in entries.as_chunks::<ENTRY>().0.chunks(BLOCK_PAGES as usize) {
-                for run in block.chunk_by(|left, right| Residence::of(left) == Residence::of(right)) {
-                    let start = next;
-                    next += run.len() as u64;
-                    visit(start..next, Residence::of(&run[0]))?;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// This process's page tables. A process that will lose its access to `/proc` calls it before that.
-pub fn pagemap() -> Result<&'static File, Error> {
-    static PAGEMAP: OnceLock<File> = OnceLock::new();
-    if let Some(file) = PAGEMAP.get() {
-        return Ok(file);
-    }
-    let file = File::open("/proc/self/pagemap").map_err(Error::memory("open /proc/self/pagemap"))?;
-    Ok(PAGEMAP.get_or_init(|| file))
-}
-
-impl Residence {
-    /// Bits 63 to 61 of a pagemap entry are "present", "swapped" and "file page".
-    fn of(entry: &[u8; 8]) -> Self {
-        match u64::from_ne_bytes(*entry) >> 61 {
-            0b000 | 0b001 => Self::Absent,
-            bits if bits & 1 == 1 => Self::Shared,
-            _ => Self::Private,
-        }
+    /// The content of `pages`.
+    ///
+    /// # Safety
+    /// Nothing may write to them while the result is held.
+    pub(crate) unsafe fn content(&self, pages: Range<u64>) -> &[Page] {
+        let (address, bytes) = self.span(pages);
+        // SAFETY: the span is mapped and readable, and any bytes are a valid page.
+        unsafe { slice::from_raw_parts(address.cast(), bytes / PAGE) }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        let bytes = self.pages as usize * PAGE + BLOCK;
-        // SAFETY: the reservation is ours, and whoever took its address holds the mapping for as long.
-        let _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.reservation), bytes) };
+        unmap(self.reservation..self.reservation + self.pages as usize * PAGE + BLOCK);
+    }
+}
+
+fn unmap(addresses: Range<usize>) {
+    // SAFETY: the addresses are those of a mapping that is going, and whoever took one held the mapping for as long.
+    let _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(addresses.start), addresses.len()) };
+}
+
+impl PageBuffer {
+    /// This many pages of zeros.
+    pub fn new(pages: u64) -> Result<Self, Error> {
+        let mapping = Mapping::new(pages)?;
+        mapping.use_huge_pages(0..pages, true);
+        Ok(Self(mapping))
+    }
+}
+
+impl Deref for PageBuffer {
+    type Target = [Page];
+
+    fn deref(&self) -> &[Page] {
+        // SAFETY: only a mutable borrow of the buffer can write to it.
+        unsafe { self.0.content(0..self.0.pages) }
+    }
+}
+
+impl DerefMut for PageBuffer {
+    fn deref_mut(&mut self) -> &mut [Page] {
+        let (address, bytes) = self.0.span(0..self.0.pages);
+        // SAFETY: the span is mapped and writable, and the buffer is its only user.
+        unsafe { slice::from_raw_parts_mut(address.cast(), bytes / PAGE) }
     }
 }

@@ -1,4 +1,4 @@
-//! Serving page faults through userfaultfd.
+//! userfaultfd: it catches the first touch of a missing page, and notes the first write to a protected one.
 #![allow(unsafe_code, reason = "has the kernel copy pages into guest memory")]
 
 use std::io;
@@ -7,58 +7,78 @@ use std::sync::Arc;
 use std::thread;
 
 use thawbox_snapshot::{PAGE, Page};
-use userfaultfd::{Event, Uffd, UffdBuilder};
+use userfaultfd::{Event, FeatureFlags, RegisterMode, Uffd, UffdBuilder};
 
 use crate::{Error, Mapping};
 
-/// A userfaultfd that catches faults from the kernel too, which is where KVM touches guest memory.
-pub struct Pager {
-    uffd: Uffd,
-    on_start: Option<Box<dyn FnOnce() + Send>>,
-}
+/// `UFFD_FEATURE_WP_ASYNC`, from Linux 6.7: the kernel lifts a page's protection by itself when the page is written.
+const WP_ASYNC: FeatureFlags = FeatureFlags::from_bits_retain(1 << 15);
 
-/// A thread that is waiting for a page.
-pub struct Fault<'a> {
-    uffd: &'a Uffd,
-    mapping: &'a Mapping,
-    /// The page that it needs.
-    pub page: u64,
+/// A userfaultfd that catches faults from the kernel too, which is where KVM touches guest memory.
+#[derive(Clone)]
+pub struct Pager {
+    uffd: Arc<Uffd>,
+    /// Whether [`Self::protect`] can be used.
+    pub(crate) can_protect: bool,
 }
 
 impl Pager {
     /// Fails where this process may not use userfaultfd.
     pub fn new() -> Result<Self, Error> {
-        let uffd = UffdBuilder::new().close_on_exec(true).user_mode_only(false).create();
-        let uffd = uffd.map_err(|error| Error::NoUserfaultfd(cause_of(error).to_string()))?;
-        Ok(Self { uffd, on_start: None })
+        let open = |features| {
+            let uffd = UffdBuilder::new()
+                .close_on_exec(true)
+                .user_mode_only(false)
+                .require_features(features)
+                .create();
+            uffd.map(|uffd| Self { uffd: Arc::new(uffd), can_protect: !features.is_empty() })
+        };
+        let pager = open(WP_ASYNC).or_else(|_| open(FeatureFlags::empty()));
+        pager.map_err(|error| Error::NoUserfaultfd(cause_of(error).to_string()))
     }
 
-    /// Has its thread call `on_start` before anything else.
-    pub fn on_thread_start(self, on_start: impl FnOnce() + Send + 'static) -> Self {
-        Self { on_start: Some(Box::new(on_start)), ..self }
+    /// Makes each first touch of the anonymous `pages` wait for the thread of [`Self::serve`].
+    pub fn catch_missing(&self, mapping: &Mapping, pages: Range<u64>) -> Result<(), Error> {
+        let (address, bytes) = mapping.span(pages);
+        self.uffd.register(address, bytes).map(drop).map_err(uffd_error("register memory with userfaultfd"))
     }
 
-    /// Has `serve` answer each first touch of the anonymous `pages` of `mapping`, on a thread of its own.
+    /// Readies `pages` for [`Self::protect`], which also keeps Linux from mapping the neighbours of a page that
+    /// is read. It undoes [`Self::catch_missing`]. Old kernels refuse it for files.
+    pub fn watch(&self, mapping: &Mapping, pages: Range<u64>) -> bool {
+        let (address, bytes) = mapping.span(pages);
+        self.uffd.register_with_mode(address, bytes, RegisterMode::WRITE_PROTECT).is_ok()
+    }
+
+    /// Hides `pages` from [`Mapping::touched`] until they are written, whether by a vCPU or by a device.
+    pub(crate) fn protect(&self, mapping: &Mapping, pages: Range<u64>) -> bool {
+        let (address, bytes) = mapping.span(pages);
+        self.can_protect && self.uffd.write_protect(address, bytes).is_ok()
+    }
+
+    /// Starts a thread that calls `on_start`, and then `serve` with each page of `mapping` that a thread waits for.
     ///
-    /// If anything goes wrong, that thread calls `fail`, which must end the process: once the descriptor
+    /// If anything goes wrong, it calls `fail`, which must end the process: once the descriptor
     /// closes, the pages that have not arrived would silently read as zeros.
-    pub fn start(
-        mut self,
+    pub fn serve(
+        &self,
         mapping: Arc<Mapping>,
-        pages: impl Iterator<Item = Range<u64>>,
-        mut serve: impl FnMut(&Fault) -> Result<(), Error> + Send + 'static,
+        on_start: impl FnOnce() + Send + 'static,
+        mut serve: impl FnMut(u64) -> Result<(), Error> + Send + 'static,
         fail: fn(Error) -> !,
     ) -> Result<(), Error> {
-        for run in pages {
-            let (address, bytes) = mapping.span(run);
-            self.uffd.register(address, bytes).map_err(uffd_error("register memory with userfaultfd"))?;
-        }
+        let uffd = Arc::clone(&self.uffd);
         let thread = thread::Builder::new().name("pager".into()).spawn(move || {
-            if let Some(on_start) = self.on_start.take() {
-                on_start();
-            }
+            on_start();
             loop {
-                if let Err(error) = self.serve_next(&mapping, &mut serve) {
+                let served = match uffd.read_event().map_err(cause_of) {
+                    Ok(Some(Event::Pagefault { addr, .. })) => mapping.page_at(addr.addr()).map(&mut serve),
+                    Err(cause) if cause.kind() != io::ErrorKind::Interrupted => {
+                        fail(Error::Memory("wait for a page fault", cause))
+                    }
+                    _ => None,
+                };
+                if let Some(Err(error)) = served {
                     fail(error);
                 }
             }
@@ -66,51 +86,25 @@ impl Pager {
         thread.map(drop).map_err(Error::memory("start the pager"))
     }
 
-    fn serve_next(
-        &self,
-        mapping: &Mapping,
-        serve: &mut impl FnMut(&Fault) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let address = match self.uffd.read_event().map_err(cause_of) {
-            Ok(Some(Event::Pagefault { addr, .. })) => addr.addr(),
-            Err(cause) if cause.kind() != io::ErrorKind::Interrupted => {
-                return Err(Error::Memory("wait for a page fault", cause));
-            }
-            _ => return Ok(()),
-        };
-        let Some(page) = mapping.page_at(address) else { return Ok(()) };
-        serve(&Fault { uffd: &self.uffd, mapping, page })
-    }
-}
-
-impl Fault<'_> {
-    /// The aligned group of `size` pages that holds the wanted one. That comes last, so that its thread does not
-    /// wake only to fault on a neighbour.
-    pub fn group(&self, size: u64) -> impl Iterator<Item = u64> {
-        let first = self.page - self.page % size;
-        (first..first + size).filter(|page| *page != self.page).chain([self.page])
-    }
-
-    /// Puts `content` in page `number` and wakes whoever waits for it. `false` means that the page needed
-    /// nothing: it had arrived already, or the guest has freed it.
-    pub fn fill(&self, number: u64, content: &Page) -> Result<bool, Error> {
-        let (address, _) = self.mapping.span(number..number + 1);
+    /// Puts `content` in page `number`, unless that has arrived already. It wakes nobody.
+    pub fn copy(&self, mapping: &Mapping, number: u64, content: &Page) -> Result<(), Error> {
+        let (address, _) = mapping.span(number..number + 1);
         loop {
             // SAFETY: the source is a whole page, and the kernel only fills a page that is missing.
-            let copied = unsafe { self.uffd.copy(content.as_ptr().cast(), address, PAGE, true) };
-            let Err(cause) = copied.map_err(cause_of) else { return Ok(true) };
+            let copied = unsafe { self.uffd.copy(content.as_ptr().cast(), address, PAGE, false) };
+            let Err(cause) = copied.map_err(cause_of) else { return Ok(()) };
             match cause.raw_os_error() {
                 Some(libc::EAGAIN) => {}
-                Some(libc::EEXIST | libc::ENOENT) => {
-                    return self
-                        .uffd
-                        .wake(address, PAGE)
-                        .map(|()| false)
-                        .map_err(uffd_error("wake a thread"));
-                }
+                Some(libc::EEXIST) => return Ok(()),
                 _ => return Err(Error::Memory("copy a page into guest memory", cause)),
             }
         }
+    }
+
+    /// Has the threads that wait for `pages` try again.
+    pub fn wake(&self, mapping: &Mapping, pages: Range<u64>) -> Result<(), Error> {
+        let (address, bytes) = mapping.span(pages);
+        self.uffd.wake(address, bytes).map_err(uffd_error("wake a thread"))
     }
 }
 

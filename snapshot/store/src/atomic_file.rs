@@ -67,6 +67,15 @@ impl AtomicFile {
         sync_parent(path)?;
         Ok(file)
     }
+
+    /// Gives the file its name with no sync, so a power cut can damage it. If the name is taken, the file there
+    /// may be one that must survive, and this does what [`Self::publish`] does.
+    pub fn publish_unsynced(self, path: &Path) -> Result<File, Error> {
+        match self.0.persist_noclobber(path) {
+            Ok(file) => file.unlock().io_context("unlock", path).map(|()| file),
+            Err(refusal) => Self(refusal.file).publish(path),
+        }
+    }
 }
 
 pub(crate) fn sync_parent(path: &Path) -> Result<(), Error> {

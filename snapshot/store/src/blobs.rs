@@ -34,6 +34,15 @@ pub struct Blob {
     pub file: File,
 }
 
+/// Whether a new file must survive a power cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// It must.
+    Synced,
+    /// It need not, until [`Blob::sync`].
+    Unsynced,
+}
+
 impl Blobs {
     /// The files in `folder`, which need not exist yet.
     pub fn new(folder: PathBuf) -> Self {
@@ -63,11 +72,27 @@ impl Blobs {
 
     /// Stores a file under a digest that the caller has computed.
     pub fn add_as(&self, pending: AtomicFile, digest: Digest) -> Result<Blob, Error> {
+        self.add_with(pending, digest, AtomicFile::publish)
+    }
+
+    /// Stores a file that the caller has hashed while it wrote it, so that it counts as verified.
+    pub fn add_verified(&self, pending: AtomicFile, digest: Digest, sync: Durability) -> Result<Blob, Error> {
+        let publish =
+            if sync == Durability::Synced { AtomicFile::publish } else { AtomicFile::publish_unsynced };
+        self.add_with(pending, digest, publish).inspect(|blob| verified::set_verified(&digest, &blob.file))
+    }
+
+    fn add_with(
+        &self,
+        pending: AtomicFile,
+        digest: Digest,
+        publish: fn(AtomicFile, &Path) -> Result<File, Error>,
+    ) -> Result<Blob, Error> {
         let path = self.path(&digest);
         // Executable, because some blobs are programs.
         pending.file().set_permissions(Permissions::from_mode(0o500)).io_context("protect", &path)?;
         pending.file().set_modified(seal(&digest)).io_context("seal", &path)?;
-        pending.publish(&path)?;
+        publish(pending, &path)?;
         Ok(Blob { digest, file: File::open(&path).io_context("open", &path)?, path })
     }
 
@@ -178,6 +203,12 @@ impl Blob {
 
     fn verify_once<E>(&self, check: fn(&Self) -> Result<(), E>) -> Result<(), E> {
         if verified::is_verified(&self.digest, &self.file) { Ok(()) } else { self.verify(check) }
+    }
+
+    /// Makes it and its name survive a power cut.
+    pub fn sync(&self) -> Result<(), Error> {
+        self.file.sync_all().io_context("sync", &self.path)?;
+        sync_parent(&self.path)
     }
 
     /// Makes whoever opens it next read it through.

@@ -13,7 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use atomic_file::AtomicFile;
-pub use blobs::{Blob, Blobs};
+pub use blobs::{Blob, Blobs, Durability};
 pub use cache::{BuildLock, Cache};
 pub use digest::Digest;
 pub use folders::{cache_folder, create_private, home_folder, shared_memory_folder};

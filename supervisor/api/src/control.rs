@@ -11,7 +11,7 @@ use thawbox_protocol::guest::agent::Op;
 use thawbox_protocol::monitor::Counters;
 
 use crate::error::WireError;
-use crate::{Cause, EndReason, Sample, Unsent};
+use crate::{Cause, Costs, EndReason, Sample, Unsent};
 
 /// The version of this protocol.
 pub const VERSION: u16 = 1;
@@ -62,6 +62,10 @@ pub enum ControlRequest {
     Diagnose,
     /// Gets the credentials of the S3 mounts ahead of their first use.
     FetchCredentials,
+    /// As `Save`, but the files need not outlast a power cut.
+    SaveForFork,
+    /// Gets `Costs`.
+    Costs,
 }
 
 impl ControlRequest {
@@ -123,6 +127,8 @@ pub enum ControlResponse {
     Error(WireError),
     /// The last response to `Watch`.
     EndedBecause(EndReason),
+    /// What the sandbox has cost so far.
+    Costs(Costs),
 }
 
 /// A change to a sandbox's lease. All but `Keep` wait for the outcome of a pause or a removal that is under way.

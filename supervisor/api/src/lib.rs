@@ -26,4 +26,4 @@ pub use error::{Error, Unsent};
 pub use exit::{Exit, ProcessInfo, Reason};
 pub use secrets::Secrets;
 pub use spec::{MachineSpec, SandboxSpec};
-pub use stats::{QuotaUse, Sample, Stats};
+pub use stats::{Costs, QuotaUse, Sample, Stats};

@@ -1,8 +1,23 @@
 //! What a sandbox takes of its host.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+
+/// What a sandbox has cost since its latest start or resume. Unlike times, the counts carry over to other hosts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Costs {
+    /// Times that the guest left guest mode.
+    pub exits: u64,
+    /// Those of them that were page faults.
+    pub page_faults: u64,
+    /// Faults that were served through userfaultfd.
+    pub pager_faults: u64,
+    /// Bytes that were copied ahead for its start, read from its snapshot's memory, or saved.
+    pub bytes_copied: u64,
+    /// How long its latest save or fork kept its commands still.
+    pub last_save_held: Duration,
+}
 
 /// What a sandbox takes of its host, as the host measures it. Totals count from its latest start or resume.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -214,6 +214,11 @@ impl Client {
         Ok(expect!(self.call(ControlRequest::Counters), Counters))
     }
 
+    /// As [`Self::counters`], with what its supervisor has counted.
+    pub async fn costs(&self) -> Result<thawbox_api::Costs, Error> {
+        Ok(expect!(self.call(ControlRequest::Costs), Costs))
+    }
+
     /// The last record of its audit log, unless that has yet to be written.
     pub async fn audit_head(&self) -> Result<Option<Head>, Error> {
         Ok(expect!(self.call(ControlRequest::AuditHead), AuditHead))
@@ -222,6 +227,16 @@ impl Client {
     /// Saves it. The files are kept until it ends or is saved again.
     pub(crate) async fn save(&self) -> Result<SnapshotRecord, Error> {
         SnapshotRecord::decode(&expect!(self.call(ControlRequest::Save), Saved), &"the new snapshot")
+    }
+
+    /// As [`Self::save`], but it waits for no sync.
+    pub(crate) async fn save_for_fork(&self) -> Result<SnapshotRecord, Error> {
+        let saved = async { Ok(expect!(self.call(ControlRequest::SaveForFork), Saved)) };
+        match saved.await {
+            // A supervisor of an earlier release does not know the request.
+            Err(Error::Supervisor(_)) => self.save().await,
+            saved => SnapshotRecord::decode(&saved?, &"the fork's save"),
+        }
     }
 
     /// Stores the sandbox, and waits until its VM is gone. If that fails, it carries on.

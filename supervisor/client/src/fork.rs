@@ -1,16 +1,13 @@
 //! Forks.
 
-use thawbox_api::config::Accel;
 use thawbox_api::{Config, Error};
 use thawbox_state::{GcGuard, SnapshotMeta, SnapshotRecord};
-use thawbox_supervisor::{Node, StartSource};
-use thawbox_vmm_client::Snapshot;
+use thawbox_supervisor::StartSource;
 
 use crate::Client;
 
-/// A save of a sandbox, from which forks can start until [`Self::finish`].
+/// A save of a sandbox, from which forks can start until it is dropped.
 pub struct ForkPoint {
-    node: Node,
     record: SnapshotRecord,
     _guard: GcGuard,
 }
@@ -21,24 +18,14 @@ impl ForkPoint {
         sandbox: &Client,
         settings: impl FnOnce(&SnapshotMeta) -> Config,
     ) -> Result<Self, Error> {
-        let node = sandbox.node().clone();
-        let guard = node.gc().guard().await?;
-        let mut record = sandbox.save().await?;
+        let guard = sandbox.node().gc().guard().await?;
+        let mut record = sandbox.save_for_fork().await?;
         record.meta.config = settings(&record.meta);
-        let Config { accel, memory_backend, .. } = record.meta.config;
-        let snapshot = Snapshot::open(record.manifest.clone(), &node.home.blobs())?;
-        // Once for all forks, which would otherwise each do it at the same time.
-        snapshot.stage(&node.launcher(accel.unwrap_or(Accel::Kvm))?, memory_backend).await?;
-        Ok(Self { node, record, _guard: guard })
+        Ok(Self { record, _guard: guard })
     }
 
     /// What a fork starts from.
     pub fn source(&self) -> StartSource {
         StartSource::Fork(self.record.clone().into())
-    }
-
-    /// For when the forks have started.
-    pub async fn finish(self) {
-        self.node.unstage(&self.record.manifest).await;
     }
 }

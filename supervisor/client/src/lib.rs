@@ -20,3 +20,4 @@ pub use client::Client;
 pub use listing::{SandboxInfo, State, list};
 pub use local::LocalSandbox;
 pub use process::{Controls, Event, Output, Process, Stdin};
+pub use thawbox_vmm_client::FirstCommand;

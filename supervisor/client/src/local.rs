@@ -8,6 +8,7 @@ use thawbox_api::error::system_error;
 use thawbox_api::{Cause, Error, SandboxSpec};
 use thawbox_protocol::lock;
 use thawbox_supervisor::{Node, OwnedSupervisor, StartOptions, StartRequest, StartSource, Supervisor};
+use thawbox_vmm_client::FirstCommand;
 use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 
@@ -30,9 +31,12 @@ struct SupervisorThread {
 }
 
 impl LocalSandbox {
-    /// Starts a sandbox, whose guest is woken by the first request. `program` is the name of the first that will
-    /// run, if that is known.
-    pub async fn start(node: &Node, spec: SandboxSpec, program: &str) -> Result<(Client, Self), Error> {
+    /// Starts a sandbox, whose guest is woken by the first request.
+    pub async fn start(
+        node: &Node,
+        spec: SandboxSpec,
+        command: FirstCommand,
+    ) -> Result<(Client, Self), Error> {
         let needs_thread = s3::is_writable(&spec.config().s3);
         let request = spawn::request(
             node,
@@ -41,10 +45,10 @@ impl LocalSandbox {
             StartOptions::default(),
         )?;
         let (supervisor, owner) = if needs_thread {
-            let (supervisor, thread) = SupervisorThread::start(node.clone(), request, program.into()).await?;
+            let (supervisor, thread) = SupervisorThread::start(node.clone(), request, command).await?;
             (supervisor, Owner::OwnThread(thread))
         } else {
-            let owned = OwnedSupervisor::start(node, request, program).await?;
+            let owned = OwnedSupervisor::start(node, request, &command).await?;
             (Arc::clone(&owned), Owner::CallersRuntime(owned))
         };
         Ok((Client::local(node, supervisor), Self(owner)))
@@ -55,7 +59,7 @@ impl SupervisorThread {
     async fn start(
         node: Node,
         request: StartRequest,
-        program: String,
+        command: FirstCommand,
     ) -> Result<(Arc<Supervisor>, Self), Error> {
         let (in_use, mut dropped) = oneshot::channel();
         let (report, started) = oneshot::channel();
@@ -67,7 +71,7 @@ impl SupervisorThread {
             };
             runtime.block_on(async {
                 let supervisor = tokio::select! {
-                    started = OwnedSupervisor::start(&node, request, &program) => match started {
+                    started = OwnedSupervisor::start(&node, request, &command) => match started {
                         Ok(supervisor) => supervisor,
                         Err(error) => return drop(report.send(Err(error))),
                     },

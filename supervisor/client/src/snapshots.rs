@@ -72,7 +72,7 @@ pub async fn remove(node: &Node, name: &str) -> Result<(), Error> {
     let record = node.snapshots().load(name);
     node.snapshots().remove(name)?;
     if let Ok(record) = record {
-        node.unstage(&record.manifest).await;
+        node.evict(&record.manifest).await;
     }
     node.collect_garbage_soon();
     Ok(())
@@ -81,7 +81,7 @@ pub async fn remove(node: &Node, name: &str) -> Result<(), Error> {
 /// Frees what only a snapshot that has been replaced was using.
 async fn release(node: &Node, replaced: Option<SnapshotRecord>) {
     if let Some(SnapshotRecord { manifest, .. }) = replaced {
-        node.unstage(&manifest).await;
+        node.evict(&manifest).await;
         node.collect_garbage_soon();
     }
 }

@@ -24,6 +24,8 @@ const MAX_ARGUMENTS: usize = 64 << 10;
 const MAX_NAMES: usize = 4 << 10;
 /// How long a client that has heard of a command's end is held back, so that the log has it first.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(5);
+/// A first command that runs for longer than this has got going.
+const STARTUP_TIME: Duration = Duration::from_secs(5);
 
 pub struct CommandAudit {
     agent: Arc<Agent>,
@@ -37,6 +39,8 @@ pub struct CommandAudit {
     next_key: AtomicU64,
     /// The pids of those that are not known to have ended, which extend the lease.
     running: Mutex<BTreeSet<u32>>,
+    /// `None` until a client starts a command, and then whether any such has ended.
+    has_any_ended: watch::Sender<Option<bool>>,
 }
 
 struct OpenCommand {
@@ -58,8 +62,21 @@ impl CommandAudit {
         lease: Arc<Lease>,
         max_output: u64,
     ) -> Self {
-        let (open, next_key, running) = Default::default();
-        Self { agent, audit, volumes, lease, max_output, open, next_key, running }
+        let (open, next_key, running, has_any_ended) = Default::default();
+        Self { agent, audit, volumes, lease, max_output, open, next_key, running, has_any_ended }
+    }
+
+    /// Waits until the first command since the start has ended, or has got going.
+    pub async fn first_command_settled(&self) {
+        let mut state = self.has_any_ended.subscribe();
+        // Neither can fail, since `self` holds the sender.
+        let _ = state.wait_for(Option::is_some).await.is_ok();
+        let _ =
+            tokio::time::timeout(STARTUP_TIME, state.wait_for(|state| *state == Some(true))).await.is_ok();
+    }
+
+    pub fn has_any_ended(&self) -> bool {
+        *self.has_any_ended.borrow() == Some(true)
     }
 
     pub fn running(&self) -> BTreeSet<u32> {
@@ -99,6 +116,7 @@ impl CommandAudit {
         self.volumes.catch_up();
         let number = self.audit.record_before("command", details)?;
         let key = self.add(Some((number, Instant::now())), None);
+        self.has_any_ended.send_modify(|state| *state = state.or(Some(false)));
         // The record is only kept for later, so the command must not run.
         self.audit
             .ensure_writable()
@@ -226,6 +244,9 @@ impl CommandAudit {
         source: Source,
         outcome: Result<Exit, &str>,
     ) {
+        if origin.is_some() && outcome.is_ok() {
+            self.has_any_ended.send_replace(Some(true));
+        }
         // A save then no longer counts it as running.
         if outcome.is_ok() && pid.is_some_and(|pid| self.note_ended(pid)) {
             self.lease.note_use(Duration::ZERO);

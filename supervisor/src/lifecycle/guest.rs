@@ -2,6 +2,8 @@
 
 use thawbox_api::{Cause, EndReason, Error};
 use thawbox_state::{SnapshotMeta, SnapshotRecord};
+use thawbox_vmm_client::SaveKind;
+use tokio::sync::oneshot;
 
 /// Why a sandbox is to be paused, which is stored with its VM.
 pub struct PauseRequest {
@@ -35,9 +37,18 @@ pub trait Guest: Send + Sync {
     /// Raises an alert for each write that has lost to another writer's, and that no command has been told of.
     fn report_lost_writes(&self) -> impl Future<Output = ()> + Send;
 
-    /// Stores the VM's layers. If that is for a `pause` and succeeds, the VM stays stopped until [`Self::resume`].
-    fn save(&self, pause: Option<PauseRequest>)
-    -> impl Future<Output = Result<SnapshotRecord, Error>> + Send;
+    /// Stores the VM's layers. It drops `captured` once the commands may run again, which can be long before its end.
+    fn save(
+        &self,
+        kind: SaveKind,
+        captured: oneshot::Sender<()>,
+    ) -> impl Future<Output = Result<SnapshotRecord, Error>> + Send;
+
+    /// The same for a pause. If that succeeds, the VM stays stopped until [`Self::resume`].
+    fn save_for_pause(
+        &self,
+        pause: PauseRequest,
+    ) -> impl Future<Output = Result<SnapshotRecord, Error>> + Send;
 
     fn resume(&self) -> impl Future<Output = ()> + Send;
 

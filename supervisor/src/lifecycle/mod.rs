@@ -24,6 +24,7 @@ use thawbox_api::error::ended_error;
 use thawbox_api::{Cause, EndReason, Error};
 use thawbox_protocol::lock;
 use thawbox_state::{LockedSandboxDir, SnapshotMeta, SnapshotRecord};
+use thawbox_vmm_client::SaveKind;
 use tokio::sync::watch;
 
 use crate::Node;
@@ -66,7 +67,7 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 
 #[derive(Clone, Copy)]
 enum Operation {
-    Save,
+    Save(SaveKind),
     Pause(Cause),
     Remove(Cause),
 }
@@ -86,8 +87,8 @@ impl<G: Guest> Lifecycle<G> {
     }
 
     /// Saves the sandbox, which carries on. Its files are kept until it ends or is saved again.
-    pub async fn save(&self) -> Result<SnapshotRecord, Error> {
-        Ok(self.run(Operation::Save, &|| true).await?.expect("a save that succeeds has a record"))
+    pub async fn save(&self, kind: SaveKind) -> Result<SnapshotRecord, Error> {
+        Ok(self.run(Operation::Save(kind), &|| true).await?.expect("a save that succeeds has a record"))
     }
 
     /// Stores the sandbox and ends it. If that fails, it carries on.
@@ -210,7 +211,7 @@ impl<G: Guest> Lifecycle<G> {
         is_wanted: &(dyn Fn() -> bool + Sync),
     ) -> Result<Option<SnapshotRecord>, Error> {
         let phase = match operation {
-            Operation::Save => Phase::Saving,
+            Operation::Save(_) => Phase::Saving,
             Operation::Pause(_) => Phase::Pausing,
             Operation::Remove(_) => Phase::Removing,
         };
@@ -232,7 +233,7 @@ impl<G: Guest> Lifecycle<G> {
             }
             let _back = OnDrop(|| _ = self.change_phase(&phase, &Phase::Running, &|| true));
             let outcome = match operation {
-                Operation::Save => self.do_save().await.map(Some),
+                Operation::Save(kind) => self.do_save(kind).await.map(Some),
                 Operation::Pause(cause) => self.do_pause(cause).await.map(|()| None),
                 Operation::Remove(cause) => self.do_remove(cause).await.map(|()| None),
             };

@@ -3,6 +3,8 @@
 use thawbox_api::error::unsent_error;
 use thawbox_api::{Cause, EndReason, Error};
 use thawbox_state::SnapshotRecord;
+use thawbox_vmm_client::SaveKind;
+use tokio::sync::oneshot;
 
 use super::{Guest, Lifecycle, PauseRequest};
 
@@ -19,19 +21,24 @@ impl From<Error> for Abort {
 }
 
 impl<G: Guest> Lifecycle<G> {
-    pub(super) async fn do_save(&self) -> Result<SnapshotRecord, Abort> {
+    pub(super) async fn do_save(&self, kind: SaveKind) -> Result<SnapshotRecord, Abort> {
         self.unless_preempted(self.guest.prepare_save()).await??;
+        let (captured, may_thaw) = oneshot::channel();
         let saved = async {
             // No command may run in a copy before that has been given its own identity.
             self.unless_preempted(self.guest.freeze()).await??;
             self.flush().await?.map_err(Error::NotFlushed)?;
             let _guard = self.node.gc().guard().await?;
-            let record = self.guest.save(None).await?;
+            let record = self.guest.save(kind, captured).await?;
             self.with_dir(|dir| dir.set_base(&record))?;
             Ok::<_, Abort>(record)
         };
-        let saved = saved.await;
-        let thawed = self.thaw().await;
+        let thawed = async {
+            // It is dropped, and never sent. A save that fails earlier drops it too.
+            let _ = may_thaw.await;
+            self.thaw().await
+        };
+        let (saved, thawed) = tokio::join!(saved, thawed);
         let record = saved?;
         thawed?;
         Ok(record)
@@ -75,7 +82,7 @@ impl<G: Guest> Lifecycle<G> {
             }
             let guard = self.node.gc().guard().await?;
             let is_hung = self.guest.is_hung();
-            let record = self.guest.save(Some(pause)).await?;
+            let record = self.guest.save_for_pause(pause).await?;
             let ended = self.end(move |dir| {
                 if is_hung {
                     dir.amend_last_pause(|meta| self.guest.update_last_pause(meta))?;

@@ -8,6 +8,8 @@ use thawbox_api::config::OnExpiry;
 use thawbox_api::{Cause, EndReason, Error};
 use thawbox_protocol::lock;
 use thawbox_state::{LockedSandboxDir, SandboxMeta, SnapshotMeta, SnapshotRecord, Status};
+use thawbox_vmm_client::SaveKind;
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -36,6 +38,22 @@ struct Vm {
 }
 
 impl FakeGuest {
+    async fn capture(&self, pause: Option<PauseRequest>) -> Result<SnapshotRecord, Error> {
+        assert!(!std::mem::replace(&mut lock(&self.0).is_saving, true), "two saves at once");
+        let saved = self.step(|vm| {
+            assert!(!vm.is_stopped, "a stopped VM was saved");
+            vm.is_stopped = pause.is_some();
+            vm.saves += 1;
+        });
+        let saved = saved.await;
+        let vm = &mut *lock(&self.0);
+        vm.is_saving = false;
+        let mut record = SnapshotRecord::decode(include_bytes!("../../state/fixtures/record-1"), &"it")?;
+        record.meta.size = vm.saves;
+        record.meta.has_unsent = pause.map(|pause| pause.unsent.is_some());
+        saved.map(|()| record)
+    }
+
     async fn step(&self, effect: impl FnOnce(&mut Vm)) -> Result<(), Error> {
         let delay = lock(&self.0).rng.u64(..LONGEST_STEP_MS);
         sleep(Duration::from_millis(delay)).await;
@@ -76,20 +94,15 @@ impl Guest for FakeGuest {
 
     async fn report_lost_writes(&self) {}
 
-    async fn save(&self, pause: Option<PauseRequest>) -> Result<SnapshotRecord, Error> {
-        assert!(!std::mem::replace(&mut lock(&self.0).is_saving, true), "two saves at once");
-        let saved = self.step(|vm| {
-            assert!(!vm.is_stopped, "a stopped VM was saved");
-            vm.is_stopped = pause.is_some();
-            vm.saves += 1;
-        });
-        let saved = saved.await;
-        let vm = &mut *lock(&self.0);
-        vm.is_saving = false;
-        let mut record = SnapshotRecord::decode(include_bytes!("../../state/fixtures/record-1"), &"it")?;
-        record.meta.size = vm.saves;
-        record.meta.has_unsent = pause.map(|pause| pause.unsent.is_some());
-        saved.map(|()| record)
+    async fn save(&self, _: SaveKind, captured: oneshot::Sender<()>) -> Result<SnapshotRecord, Error> {
+        let record = self.capture(None).await?;
+        assert!(lock(&self.0).is_frozen, "the commands were thawed before the VM was captured");
+        drop(captured);
+        self.step(|_| {}).await.map(|()| record)
+    }
+
+    async fn save_for_pause(&self, pause: PauseRequest) -> Result<SnapshotRecord, Error> {
+        self.capture(Some(pause)).await
     }
 
     async fn resume(&self) {
@@ -138,7 +151,7 @@ const EVENTS: [Event; 12] = [
 
 async fn perform(lifecycle: &Lifecycle<FakeGuest>, event: Event) -> Result<(), Error> {
     match event {
-        Event::Save => lifecycle.save().await.map(drop),
+        Event::Save => lifecycle.save(SaveKind::Snapshot).await.map(drop),
         Event::Pause => lifecycle.pause(Cause::Requested).await,
         Event::Remove => lifecycle.remove(Cause::Requested).await,
         Event::Discard => lifecycle.remove(Cause::Discarded).await,

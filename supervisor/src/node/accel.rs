@@ -5,9 +5,8 @@ use std::sync::Arc;
 use thawbox_api::Error;
 use thawbox_api::config::{Accel, Jail};
 use thawbox_emulator::{Emulator, FIXED_ADDRESSES};
-use thawbox_protocol::monitor::Job;
 use thawbox_snapshot::Manifest;
-use thawbox_vmm_client::{Monitor, MonitorLauncher, NativeHost, kvm_unavailable_reason};
+use thawbox_vmm_client::{MonitorLauncher, NativeHost, Snapshot, kvm_unavailable_reason};
 
 use super::Node;
 
@@ -51,12 +50,14 @@ impl Node {
         (accel == Accel::Emulated).then_some(FIXED_ADDRESSES)
     }
 
-    /// Frees the shared memory that restores of a snapshot have used, once their sandboxes end.
-    pub async fn unstage(&self, manifest: &Manifest) {
-        let places = [Some(Accel::Kvm), self.emulator().is_running().then_some(Accel::Emulated)];
-        for launcher in places.into_iter().flatten().filter_map(|accel| self.launcher(accel).ok()) {
-            if let Err(error) = Monitor::run_oneshot(&launcher, &Job::Unstage(manifest.encode().into())).await
-            {
+    /// Frees the shared memory that only the restores of this snapshot have used, once their sandboxes end.
+    pub async fn evict(&self, manifest: &Manifest) {
+        // The older layers may be those of other snapshots.
+        let own = &manifest.memory[manifest.memory.len().saturating_sub(1)..];
+        let launchers =
+            [Accel::Kvm, Accel::Emulated].into_iter().filter_map(|accel| self.launcher(accel).ok());
+        for launcher in launchers.filter(|launcher| launcher.host.is_running()) {
+            if let Err(error) = Snapshot::evict(own, &launcher).await {
                 tracing::warn!(%error, "a snapshot's pages stay in shared memory until the room is needed");
             }
         }

@@ -6,10 +6,12 @@ use rustix::process::{Gid, getegid, geteuid, getgroups};
 use thawbox_api::config::volume::{self, Volume};
 use thawbox_api::config::{DEFAULT_IMAGE, s3};
 use thawbox_api::{Error, MachineSpec, SandboxSpec};
-use thawbox_protocol::monitor::Preload;
 use thawbox_protocol::monitor::jail::{Account, Isolation};
 use thawbox_rootfs::ImageConfig;
-use thawbox_vmm_client::{BaseSnapshot, Console, InstanceConfig, MonitorLauncher, Snapshot, Vm};
+use thawbox_state::SnapshotMeta;
+use thawbox_vmm_client::{
+    BaseSnapshot, Console, FirstCommand, InstanceConfig, MonitorLauncher, Preload, Snapshot, Vm,
+};
 
 use crate::Node;
 use crate::boot::resolve_boot_inputs;
@@ -22,8 +24,7 @@ pub struct VmBuilder<'a> {
     node: &'a Node,
     spec: &'a SandboxSpec,
     id: &'a str,
-    /// The name of the first program that will run, if that is known.
-    program: &'a str,
+    command: &'a FirstCommand,
 }
 
 pub struct StartedVm {
@@ -37,11 +38,16 @@ pub struct StartedVm {
 }
 
 impl<'a> VmBuilder<'a> {
-    pub fn new(node: &'a Node, spec: &'a SandboxSpec, id: &'a str, program: &'a str) -> Result<Self, Error> {
+    pub fn new(
+        node: &'a Node,
+        spec: &'a SandboxSpec,
+        id: &'a str,
+        command: &'a FirstCommand,
+    ) -> Result<Self, Error> {
         // A stored sandbox may ask for a KVM that is no longer there.
         let mut launcher = node.launcher(node.choose_accel(spec.machine.accel)?)?;
         launcher.jail = spec.machine.jail;
-        Ok(Self { launcher, node, spec, id, program })
+        Ok(Self { launcher, node, spec, id, command })
     }
 
     /// Starts from an image: by restoring its base snapshot, which is built if need be, or by a cold boot.
@@ -72,15 +78,19 @@ impl<'a> VmBuilder<'a> {
         }
     }
 
-    /// Starts from a saved snapshot, whose image has these `settings`.
+    /// Starts from a saved snapshot, a fork's save or a pause.
     pub async fn start_snapshot(
         &self,
-        snapshot: &Snapshot,
-        settings: &ImageConfig,
+        snapshot: Snapshot,
+        SnapshotMeta { settings, origin, pause, .. }: &SnapshotMeta,
         console: &Console,
     ) -> Result<StartedVm, Error> {
         let asked = Instant::now();
-        let vm = self.restore(snapshot, &self.instance_config(settings), console).await?;
+        let snapshot = match origin {
+            Some(origin) => snapshot.grown_from(*origin, pause.is_some()),
+            None => snapshot,
+        };
+        let vm = self.restore(&snapshot, &self.instance_config(settings), console).await?;
         Ok(StartedVm { vm, base: None, asked, settings: settings.clone() })
     }
 
@@ -92,7 +102,7 @@ impl<'a> VmBuilder<'a> {
     ) -> Result<Vm, thawbox_vmm_client::Error> {
         let has_mounts = !instance.mounts.is_empty() || !instance.s3_mounts.is_empty();
         let with_mounts = has_mounts || !self.spec.config().secrets.is_empty();
-        let preload = Preload::For { program: self.program.into(), with_mounts };
+        let preload = Preload::For { command: self.command.clone(), with_mounts };
         snapshot.restore(&self.launcher, self.spec.machine.memory_backend, preload, instance, console).await
     }
 
@@ -114,6 +124,7 @@ impl<'a> VmBuilder<'a> {
             s3_mounts: s3::for_guest(&self.spec.config().s3),
             owner: image.user.clone(),
             isolation: self.isolation(),
+            tenant: self.spec.config().tenant.clone(),
         }
     }
 

@@ -6,7 +6,7 @@ use thawbox_api::config::s3;
 use thawbox_api::{Command, Error, SandboxSpec};
 use thawbox_protocol::guest::agent::{AttachMode, Exec, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
-use thawbox_vmm_client::{Console, Vm};
+use thawbox_vmm_client::{Console, FirstCommand, Vm};
 
 use super::builder::{StartedVm, VmBuilder};
 use crate::{Node, defaults};
@@ -20,7 +20,8 @@ pub struct IdleVm(StartedVm);
 impl IdleVm {
     /// Restores a VM for the sandbox `id`. `spec` is only a machine, with no S3 mounts yet.
     pub async fn start(node: &Node, spec: &SandboxSpec, id: &str) -> Result<Self, Error> {
-        let started = VmBuilder::new(node, spec, id, "python3")?.start_image(&Console::default()).await?;
+        let likely = FirstCommand::program("python3");
+        let started = VmBuilder::new(node, spec, id, &likely)?.start_image(&Console::default()).await?;
         // The pages that a first command would wait for arrive now. An image need not have this shell.
         let shell = Command::new(["/bin/bash", "-l", "-c", "/bin/true; true"]).timeout(WARMUP_TIMEOUT);
         let shell = defaults::apply(

@@ -22,7 +22,7 @@ use thawbox_protocol::monitor::jail::JailFeature;
 use thawbox_protocol::text::printable;
 use thawbox_state::{LockedSandboxDir, SnapshotMeta};
 use thawbox_store::IoContext;
-use thawbox_vmm_client::{BaseSnapshot, Console, Snapshot, Vm, spawn_blocking};
+use thawbox_vmm_client::{BaseSnapshot, Console, FirstCommand, Snapshot, Vm, spawn_blocking};
 use tokio::net::UnixListener;
 
 use crate::agent::Agent;
@@ -65,7 +65,7 @@ pub async fn start(
     node: &Node,
     request: StartRequest,
     idle: Option<IdleVm>,
-    program: &str,
+    command: &FirstCommand,
 ) -> Result<StartedSandbox, Error> {
     let began = Instant::now();
     let StartRequest { id, source, secrets, options } = request;
@@ -80,7 +80,7 @@ pub async fn start(
     let gateway = (!store.mounts.is_empty())
         .then(|| s3::gateway(store, &id, secrets.s3()?, node.progress.clone()))
         .transpose()?;
-    let builder = VmBuilder::new(node, &spec, &id, program)?;
+    let builder = VmBuilder::new(node, &spec, &id, command)?;
     let audit = AuditSink::open(&node.home.audit_logs(), &id, &spec, &secrets, node.progress.clone())?;
     // The log of a paused sandbox is new too if somebody has removed it.
     if audit.log().is_empty() {
@@ -97,12 +97,11 @@ pub async fn start(
         (None, Some(idle)) => idle.assign(&spec),
         (None, None) => builder.start_image(&console).await?,
     };
-    if let Some(saved) = saved.as_ref().filter(|_| is_resume) {
+    if is_resume {
         // It stays paused until the guest has shown that it runs.
         if let Err(error) = vm.ask(Op::Ping).await {
             return Err(after_failed_resume(error.into(), dir.get(), &audit));
         }
-        node.unstage(&saved.record.manifest).await;
     }
     let listener = dir.get().listen()?;
     if is_resume {
@@ -201,7 +200,7 @@ async fn restore(
         None => Snapshot::open(manifest, &node.home.blobs())?,
     };
     dir.set_base(&saved.record)?;
-    builder.start_snapshot(&snapshot, &saved.record.meta.settings, console).await
+    builder.start_snapshot(snapshot, &saved.record.meta, console).await
 }
 
 fn open_console(node: &Node, spec: &SandboxSpec, is_resume: bool) -> Result<Console, Error> {

@@ -8,8 +8,9 @@ use tempfile::TempDir;
 use thawbox_api::config::{Config, OnExpiry, Size};
 use thawbox_snapshot::{Envelope, VmSize};
 use thawbox_store::Digest;
+use thawbox_vmm_client::Origin;
 
-use crate::{Home, ImageRecord, ImageStore, SandboxDir, SnapshotRecord, SnapshotStore};
+use crate::{Home, ImageRecord, ImageStore, SandboxDir, SnapshotMeta, SnapshotRecord, SnapshotStore};
 
 const ID: &str = "0123456789ab";
 const CREATED: &str = "2026-01-02T03:04:05.678Z";
@@ -38,6 +39,15 @@ fn assert_kept(stored: &Value, written: &Value, key: &str) {
         }
         _ => assert_eq!(stored, written, "{key}"),
     }
+}
+
+#[test]
+fn the_origin_of_a_pause() {
+    let meta = json!({ "created": CREATED, "image": "default", "size": 0, "config": {}, "commands": [], "origin": { "memory": 2, "disk": 3 } });
+    let read: SnapshotMeta = serde_json::from_value(meta.clone()).unwrap();
+    assert_eq!(read.origin, Some(Origin { memory: 2, disk: 3 }));
+    assert_kept(&meta, &json!(read), "meta");
+    assert_eq!(read.for_snapshot().origin, None);
 }
 
 #[test]

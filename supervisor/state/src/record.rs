@@ -14,6 +14,7 @@ use thawbox_api::{Cause, Config};
 use thawbox_rootfs::ImageConfig;
 use thawbox_snapshot::{Envelope, Manifest};
 use thawbox_store::IoContext;
+use thawbox_vmm_client::Origin;
 
 use crate::home::unless_missing;
 
@@ -86,6 +87,9 @@ pub struct SnapshotMeta {
     /// For a paused sandbox. The first release did not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause: Option<PauseMeta>,
+    /// For a fork or a paused sandbox. Without it, all layers count as shared with other sandboxes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
 }
 
 impl SnapshotMeta {
@@ -108,6 +112,7 @@ impl SnapshotMeta {
             has_own_rules: false,
             has_unsent: None,
             pause: None,
+            origin: None,
             ..self
         }
     }

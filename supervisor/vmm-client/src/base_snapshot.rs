@@ -7,15 +7,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use thawbox_protocol::guest::agent::{Bytes, Exec, Mount, MountMode, Op, Reply, S3Mount};
-use thawbox_protocol::monitor::{Command, Job, Preload, VolumeSpec};
-use thawbox_snapshot::{BLOCK_PAGES, Manifest, Pages, WorkingSet, Workload};
+use thawbox_protocol::monitor::{Command, VolumeSpec};
+use thawbox_snapshot::{BLOCK_PAGES, Manifest, WorkingSet, Workload};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::time::timeout;
 use tracing::warn;
 
 use crate::{
-    AfterSave, BootSpec, Console, Error, InstanceConfig, Monitor, MonitorLauncher, Snapshot, Vm,
-    spawn_blocking,
+    BootSpec, Console, Error, InstanceConfig, MonitorLauncher, Preload, SaveKind, Snapshot, Vm,
+    spawn_blocking, tenant_image,
 };
 
 const KIND: &str = "base-snapshot";
@@ -69,11 +69,12 @@ impl BaseSnapshot {
         Ok(Self { snapshot, is_new: true, key, cache })
     }
 
-    /// Forgets the base snapshots of an image, and the cache's link to it.
+    /// Forgets the base snapshots of an image, and the cache's copies of it.
     pub fn forget_image(cache: &Cache, image: &Digest) {
         let manifest = |product: &Digest| read_manifest(&cache.blobs().open(product).ok()?);
         cache.forget_if(KIND, |product| manifest(product).is_some_and(|manifest| manifest.image == *image));
         remove_file(&cache.blobs().path(image));
+        tenant_image::forget(cache, image);
         prune_cache(cache);
     }
 
@@ -93,7 +94,7 @@ impl BaseSnapshot {
 
 fn open(cache: &Cache, key: &Digest) -> Option<Snapshot> {
     let snapshot = Snapshot::open(read_manifest(&cache.get(KIND, key)?)?, &cache.blobs());
-    snapshot.inspect_err(|error| warn!(%error, "cannot open a base snapshot")).ok()
+    snapshot.inspect_err(|error| warn!(%error, "cannot open a base snapshot")).ok().map(Snapshot::into_base)
 }
 
 fn remove_file(path: &Path) {
@@ -135,7 +136,7 @@ async fn build(
     }
     original.ask(Op::PrepareSnapshot).await?;
     drain_boot_timers(&original).await?;
-    let mut snapshot = original.save(&launcher.cache.blobs(), AfterSave::StayPaused).await?;
+    let mut snapshot = original.save(&launcher.cache.blobs(), SaveKind::Pause).await?.into_base();
     drop(original);
 
     let mut working_sets = Vec::new();
@@ -144,9 +145,9 @@ async fn build(
         run_warmup(&clone, argv, spec.boot_timeout).await?;
         working_sets.push(clone.working_set(program).await?);
     }
-    replace_working_sets(launcher, &mut snapshot, working_sets.clone()).await?;
+    snapshot.manifest.working_sets.clone_from(&working_sets);
 
-    // A recording cannot see a write that is undone again, and a guest at full speed allocates other pages.
+    // A guest at full speed allocates other pages.
     for (set, (program, argv)) in working_sets.iter_mut().zip(warmups) {
         let clone =
             snapshot.restore(launcher, None, Preload::Review(program.into()), &instance, console).await?;
@@ -158,7 +159,7 @@ async fn build(
             for _ in 0..EXTRA_WARMUP_RUNS {
                 run_warmup(&clone, argv, spec.boot_timeout).await?;
             }
-            stage_later_blocks(set, &clone.working_set(program).await?);
+            mark_later_blocks(set, &clone.working_set(program).await?);
         }
     }
     // A kernel or a host that cannot mount still gets a base snapshot. The cause is reported when a mount is asked for.
@@ -168,7 +169,7 @@ async fn build(
         }
         Err(error) => warn!(%error, "cannot record the working set of a start with mounts"),
     }
-    replace_working_sets(launcher, &mut snapshot, working_sets).await?;
+    snapshot.manifest.working_sets = working_sets;
     Ok(snapshot)
 }
 
@@ -209,18 +210,17 @@ async fn record_mounts(
 }
 
 fn with_mounts(plain: &WorkingSet, extra: &WorkingSet) -> WorkingSet {
-    let both = |one: &Pages, other: &Pages| one.runs().chain(other.runs()).collect();
     WorkingSet {
         workload: Workload { with_mounts: true, ..plain.workload.clone() },
-        read: both(&plain.read, &extra.read),
-        written: both(&plain.written, &extra.written),
-        image: both(&plain.image, &extra.image),
+        read: plain.read.union(&extra.read),
+        written: plain.written.union(&extra.written),
+        image: plain.image.union(&extra.image),
     }
 }
 
-/// Adds a page of each further block that `later` has written to, so that the block is staged. In a blank one,
-/// the first page that a clone touches would cost it a huge page.
-fn stage_later_blocks(set: &mut WorkingSet, later: &WorkingSet) {
+/// Adds a page of each further block that `later` has written to, since a blank block with no page in the set
+/// costs a clone a huge page at its first touch.
+fn mark_later_blocks(set: &mut WorkingSet, later: &WorkingSet) {
     let touched = set.read.runs().chain(set.written.runs()).flatten();
     let mut blocks: BTreeSet<_> = touched.map(|page| page / BLOCK_PAGES).collect();
     for page in later.written.runs().flatten().filter(|page| blocks.insert(page / BLOCK_PAGES)) {
@@ -239,17 +239,6 @@ async fn drain_boot_timers(vm: &Vm) -> Result<(), Error> {
     }
     vm.ask(Op::PrepareSnapshot).await?;
     tokio::time::sleep(CLOCK_ADVANCES * TIMER_PAUSE).await;
-    Ok(())
-}
-
-/// Replaces the working sets, and drops what was staged for the old ones.
-async fn replace_working_sets(
-    launcher: &MonitorLauncher,
-    snapshot: &mut Snapshot,
-    sets: Vec<WorkingSet>,
-) -> Result<(), Error> {
-    Monitor::run_oneshot(launcher, &Job::Unstage(snapshot.manifest.encode().into())).await?;
-    snapshot.manifest.working_sets = sets;
     Ok(())
 }
 

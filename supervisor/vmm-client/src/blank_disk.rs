@@ -6,8 +6,9 @@ use std::path::Path;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
-use thawbox_snapshot::{Layer, LayerWriter, PAGE, is_zero};
-use thawbox_store::{Blob, Cache, Digest, IoContext, Progress};
+use thawbox_chain::LayerWriter;
+use thawbox_snapshot::{Layer, PAGE, is_zero};
+use thawbox_store::{Blob, Cache, Digest, Durability, IoContext, Progress};
 
 use crate::Error;
 
@@ -31,7 +32,7 @@ pub(crate) fn blank_disk(cache: &Cache, bytes: u64, progress: Progress) -> Resul
     }
     let path = lock.work_folder()?.join("disk");
     thawbox_rootfs::format_disk(&path, bytes)?;
-    let layer = layer_of(&path, LayerWriter::new(&cache.blobs(), bytes)?)?;
+    let layer = layer_of(&path, LayerWriter::new(&cache.blobs(), bytes, Durability::Synced)?)?;
     cache.set(KIND, &key, &layer.digest)?;
     Ok(layer)
 }

@@ -12,6 +12,7 @@ use thawbox_snapshot::{Manifest, VmSize};
 use thawbox_store::{Blob, Cache, Digest, IoContext, Progress};
 
 use crate::blank_disk::blank_disk;
+use crate::snapshot::{Origin, SnapshotKind};
 use crate::{Console, Error, InstanceConfig, Monitor, MonitorLauncher, Snapshot, Vm, spawn_blocking};
 
 const KERNEL_ARGUMENTS: &[&str] = &[
@@ -90,7 +91,7 @@ impl BootSpec {
             kernel: launcher.path_of(&self.kernel),
             initramfs: launcher.path_of(&initramfs),
             arguments: self.all_arguments(),
-            storage: empty_parent.storage(launcher, &instance.volumes),
+            storage: empty_parent.storage(launcher, instance).await?,
             confinement: Confinement { jail: launcher.jail, isolation: instance.isolation.clone() },
         });
         let (monitor, answer) = Monitor::start(launcher, &job, console).await?;
@@ -109,6 +110,8 @@ impl BootSpec {
             working_sets: Vec::new(),
         };
         Snapshot {
+            origin: Origin::whole(&manifest),
+            kind: SnapshotKind::Stored,
             manifest,
             added_bytes: 0,
             image: self.image.clone(),

@@ -3,28 +3,27 @@
 use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::Arc;
 use std::time::Duration;
 
 use thawbox_protocol::guest::agent::READY_PORT;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::monitor::{
-    CONSOLE_PORT, DISK_HOLD_PORT, FAILURE_PORT, Failure, FailureKind, LAYER_PORT, LOG_PORT,
+    CONSOLE_PORT, DISK_HOLD_PORT, FAILURE_PORT, Failure, FailureKind, LOG_PORT, PAGE_PORT,
 };
 use thawbox_protocol::mux::{Channel, Mux};
 use thawbox_protocol::text::printable;
-use thawbox_snapshot::PartialLayer;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::process::Child;
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{Instrument, debug, error, warn};
 
 use crate::holds::follow_disk;
 use crate::log::{self, forward_log};
-use crate::remote_layers::serve_layers;
-use crate::{Console, Holds, Snapshot};
+use crate::page_server::PageClient;
+use crate::{Console, Holds};
 
 /// How long a monitor whose stream has ended gets to exit.
 pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,9 +59,8 @@ pub(crate) async fn drive_monitor(
     mut stream: UnixStream,
     child: Option<Child>,
     sinks: EventSinks,
-    snapshot: Option<Snapshot>,
+    pages: Option<PageClient>,
 ) {
-    let layers = snapshot.as_ref().map_or_else(Vec::new, Snapshot::partial_layers);
     let (reader, writer) = stream.split();
     // Once the mux has ended, its last output is not waited for: a monitor could stay alive by not reading it.
     let carry = async {
@@ -76,7 +74,7 @@ pub(crate) async fn drive_monitor(
     };
     let EventSinks { console, status, connections, holds } = sinks;
     let failure = tokio::select! {
-        failure = accept(&mux, &console, &status, connections, holds, layers) => failure,
+        failure = accept(&mux, &console, &status, connections, holds, pages.clone()) => failure,
         never = carry => never,
     };
     // It fails only if the monitor has gone already.
@@ -93,10 +91,7 @@ pub(crate) async fn drive_monitor(
     let end = match failure {
         Some(Failure { kind, message }) => {
             let message = printable(&message);
-            // The first restore of a snapshot fails in this way as a matter of course.
-            if kind != FailureKind::NotStaged {
-                error!(target: log::TARGET, "{message}");
-            }
+            error!(target: log::TARGET, "{message}");
             let tail = if kind == FailureKind::GuestStopped { console.tail() } else { String::new() };
             Failure { kind, message: message + &tail }
         }
@@ -108,8 +103,8 @@ pub(crate) async fn drive_monitor(
             end
         }
     };
-    if let Some(snapshot) = snapshot.filter(|_| end.kind == FailureKind::BadSnapshot) {
-        snapshot.break_seals();
+    if let Some(PageClient::Guest(server)) = pages {
+        server.finish(&end).await;
     }
     status.send_modify(|status| status.end = Some(end));
 }
@@ -121,8 +116,10 @@ async fn accept(
     status: &watch::Sender<MonitorStatus>,
     connections: mpsc::Sender<GuestConnection>,
     holds: Holds,
-    mut layers: Vec<Arc<PartialLayer>>,
+    mut pages: Option<PageClient>,
 ) -> Option<Failure> {
+    // It ends with the monitor, even while it waits for a download.
+    let mut page_task = JoinSet::new();
     let mut console_task = None;
     let mut log_task = None;
     let mut disk_task = None;
@@ -146,8 +143,10 @@ async fn accept(
                 }
                 mux.close();
             }
-            LAYER_PORT if !layers.is_empty() => {
-                serve_layers(channel, std::mem::take(&mut layers), holds.memory.clone())
+            PAGE_PORT => {
+                if let Some(client) = pages.take() {
+                    page_task.spawn(client.serve(channel).in_current_span());
+                }
             }
             DISK_HOLD_PORT if disk_task.is_none() => {
                 disk_task = Some(tokio::spawn(follow_disk(holds.disk.clone(), channel)))

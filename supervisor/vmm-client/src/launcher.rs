@@ -28,6 +28,9 @@ pub trait MonitorHost: Send + Sync {
     /// Changes with the CPU that guests see.
     fn cpu_identity<'a>(&'a self, progress: &'a Reporter) -> HostFuture<'a, Digest>;
 
+    /// Whether a monitor could be started without first starting the machine.
+    fn is_running(&self) -> bool;
+
     /// Starts the launcher's monitor, with access to the files of `job`. Dropping the result kills it.
     fn spawn<'a>(&'a self, launcher: &'a MonitorLauncher, job: &'a Job) -> HostFuture<'a, SpawnedMonitor>;
 }

@@ -13,12 +13,14 @@ mod launcher;
 mod log;
 mod monitor;
 mod native;
-mod remote_layers;
+mod page_server;
 mod restore;
 mod save;
 mod snapshot;
+mod tenant_image;
 mod vm;
 mod volume_events;
+mod working_sets;
 
 use std::sync::Arc;
 
@@ -30,10 +32,12 @@ pub use holds::{Hold, Holds};
 pub use launcher::{HostFuture, MonitorHost, MonitorLauncher, SpawnedMonitor};
 pub use monitor::Monitor;
 pub use native::{NativeHost, kvm_unavailable_reason};
-pub use save::{AfterSave, MAX_LAYERS};
-pub use snapshot::{MemoryLayer, Snapshot};
+pub use restore::Preload;
+pub use save::{MAX_LAYERS, SaveKind};
+pub use snapshot::{Origin, Snapshot};
 pub use vm::{InstanceConfig, Vm};
 pub use volume_events::VolumeEvents;
+pub use working_sets::FirstCommand;
 
 /// Receives one line for a person about each step of a slow job.
 pub type Reporter = Arc<dyn Fn(&str) + Send + Sync>;

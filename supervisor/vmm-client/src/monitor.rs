@@ -15,14 +15,15 @@ use tracing::Instrument;
 
 use crate::control::Control;
 use crate::driver::{EXIT_TIMEOUT, EventSinks, GuestConnection, MonitorStatus, drive_monitor, vanished};
-use crate::{Console, Error, Holds, MonitorLauncher, Snapshot, VolumeEvents};
+use crate::page_server::PageClient;
+use crate::{Console, Error, Holds, MonitorLauncher, VolumeEvents};
 
 /// How many of the guest's connections may wait to be accepted.
 const BACKLOG: usize = 1024;
 /// How long a monitor gets for its job, up to the guest's first instruction.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
-/// The same for staging, which may have to download and verify all of a guest's memory.
-const STAGE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// The same for a restore, which may have to download and verify all of a guest's memory.
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// A monitor process. Dropping this ends it.
 ///
@@ -46,15 +47,15 @@ impl Monitor {
         job: &Job,
         console: &Console,
     ) -> Result<(Self, Answer), Error> {
-        Self::start_from(launcher, job, console, None).await
+        Self::start_with(launcher, job, console, None).await
     }
 
-    /// As [`Self::start`], for a job that reads `snapshot`.
-    pub(crate) async fn start_from(
+    /// As [`Self::start`], for a job that asks for `pages`.
+    pub(crate) async fn start_with(
         launcher: &MonitorLauncher,
         job: &Job,
         console: &Console,
-        snapshot: Option<&Snapshot>,
+        pages: Option<PageClient>,
     ) -> Result<(Self, Answer), Error> {
         let (stream, child) = launcher.spawn(job).await?;
         let mux = Mux::asynchronous(Side::Parent);
@@ -64,14 +65,17 @@ impl Monitor {
         let (status_sender, status) = watch::channel(MonitorStatus::default());
         let (connection_sender, connections) = mpsc::channel(BACKLOG);
         let console = console.for_another_guest();
-        let holds = Holds::default();
+        let mut holds = Holds::default();
+        if let Some(PageClient::Guest(server) | PageClient::Filler(server)) = &pages {
+            holds.memory = server.hold.clone();
+        }
         let sinks = EventSinks {
             console: console.clone(),
             status: status_sender,
             connections: connection_sender,
             holds: holds.clone(),
         };
-        tokio::spawn(drive_monitor(mux.clone(), stream, child, sinks, snapshot.cloned()).in_current_span());
+        tokio::spawn(drive_monitor(mux.clone(), stream, child, sinks, pages).in_current_span());
         let control = Control::new(channel.clone(), holds.clone());
         let monitor =
             Self { mux, control, volume_events, holds, console, status, connections: connections.into() };
@@ -81,7 +85,7 @@ impl Monitor {
             send(&mut channel, job).await?;
             receive(&mut channel).await
         };
-        let limit = if matches!(job, Job::Stage(_)) { STAGE_TIMEOUT } else { START_TIMEOUT };
+        let limit = if matches!(job, Job::Restore(_)) { RESTORE_TIMEOUT } else { START_TIMEOUT };
         // Until there is a guest, there is nothing to lose by giving up.
         let answer = tokio::select! {
             answer = timeout(limit, exchange) => answer.map_err(|_| Error::MonitorUnresponsive(limit))?,

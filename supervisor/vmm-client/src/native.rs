@@ -30,6 +30,10 @@ impl MonitorHost for NativeHost {
         Box::pin(async { Ok(native_cpu_identity()) })
     }
 
+    fn is_running(&self) -> bool {
+        true
+    }
+
     fn spawn<'a>(&'a self, launcher: &'a MonitorLauncher, _: &'a Job) -> HostFuture<'a, SpawnedMonitor> {
         Box::pin(async {
             // It may have been cleared, and the guest's writes go there.

@@ -1,134 +1,149 @@
-//! Turns what a paused monitor sends into layers.
+//! Turns what a monitor sends of its guest into layers.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use thawbox_protocol::lock;
-use thawbox_protocol::message::{self, CHUNK};
+use thawbox_chain::{Chain, LayerWriter, StoredLayer};
 use thawbox_protocol::monitor::{Answer, Command, Space};
-
-use thawbox_snapshot::{Layer, LayerStack, LayerWriter, Manifest, PAGE, VmSize};
-use thawbox_store::{Blob, Blobs, in_parallel};
+use thawbox_protocol::mux::WINDOW;
+use thawbox_protocol::{lock, message};
+use thawbox_snapshot::{BLOCK_PAGES, Layer, Manifest, PAGE, Page, VmSize};
+use thawbox_store::{Blob, Blobs, Durability};
+use tokio::sync::oneshot;
 
 use crate::control::TimedChannel;
-use crate::{Error, MemoryLayer, Monitor, Snapshot};
+use crate::snapshot::SnapshotKind;
+use crate::{Error, Monitor, Origin, Snapshot};
 
-/// A longer chain is merged into one layer, since each layer costs a descriptor and a little time.
+/// A longer chain is merged, since each layer costs a descriptor and a little time.
 pub const MAX_LAYERS: usize = 64;
+/// The most that a monitor copies so that its guest can run again, which is 512 MiB.
+const BUFFER_PAGES: u64 = 256 * BLOCK_PAGES;
 
-/// What a guest does once it has been saved, or has failed to be.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum AfterSave {
-    /// It runs again, as soon as its pages have been sent.
-    Resume,
-    /// It waits for [`Monitor::resume`].
-    StayPaused,
+/// What a save is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SaveKind {
+    /// It is durable. The guest runs again as soon as its changes have been copied.
+    Snapshot,
+    /// The same, but with no sync. A later save that builds on it makes up for that.
+    Fork,
+    /// It is durable, and layers that it has mostly replaced are merged. The guest waits for [`Monitor::resume`].
+    Pause,
 }
 
-/// Gives `blobs` a verified copy of each file of `parent`. A save does so too, but with its guest frozen.
+/// One save of a VM.
+pub(crate) struct Save {
+    pub blobs: Blobs,
+    pub kind: SaveKind,
+    pub has_memory_limit: bool,
+    pub captured: Option<oneshot::Sender<()>>,
+    pub bytes_copied: Arc<AtomicU64>,
+}
+
+/// The new layers of memory and disk, or why they cannot be written.
+struct Writers(Result<[LayerWriter; 2], Error>);
+
+/// Gives `blobs` a verified copy of each file of `parent`. A save does so too, but its caller waits for that.
 pub(crate) fn adopt_parent(parent: &Snapshot, blobs: &Blobs) -> Result<(), Error> {
-    let memory = parent.memory.iter().map(|layer| layer.whole(blobs)).collect::<Result<Vec<_>, _>>()?;
     blobs.adopt(&parent.image, Blob::check_content)?;
-    in_parallel(&[&memory[..], &parent.disk].concat(), |layer| blobs.adopt(layer, Layer::verify))?;
+    let memory = parent.memory.iter().map(|layer| layer.whole(blobs)).collect::<Result<Vec<_>, _>>()?;
+    thawbox_store::in_parallel(&[&memory[..], &parent.disk].concat(), |layer| {
+        blobs.adopt(layer, Layer::verify)
+    })?;
     Ok(())
 }
 
-/// Saves a child of `parent`, which then takes its place, even if the caller has stopped waiting.
-pub(crate) async fn save(
-    monitor: &Monitor,
-    parent: Arc<Mutex<Snapshot>>,
-    blobs: Blobs,
-    after: AfterSave,
-) -> Result<Snapshot, Error> {
-    let mux = monitor.mux.clone();
-    let exchange = move |control: &TimedChannel| {
-        let current = lock(&parent).clone();
-        // After a broken save, nothing more that this monitor sends could be understood.
-        let saved = save_child(control, &current, &blobs, after).inspect_err(|_| mux.close())?;
-        Ok(saved.inspect(|child| *lock(&parent) = child.clone()))
-    };
-    monitor.with_stop_reason(monitor.control.run_blocking(exchange).await?).await?
-}
-
-/// The outer error is the channel's. After the inner one, the guest is unharmed.
-fn save_child(
-    mut control: &TimedChannel,
-    parent: &Snapshot,
-    blobs: &Blobs,
-    after: AfterSave,
-) -> io::Result<Result<Snapshot, Error>> {
-    message::send(&mut control, &Command::Pause)?;
-    message::send(&mut control, &Command::Save)?;
-    if after == AfterSave::Resume {
-        message::send(&mut control, &Command::Resume)?;
-    }
-    let mut writers = Writers::new(blobs, parent.manifest.size);
-    let vm_state = receive_changes(control, parent.manifest.size, &mut writers)?;
-    let child = writers.and_then(|writers| writers.finish(parent, vm_state, blobs));
-    if child.is_ok() {
-        message::send(&mut control, &Command::CommitSave)?;
-    }
-    Ok(child)
-}
-
-/// Reads a save to its end, even if `writers` fails, and returns the VM's state.
-fn receive_changes(
-    control: &TimedChannel,
-    size: VmSize,
-    writers: &mut Result<Writers, Error>,
-) -> io::Result<Vec<u8>> {
-    let malformed = || io::Error::new(io::ErrorKind::InvalidData, "the monitor sent a malformed save");
-    let mut input = BufReader::with_capacity(2 * CHUNK, control);
-    let mut page = [0; PAGE];
-    let mut pages_left = (size.memory + size.disk) / PAGE as u64;
-    let mut write = |space, step: &dyn Fn(&mut LayerWriter) -> Result<(), thawbox_snapshot::Error>| {
-        if let Ok(open) = writers
-            && let Err(error) = step(if space == Space::Memory { &mut open.memory } else { &mut open.disk })
-        {
-            *writers = Err(error.into());
-        }
-    };
-    loop {
-        let answer = message::receive(&mut input)?;
-        if let Answer::Pages(_, pages) | Answer::Zeros(_, pages) = &answer {
-            let count = pages.end.checked_sub(pages.start).filter(|count| *count > 0);
-            pages_left = count.and_then(|count| pages_left.checked_sub(count)).ok_or_else(malformed)?;
-        }
-        match answer {
-            Answer::Pages(space, pages) => {
-                for number in pages {
-                    input.read_exact(&mut page)?;
-                    write(space, &|writer| writer.change(number, &page));
-                }
-            }
-            Answer::Zeros(space, pages) => write(space, &|writer| writer.discard(pages.clone())),
-            Answer::State(vm_state) => return Ok(vm_state.into_vec()),
-            _ => return Err(malformed()),
-        }
-    }
-}
-
-struct Writers {
-    memory: LayerWriter,
-    disk: LayerWriter,
-}
-
-impl Writers {
-    fn new(blobs: &Blobs, size: VmSize) -> Result<Self, Error> {
-        Ok(Self { memory: LayerWriter::new(blobs, size.memory)?, disk: LayerWriter::new(blobs, size.disk)? })
+impl Save {
+    /// Saves a child of `parent`, which then takes its place, even if the caller has stopped waiting.
+    pub async fn run(mut self, monitor: &Monitor, parent: Arc<Mutex<Snapshot>>) -> Result<Snapshot, Error> {
+        let mux = monitor.mux.clone();
+        let exchange = move |control: &TimedChannel| {
+            let current = lock(&parent).clone();
+            // After a broken save, nothing more that this monitor sends could be understood.
+            let saved = self.save_child(control, &current).inspect_err(|_| mux.close())?;
+            Ok(saved.inspect(|child| *lock(&parent) = child.clone()))
+        };
+        monitor.with_stop_reason(monitor.control.run_blocking(exchange).await?).await?
     }
 
-    fn finish(self, parent: &Snapshot, vm_state: Vec<u8>, blobs: &Blobs) -> Result<Snapshot, Error> {
+    /// The outer error is the channel's. After the inner one, the guest is unharmed.
+    fn save_child(
+        &mut self,
+        mut control: &TimedChannel,
+        parent: &Snapshot,
+    ) -> io::Result<Result<Snapshot, Error>> {
+        let resumes = self.kind != SaveKind::Pause;
+        let buffer_pages = if resumes && !self.has_memory_limit { BUFFER_PAGES } else { BLOCK_PAGES };
+        message::send(&mut control, &Command::Save { resumes, buffer_pages })?;
         let size = parent.manifest.size;
+        let writer = |bytes| LayerWriter::new(&self.blobs, bytes, self.durability());
+        let writers = writer(size.memory).and_then(|memory| Ok([memory, writer(size.disk)?]));
+        let mut writers = Writers(writers.map_err(Error::from));
+        let vm_state = self.receive_changes(control, size, &mut writers)?;
+        let child = writers.0.and_then(|writers| self.finish(parent, writers, vm_state));
+        if child.is_ok() {
+            message::send(&mut control, &Command::CommitSave)?;
+        }
+        Ok(child)
+    }
+
+    /// Reads a save to its end, even if `writers` fails, and returns the VM's state.
+    fn receive_changes(
+        &mut self,
+        control: &TimedChannel,
+        size: VmSize,
+        writers: &mut Writers,
+    ) -> io::Result<Vec<u8>> {
+        let malformed = || io::Error::new(io::ErrorKind::InvalidData, "the monitor sent a malformed save");
+        let mut input = BufReader::with_capacity(WINDOW, control);
+        let mut pages_left = (size.memory + size.disk) / PAGE as u64;
+        let mut vm_state = None;
+        loop {
+            let answer = message::receive(&mut input)?;
+            if let Answer::Pages(_, pages) | Answer::Zeros(_, pages) = &answer {
+                let count = pages.end.checked_sub(pages.start).filter(|count| *count > 0);
+                pages_left = count.and_then(|count| pages_left.checked_sub(count)).ok_or_else(malformed)?;
+            }
+            match answer {
+                Answer::Pages(space, pages) => {
+                    self.bytes_copied.fetch_add((pages.end - pages.start) * PAGE as u64, Ordering::Relaxed);
+                    writers.receive_pages(space, pages, &mut input)?;
+                }
+                Answer::Zeros(space, pages) => writers.write(space, |writer| writer.discard(pages)),
+                Answer::State(state) if vm_state.is_none() => {
+                    vm_state = Some(state.into_vec());
+                    self.captured = None;
+                }
+                Answer::Done => return vm_state.ok_or_else(malformed),
+                _ => return Err(malformed()),
+            }
+        }
+    }
+
+    fn finish(
+        &self,
+        parent: &Snapshot,
+        [memory, disk]: [LayerWriter; 2],
+        vm_state: Vec<u8>,
+    ) -> Result<Snapshot, Error> {
+        let size = parent.manifest.size;
+        let mut origin = parent.origin;
+        let Origin { memory: shared_memory, disk: shared_disk } = &mut origin;
+        let is_synced = parent.kind != SnapshotKind::Fork;
         // Memory and disk each wait for several syncs, so they are finished in parallel.
         let (memory, rest) = thread::scope(|scope| {
             let rest = scope.spawn(|| {
-                let image = Arc::new(blobs.adopt(&parent.image, Blob::check_content)?);
-                Ok::<_, Error>((image, extend(&parent.disk, self.disk, size.disk, blobs)?))
+                let image = Arc::new(self.blobs.adopt(&parent.image, Blob::check_content)?);
+                Ok::<_, Error>((image, self.extend(&parent.disk, is_synced, disk, size.disk, shared_disk)?))
             });
-            let below = parent.memory.iter().map(|layer| layer.whole(blobs)).collect::<Result<Vec<_>, _>>();
-            let memory = below.and_then(|below| extend(&below, self.memory, size.memory, blobs));
+            let below =
+                parent.memory.iter().map(|layer| layer.whole(&self.blobs)).collect::<Result<Vec<_>, _>>();
+            let memory = below
+                .map_err(Error::from)
+                .and_then(|below| self.extend(&below, is_synced, memory, size.memory, shared_memory));
             (memory, rest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let memory = memory?;
@@ -139,56 +154,110 @@ impl Writers {
         let is_new = |layer: &&Arc<Blob>| !parent.manifest.files().any(|digest| *digest == layer.digest);
         let sizes = memory.iter().chain(&disk).filter(is_new).filter_map(|layer| layer.file.metadata().ok());
         let added_bytes = sizes.map(|file| file.len()).sum();
-        let memory = memory.into_iter().map(MemoryLayer::Whole).collect();
-        Ok(Snapshot { manifest, added_bytes, image, memory, disk })
+        let memory = memory.into_iter().map(StoredLayer::Whole).collect();
+        let kind = if self.kind == SaveKind::Fork { SnapshotKind::Fork } else { SnapshotKind::Stored };
+        Ok(Snapshot { manifest, added_bytes, origin, kind, image, memory, disk })
+    }
+
+    /// The parent's `layers` and a new one, all of them in the store. The first `shared` are its origin's, which
+    /// is lowered if they are merged. The others may not have been synced.
+    fn extend(
+        &self,
+        layers: &[Arc<Blob>],
+        is_synced: bool,
+        top: LayerWriter,
+        bytes: u64,
+        shared: &mut usize,
+    ) -> Result<Vec<Arc<Blob>>, Error> {
+        let mut chain = Vec::new();
+        for layer in layers {
+            chain.push(Arc::new(self.blobs.adopt(layer, Layer::verify)?));
+        }
+        if !is_synced && self.durability() == Durability::Synced {
+            chain[*shared..].iter().try_for_each(|layer| layer.sync())?;
+        }
+        chain.extend(top.finish()?.map(Arc::new));
+        let is_too_long = chain.len() > MAX_LAYERS;
+        if !is_too_long && self.kind != SaveKind::Pause {
+            return Ok(chain);
+        }
+        let indexed = Chain::open(&Vec::from_iter(chain.iter().cloned().map(StoredLayer::Whole)), bytes)?;
+        // If the origin leaves little room for layers, the next merge would come too soon.
+        let forced = is_too_long.then_some(if *shared > MAX_LAYERS / 2 { 0 } else { *shared });
+        if let Some(start) = forced.or_else(|| indexed.merge_start(*shared)) {
+            chain.splice(start.., indexed.merge(start, &self.blobs, self.durability())?.map(Arc::new));
+            *shared = start.min(*shared);
+        }
+        Ok(chain)
+    }
+
+    fn durability(&self) -> Durability {
+        if self.kind == SaveKind::Fork { Durability::Unsynced } else { Durability::Synced }
     }
 }
 
-/// The parent's layers and a new one, all of them in `blobs`.
-fn extend(
-    layers: &[Arc<Blob>],
-    top: LayerWriter,
-    bytes: u64,
-    blobs: &Blobs,
-) -> Result<Vec<Arc<Blob>>, Error> {
-    let mut chain = Vec::new();
-    for layer in layers {
-        chain.push(Arc::new(blobs.adopt(layer, Layer::verify)?));
+impl Writers {
+    fn write(
+        &mut self,
+        space: Space,
+        step: impl FnOnce(&mut LayerWriter) -> Result<(), thawbox_snapshot::Error>,
+    ) {
+        if let Ok(writers) = &mut self.0
+            && let Err(error) = step(&mut writers[space as usize])
+        {
+            self.0 = Err(error.into());
+        }
     }
-    chain.extend(top.finish()?.map(Arc::new));
-    if chain.len() <= MAX_LAYERS {
-        return Ok(chain);
+
+    fn receive_pages(
+        &mut self,
+        space: Space,
+        pages: Range<u64>,
+        input: &mut BufReader<impl Read>,
+    ) -> io::Result<()> {
+        let mut split: Page = [0; PAGE];
+        for number in pages {
+            if let Some(page) = input.fill_buf()?.first_chunk() {
+                self.write(space, |writer| writer.change(number, page));
+                input.consume(PAGE);
+            } else {
+                input.read_exact(&mut split)?;
+                self.write(space, |writer| writer.change(number, &split));
+            }
+        }
+        Ok(())
     }
-    let mut stack = LayerStack::open(&chain.iter().map(|layer| &layer.path).collect::<Vec<_>>())?;
-    let mut merged = LayerWriter::new(blobs, bytes)?;
-    let mut page = [0; PAGE];
-    for number in stack.stored()?.runs().flatten() {
-        stack.read(number, &mut page)?;
-        merged.change(number, &page)?;
-    }
-    Ok(merged.finish()?.into_iter().map(Arc::new).collect())
 }
 
 #[cfg(test)]
 mod tests {
+    use thawbox_snapshot::LayerStack;
+
     use super::*;
 
     #[test]
-    fn a_long_chain_is_merged_and_reads_the_same() {
+    fn a_long_chain_is_merged_above_its_origin_and_reads_the_same() {
         const PAGES: u64 = 2 * MAX_LAYERS as u64;
         let folder = tempfile::tempdir().unwrap();
         let blobs = Blobs::new(folder.path().into());
+        let save = Save {
+            blobs: blobs.clone(),
+            kind: SaveKind::Fork,
+            has_memory_limit: false,
+            captured: None,
+            bytes_copied: Arc::default(),
+        };
         let bytes = PAGES * PAGE as u64;
         let mut chain = Vec::new();
         // Each generation discards one page that an earlier one wrote, and writes one of its own.
         for generation in 1..=MAX_LAYERS as u64 + 2 {
-            let mut top = LayerWriter::new(&blobs, bytes).unwrap();
+            let mut top = LayerWriter::new(&blobs, bytes, Durability::Unsynced).unwrap();
             top.discard(generation / 2..generation / 2 + 1).unwrap();
             top.change(generation, &[generation as u8; PAGE]).unwrap();
-            chain = extend(&chain, top, bytes, &blobs).unwrap();
+            chain = save.extend(&chain, false, top, bytes, &mut chain.len().min(3)).unwrap();
         }
-        assert_eq!(chain.len(), 2);
-        let mut stack = LayerStack::open(&[&chain[0].path, &chain[1].path]).unwrap();
+        assert_eq!(chain.len(), 3 + 2);
+        let mut stack = LayerStack::open(&Vec::from_iter(chain.iter().map(|layer| &layer.path))).unwrap();
         for number in 0..PAGES {
             let mut page = [0; PAGE];
             stack.read(number, &mut page).unwrap();

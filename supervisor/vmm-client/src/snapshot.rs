@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+use thawbox_chain::{PartialLayer, StoredLayer};
 use thawbox_protocol::guest::agent;
-use thawbox_snapshot::{Layer, Manifest, PartialLayer};
+use thawbox_snapshot::{Layer, Manifest};
 use thawbox_store::{Blob, Blobs, Digest};
 
 use crate::Error;
@@ -15,27 +17,37 @@ pub struct Snapshot {
     pub manifest: Manifest,
     /// The size of the layers that it added to its parent's, if it has just been saved.
     pub added_bytes: u64,
+    /// What it has grown from. For a base snapshot or a named one, that is the snapshot itself.
+    pub origin: Origin,
+    pub(crate) kind: SnapshotKind,
     pub(crate) image: Arc<Blob>,
-    pub(crate) memory: Vec<MemoryLayer>,
+    pub(crate) memory: Vec<StoredLayer>,
     pub(crate) disk: Vec<Arc<Blob>>,
 }
 
-/// A layer of a snapshot's memory.
-#[derive(Clone)]
-pub enum MemoryLayer {
-    /// A file, which the monitor reads.
-    Whole(Arc<Blob>),
-    /// It arrives as the monitor asks for it.
-    Partial(Arc<PartialLayer>),
+/// How many of the oldest layers of a pause or a fork are those of the snapshot that its sandbox, or that
+/// sandbox's ancestor, was started from. Other sandboxes share these, and the rest are its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// Of its memory.
+    pub memory: usize,
+    /// Of its disk.
+    pub disk: usize,
 }
 
-impl MemoryLayer {
-    /// Its file, which is made in `blobs` if there is none.
-    pub(crate) fn whole(&self, blobs: &Blobs) -> Result<Arc<Blob>, Error> {
-        match self {
-            Self::Whole(blob) => Ok(Arc::clone(blob)),
-            Self::Partial(partial) => Ok(Arc::new(partial.finish(blobs)?)),
-        }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SnapshotKind {
+    /// It was made on this kind of host, and has exact working sets.
+    Base,
+    /// It is durable.
+    Stored,
+    /// Its own layers may not be.
+    Fork,
+}
+
+impl Origin {
+    pub(crate) fn whole(manifest: &Manifest) -> Self {
+        Self { memory: manifest.memory.len(), disk: manifest.disk.len() }
     }
 }
 
@@ -46,7 +58,7 @@ impl Snapshot {
             layers.iter().map(|digest| Ok(Arc::new(Layer::open_checked(blobs, digest)?))).collect()
         };
         let image = blobs.open_for_mapping(&manifest.image).map_err(thawbox_snapshot::Error::Store)?;
-        let memory = open(&manifest.memory)?.into_iter().map(MemoryLayer::Whole).collect();
+        let memory = open(&manifest.memory)?.into_iter().map(StoredLayer::Whole).collect();
         let disk = open(&manifest.disk)?;
         Self::of(manifest, Arc::new(image), memory, disk)
     }
@@ -55,18 +67,31 @@ impl Snapshot {
     pub fn of(
         manifest: Manifest,
         image: Arc<Blob>,
-        memory: Vec<MemoryLayer>,
+        memory: Vec<StoredLayer>,
         disk: Vec<Arc<Blob>>,
     ) -> Result<Self, Error> {
         check_agent(&manifest)?;
-        Ok(Self { manifest, added_bytes: 0, image, memory, disk })
+        let origin = Origin::whole(&manifest);
+        Ok(Self { manifest, added_bytes: 0, origin, kind: SnapshotKind::Stored, image, memory, disk })
+    }
+
+    /// The same as a base snapshot: one that was saved on this host, and whose manifest has its working sets.
+    pub fn into_base(self) -> Self {
+        Self { origin: Origin::whole(&self.manifest), kind: SnapshotKind::Base, ..self }
+    }
+
+    /// The same as a pause, or else as a fork, that has grown from `origin`.
+    pub fn grown_from(self, origin: Origin, is_pause: bool) -> Self {
+        let origin =
+            Origin { memory: origin.memory.min(self.memory.len()), disk: origin.disk.min(self.disk.len()) };
+        Self { origin, kind: if is_pause { SnapshotKind::Stored } else { SnapshotKind::Fork }, ..self }
     }
 
     /// The memory layers that have not arrived whole.
     pub(crate) fn partial_layers(&self) -> Vec<Arc<PartialLayer>> {
-        let partial = |layer: &MemoryLayer| match layer {
-            MemoryLayer::Whole(_) => None,
-            MemoryLayer::Partial(partial) => Some(Arc::clone(partial)),
+        let partial = |layer: &StoredLayer| match layer {
+            StoredLayer::Whole(_) => None,
+            StoredLayer::Partial(partial) => Some(Arc::clone(partial)),
         };
         self.memory.iter().filter_map(partial).collect()
     }
@@ -74,7 +99,7 @@ impl Snapshot {
     /// Has each layer read through before it is next used or built on, since one of them has proved damaged.
     pub(crate) fn break_seals(&self) {
         for layer in &self.memory {
-            if let MemoryLayer::Whole(blob) = layer {
+            if let StoredLayer::Whole(blob) = layer {
                 blob.break_seal();
             }
         }

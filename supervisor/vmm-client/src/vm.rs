@@ -1,5 +1,6 @@
 //! A running guest, and requests to its agent.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -8,15 +9,17 @@ use thawbox_protocol::guest::agent::{self, GuestInit, Mount, Op, Reply, Request,
 use thawbox_protocol::lock;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::jail::{Isolation, Missing};
-use thawbox_protocol::monitor::{Answer, Command, MemoryBackend, VolumeSpec};
+use thawbox_protocol::monitor::{Answer, Command, MemoryBackend, PageSets, VolumeSpec};
 use thawbox_protocol::mux::Channel;
 use thawbox_protocol::text::printable;
 use thawbox_snapshot::{WorkingSet, Workload};
 use thawbox_store::Blobs;
-
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::{AfterSave, Error, Monitor, Snapshot, spawn_blocking};
+use crate::save::Save;
+use crate::working_sets::Lesson;
+use crate::{Error, Monitor, SaveKind, Snapshot, spawn_blocking};
 
 /// How long the agent may take over an operation that is quick unless the guest is wedged.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -38,6 +41,8 @@ pub struct InstanceConfig {
     pub owner: Option<String>,
     /// Its limits, and what it does not share with other clones.
     pub isolation: Isolation,
+    /// It shares pages and working sets only with clones that have the same.
+    pub tenant: Option<String>,
 }
 
 /// A running guest. Dropping it stops the guest.
@@ -51,6 +56,11 @@ pub struct Vm {
     guest_init: GuestInit,
     /// What the next save is a child of.
     parent: Arc<Mutex<Snapshot>>,
+    /// Whether its monitor could be killed for the memory that a save takes.
+    has_memory_limit: bool,
+    /// The working sets that wait for what it touches.
+    lesson: tokio::sync::Mutex<Option<Lesson>>,
+    bytes_copied: Arc<AtomicU64>,
 }
 
 impl Vm {
@@ -66,7 +76,7 @@ impl Vm {
         for bytes in [&mut id[..], &mut entropy] {
             getrandom(bytes, GetRandomFlags::empty()).map_err(Error::system("get random numbers"))?;
         }
-        let InstanceConfig { hostname, sudo, volumes: _, mounts, s3_mounts, owner, isolation: _ } =
+        let InstanceConfig { hostname, sudo, volumes: _, mounts, s3_mounts, owner, isolation, tenant: _ } =
             instance.clone();
         let guest_init = GuestInit {
             id: u64::from_ne_bytes(id),
@@ -84,7 +94,29 @@ impl Vm {
             missing_jail_features: missing,
             guest_init,
             parent: Arc::new(parent.into()),
+            has_memory_limit: isolation.memory.is_some(),
+            lesson: None.into(),
+            bytes_copied: Arc::default(),
         })
+    }
+
+    pub(crate) fn restored(self, lesson: Option<Lesson>, bytes_copied: Arc<AtomicU64>) -> Self {
+        Self { lesson: lesson.into(), bytes_copied, ..self }
+    }
+
+    /// The bytes that its start has copied ahead, that its monitor and fillers have been sent, and that it has saved.
+    pub fn bytes_copied(&self) -> u64 {
+        self.bytes_copied.load(Ordering::Relaxed)
+    }
+
+    /// Adds what the guest has touched so far to the working sets that are being learned from it, once.
+    pub async fn learn(&self) -> Result<(), Error> {
+        // A second caller waits, so that it does not end the VM meanwhile.
+        let mut pending = self.lesson.lock().await;
+        let Some(lesson) = pending.take() else { return Ok(()) };
+        let touched = self.working_set("").await?;
+        let bytes = lock(&self.parent).manifest.size.memory;
+        Ok(spawn_blocking(move || lesson.learn(&touched, bytes)).await?)
     }
 
     /// Gives the guest other S3 prefixes, from its next request on.
@@ -127,10 +159,10 @@ impl Vm {
         }
     }
 
-    /// The pages that a guest has touched since it was restored for recording, as the set for `program`.
+    /// The pages that a guest has touched since it was restored, as the set for `program`.
     pub async fn working_set(&self, program: &str) -> Result<WorkingSet, Error> {
         match self.monitor.ask(Command::WorkingSet).await? {
-            Answer::WorkingSet { read, written, image } => Ok(WorkingSet {
+            Answer::WorkingSet(PageSets { read, written, image }) => Ok(WorkingSet {
                 workload: Workload { program: program.into(), with_mounts: false },
                 read: read.into(),
                 written: written.into(),
@@ -158,7 +190,24 @@ impl Vm {
 
     /// Stores what has changed since the last save in `blobs`, which also gets whatever else the snapshot
     /// needs. If it fails or is cancelled, the next save still has all the changes.
-    pub async fn save(&self, blobs: &Blobs, after: AfterSave) -> Result<Snapshot, Error> {
-        crate::save::save(&self.monitor, Arc::clone(&self.parent), blobs.clone(), after).await
+    pub async fn save(&self, blobs: &Blobs, kind: SaveKind) -> Result<Snapshot, Error> {
+        self.save_and_tell(blobs, kind, oneshot::channel().0).await
+    }
+
+    /// As [`Self::save`], and drops `captured` as soon as nothing that the guest does can change the save.
+    pub async fn save_and_tell(
+        &self,
+        blobs: &Blobs,
+        kind: SaveKind,
+        captured: oneshot::Sender<()>,
+    ) -> Result<Snapshot, Error> {
+        let save = Save {
+            blobs: blobs.clone(),
+            kind,
+            has_memory_limit: self.has_memory_limit,
+            captured: Some(captured),
+            bytes_copied: Arc::clone(&self.bytes_copied),
+        };
+        save.run(&self.monitor, Arc::clone(&self.parent)).await
     }
 }

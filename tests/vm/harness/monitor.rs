@@ -1,5 +1,6 @@
 //! A sandbox's monitor, wherever it runs.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
 use rustix::process::Signal;
@@ -49,6 +50,19 @@ impl<'a> Monitor<'a> {
                 self.inspect("echo alive").is_empty()
             }
         });
+    }
+
+    /// Bytes of memory that are its alone.
+    #[track_caller]
+    pub fn private_memory(&self) -> u64 {
+        proc_field(&self.inspect("cat status"), "RssAnon").expect("RssAnon")
+    }
+
+    /// The paths of the files that it has mapped, without its program.
+    #[track_caller]
+    pub fn mapped_files(&self) -> BTreeSet<String> {
+        let paths = self.inspect(r#"grep -o ' /.*' maps | grep -vF "$(readlink exe)""#);
+        paths.lines().map(|path| path.trim().to_owned()).collect()
     }
 
     /// Bytes of memory that it holds, apart from mapped files.

@@ -44,7 +44,7 @@ enum Call {
 
 use Call::{Any, Where};
 
-/// By type and number, as in `linux/kvm.h` and `linux/userfaultfd.h`. The kernel checks size and direction.
+/// By type and number, as in `linux/{kvm,userfaultfd,fs}.h`. The kernel checks size and direction.
 const fn ioctl(kind: c_int, number: c_int) -> Call {
     Where(SYS_ioctl, 1, 0xffff, kind << 8 | number)
 }
@@ -76,8 +76,13 @@ const STREAM: &[Call] = &[Any(SYS_read)];
 
 const RETRY_TIMER: &[Call] = &[Any(SYS_clock_nanosleep), Any(SYS_sched_yield)];
 
+const USE_HUGE_PAGES: Call = Where(SYS_madvise, 2, !0, MADV_HUGEPAGE);
+const UFFDIO_REGISTER: Call = ioctl(0xaa, 0x00);
+
 const PAGER: &[Call] = &[
-    Any(SYS_fstat),
+    USE_HUGE_PAGES,
+    Where(SYS_madvise, 2, !0, MADV_NOHUGEPAGE),
+    UFFDIO_REGISTER,
     Any(SYS_pread64),
     Any(SYS_read),
     ioctl(0xaa, 0x02), // UFFDIO_WAKE
@@ -104,8 +109,11 @@ const MAIN: &[Call] = &[
     Any(SYS_read),
     Any(SYS_rt_sigprocmask),
     Any(SYS_sync_file_range),
-    Where(SYS_madvise, 2, !0, MADV_HUGEPAGE),
-    fcntl(F_GETFD), // a build with debug assertions checks what it closes
+    USE_HUGE_PAGES,
+    UFFDIO_REGISTER,
+    ioctl(0xaa, 0x06), // UFFDIO_WRITEPROTECT
+    ioctl(0x66, 0x10), // PAGEMAP_SCAN
+    fcntl(F_GETFD),    // a build with debug assertions checks what it closes
     KVM_IRQ_LINE,
     kvm(0xce), // KVM_GET_STATS_FD
 ];

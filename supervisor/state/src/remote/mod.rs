@@ -152,6 +152,7 @@ fn sanitize(SnapshotRecord { manifest, meta }: SnapshotRecord, url: &str) -> Res
         has_own_rules: _,
         has_unsent: _,
         pause: _,
+        origin: _,
     } = &meta;
     let created = printable(created);
     let image = printable(image);

@@ -8,8 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use thawbox_api::config::SNAPSHOT_SCHEME;
+use thawbox_chain::RemoteBlob;
 use thawbox_s3::{Bucket, Precondition, Uploader};
-use thawbox_snapshot::{Error, RemoteBlob, pieces};
+use thawbox_snapshot::{Error, pieces};
 use thawbox_store::{Blob, Blobs, Cache, Digest, IoContext, in_parallel};
 
 use super::address::Address;

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use thawbox_api::Error;
-use thawbox_snapshot::{Layer, Manifest, PartialLayer, VmSize};
+use thawbox_chain::{PartialLayer, StoredLayer};
+use thawbox_snapshot::{Layer, Manifest, VmSize};
 use thawbox_store::{Blob, Blobs, Digest, IoContext, in_parallel};
-use thawbox_vmm_client::{MemoryLayer, Snapshot, prune_cache};
+use thawbox_vmm_client::{Snapshot, prune_cache};
 
 use super::{Moved, RemoteSnapshot};
 
@@ -52,8 +53,8 @@ impl RemoteSnapshot {
         PartialLayer::trim(&self.partials());
         let VmSize { memory, disk, .. } = manifest.size;
         let memory = in_parallel(&manifest.memory, |digest| match self.find(digest, Part::Layer(memory)) {
-            Some(blob) => Ok(MemoryLayer::Whole(Arc::new(blob))),
-            None => self.partial(digest, memory).map(|layer| MemoryLayer::Partial(Arc::new(layer))),
+            Some(blob) => Ok(StoredLayer::Whole(Arc::new(blob))),
+            None => self.partial(digest, memory).map(|layer| StoredLayer::Partial(Arc::new(layer))),
         })?;
         let disk = manifest.disk.iter().map(|digest| self.cached(digest, Part::Layer(disk)));
         let disk = disk.collect::<Result<_, _>>()?;

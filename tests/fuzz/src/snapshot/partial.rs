@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
-use thawbox_snapshot::{CHUNK, ChunkSource, Error, Layer, PAGE, PartialLayer, RemoteBlob};
+use thawbox_chain::{PartialLayer, RemoteBlob};
+use thawbox_snapshot::{CHUNK, Error, Layer, PAGE};
 use thawbox_store::Blobs;
 use thawbox_test_support::{Input, reached, scratch_root};
 

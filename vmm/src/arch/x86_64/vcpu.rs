@@ -5,7 +5,7 @@ use kvm_bindings::{
     KVM_MAX_CPUID_ENTRIES, KVM_VCPUEVENT_VALID_SIPI_VECTOR, Msrs, kvm_cpuid_entry2, kvm_debugregs,
     kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
-use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
 
 use super::cpuid;
@@ -83,11 +83,15 @@ impl VcpuState {
         read().host("save a vCPU")
     }
 
-    /// Fails if this host cannot run the vCPU. It is too slow for every restore.
-    pub fn check_host(&self, kvm: &Kvm, scratch_vm: &VmFd) -> Result<(), Error> {
-        // Some kinds of KVM give a vCPU more features than they list, so a new vCPU is asked.
-        let sample = scratch_vm.create_vcpu(0).host("create a vCPU")?;
-        cpuid::set(&sample, &cpuid::supported(kvm)?)?;
+    /// Fails if this host cannot run the vCPU.
+    pub fn check_host(&self, kvm: &Kvm) -> Result<(), Error> {
+        let supported = cpuid::supported(kvm)?;
+        if cpuid::check(&self.cpuid, &supported).is_ok() {
+            return Ok(());
+        }
+        // Some kinds of KVM give a vCPU more features than they list, so a new vCPU is asked, which is slow.
+        let sample = kvm.create_vm().and_then(|vm| vm.create_vcpu(0)).host("create a vCPU")?;
+        cpuid::set(&sample, &supported)?;
         let offered = sample.get_cpuid2(KVM_MAX_CPUID_ENTRIES).host("read a vCPU's features")?;
         cpuid::check(&self.cpuid, offered.as_slice())
     }

@@ -10,8 +10,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use tempfile::TempDir;
-use thawbox_snapshot::{ChangeSink, LayerWriter, PAGE, Page};
-use thawbox_store::Blobs;
+use thawbox_chain::LayerWriter;
+use thawbox_snapshot::{ChangeSink, PAGE, Page};
+use thawbox_store::{Blobs, Durability};
 use thawbox_test_support::Wire;
 use virtio_bindings::virtio_blk::*;
 
@@ -60,7 +61,9 @@ fn segment(sector: u64, sectors: u32, flags: u32) -> Vec<u8> {
 }
 
 fn layer(folder: &TempDir, changes: &[(u64, Option<u8>)]) -> PathBuf {
-    let mut writer = LayerWriter::new(&Blobs::new(folder.path().into()), PAGES * PAGE as u64).unwrap();
+    let mut writer =
+        LayerWriter::new(&Blobs::new(folder.path().into()), PAGES * PAGE as u64, Durability::Unsynced)
+            .unwrap();
     for &(number, content) in changes {
         match content {
             Some(byte) => writer.change(number, &[byte; PAGE]).unwrap(),

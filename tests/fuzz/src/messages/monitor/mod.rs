@@ -1,4 +1,4 @@
-//! A monitor's answers, saves, failures, console and requests for layers, as a supervisor gets them.
+//! A monitor's answers, saves, failures, console and requests for pages, as a supervisor gets them.
 
 mod script;
 
@@ -9,13 +9,14 @@ use std::sync::{Arc, LazyLock};
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 use script::{ACTIVITY, AGENT, CONTROL, calls, whole_stream};
+use thawbox_chain::{PartialLayer, StoredLayer};
 use thawbox_protocol::guest::agent::Op;
-use thawbox_protocol::monitor::{Activity, Answer, Preload};
-use thawbox_snapshot::{Layer, LayerStack, Manifest, PAGE, PartialLayer, VmSize};
+use thawbox_protocol::monitor::{Activity, Answer};
+use thawbox_snapshot::{Layer, LayerStack, Manifest, PAGE, VmSize};
 use thawbox_store::{Blobs, Cache};
 use thawbox_test_support::{Input, Scratch, assert_printable, confined, reached};
 use thawbox_vmm_client::{
-    AfterSave, Console, Error, InstanceConfig, MemoryLayer, MonitorLauncher, NativeHost, Snapshot, Vm,
+    Console, Error, InstanceConfig, MonitorLauncher, NativeHost, Preload, SaveKind, Snapshot, Vm,
     spawn_blocking,
 };
 
@@ -54,7 +55,7 @@ pub fn monitor(data: &[u8]) {
                 output.write_all(&script::data(CONTROL, &started)).map(|()| output).unwrap()
             });
             let (vm, output) = tokio::try_join!(restore, async { Ok(start.await) }).unwrap();
-            let frames = calls(snapshot.manifest.memory[0], &mut input);
+            let frames = calls(&mut input);
             if let Err(error) = ask(&vm, output, frames, &blobs, &mut input).await {
                 check_error(&error);
             }
@@ -72,7 +73,7 @@ fn snapshot(scratch: &Scratch, blobs: &Blobs) -> Snapshot {
         PartialLayer::open(&scratch.path("partial"), LAYER.name, BYTES, Box::new(Stored::new(&LAYER.file)));
     let image = blobs.add(blobs.new_file().unwrap()).unwrap();
     let manifest = Manifest {
-        size: VmSize { cpus: 1, memory: BYTES, disk: BYTES },
+        size: VmSize { cpus: 1, memory: *VmSize::MEMORY.start(), disk: BYTES },
         image: image.digest,
         memory: vec![LAYER.name],
         disk: Vec::new(),
@@ -80,7 +81,7 @@ fn snapshot(scratch: &Scratch, blobs: &Blobs) -> Snapshot {
         agent_version: 1,
         working_sets: Vec::new(),
     };
-    let memory = vec![MemoryLayer::Partial(Arc::new(partial.unwrap()))];
+    let memory = vec![StoredLayer::Partial(Arc::new(partial.unwrap()))];
     Snapshot::of(manifest, Arc::new(image), memory, Vec::new()).unwrap()
 }
 
@@ -115,7 +116,7 @@ async fn ask(
                 };
                 vm.monitor.volume_events.follow(note).await
             }
-            _ => vm.save(blobs, AfterSave::Resume).await.map(|child| check_save(&child.manifest, blobs)),
+            _ => vm.save(blobs, SaveKind::Snapshot).await.map(|child| check_save(&child.manifest, blobs)),
         };
         vm.monitor.kill();
         outcome
@@ -130,11 +131,11 @@ async fn ask(
 }
 
 fn check_save(manifest: &Manifest, blobs: &Blobs) {
-    for layers in [&manifest.memory, &manifest.disk] {
+    for (layers, bytes) in [(&manifest.memory, manifest.size.memory), (&manifest.disk, BYTES)] {
         let opened = layers.iter().map(|digest| Layer::open_checked(blobs, digest).unwrap());
         let verified = opened.inspect(|blob| Layer::verify(blob).unwrap());
-        let stored = LayerStack::of(verified.map(Layer::File).collect()).stored().unwrap();
-        assert!(stored.end() <= PAGES, "a save holds pages that its VM does not have");
+        let stored = LayerStack::of(verified.collect()).stored().unwrap();
+        assert!(stored.end() <= bytes / PAGE as u64, "a save holds pages that its VM does not have");
     }
     reached(if manifest.memory.len() + manifest.disk.len() > 1 { "stored save" } else { "empty save" });
 }

@@ -4,15 +4,13 @@ use std::ops::Range;
 
 use thawbox_protocol::guest::agent::READY_PORT;
 use thawbox_protocol::monitor::{
-    Activity, Answer, CONSOLE_PORT, CONTROL_PORT, Counters, FAILURE_PORT, Failure, FailureKind, FsOp,
-    LAYER_PORT, LOG_PORT, LayerRequest, Space, Usage,
+    Activity, Answer, BlockPart, CONSOLE_PORT, CONTROL_PORT, Counters, FAILURE_PORT, Failure, FailureKind,
+    FsOp, LOG_PORT, PAGE_PORT, PageRequest, PageSets, Space, Usage,
 };
 use thawbox_snapshot::PAGE;
-use thawbox_store::Digest;
 use thawbox_test_support::Input;
 
 use crate::messages::mux::{DATA, FINISH, OPEN, frame};
-use crate::snapshot::PAGES;
 
 /// The first three channels that the supervisor opens.
 pub const CONTROL: u32 = 0;
@@ -29,21 +27,21 @@ pub fn whole_stream(id: u32, bytes: &[u8]) -> Vec<u8> {
 }
 
 /// A few channels that the monitor opens of its own accord.
-pub fn calls(layer: Digest, input: &mut Input) -> Vec<u8> {
+pub fn calls(input: &mut Input) -> Vec<u8> {
     let mut frames = Vec::new();
     for id in (1..).step_by(2).take(input.below(4) as usize) {
         let port = input.pick(&[
             CONSOLE_PORT,
             LOG_PORT,
-            LAYER_PORT,
-            LAYER_PORT,
+            PAGE_PORT,
+            PAGE_PORT,
             FAILURE_PORT,
             READY_PORT,
             CONTROL_PORT,
             80,
         ]);
         let bytes = match port {
-            LAYER_PORT => input.several(3, |input| layer_request(layer, input)).concat(),
+            PAGE_PORT => input.several(3, page_request).concat(),
             FAILURE_PORT => {
                 let kind =
                     input.pick(&[FailureKind::GuestStopped, FailureKind::BadSnapshot, FailureKind::Other]);
@@ -53,18 +51,22 @@ pub fn calls(layer: Digest, input: &mut Input) -> Vec<u8> {
             _ => input.nasty_text().into(),
         };
         frames.extend(frame(id, OPEN, port));
-        frames.extend(if port == LAYER_PORT { data(id, &bytes) } else { whole_stream(id, &bytes) });
+        frames.extend(if port == PAGE_PORT { data(id, &bytes) } else { whole_stream(id, &bytes) });
     }
     frames
 }
 
-fn layer_request(layer: Digest, input: &mut Input) -> Vec<u8> {
-    let layer_request = match input.below(3) {
-        0 => LayerRequest::Index,
-        1 => LayerRequest::Chunks(input.mostly_below(PAGES / 3)),
-        _ => LayerRequest::Soon(input.several(2, |input| run(&mut 0, input))),
+/// It asks to share nothing, since the stand-in cannot also be a filler.
+fn page_request(input: &mut Input) -> Vec<u8> {
+    let part = |input: &mut Input| {
+        (input.mostly_below(1), input.pick(&[BlockPart::Base, BlockPart::Patch, BlockPart::Whole]))
     };
-    input.message(&(layer, layer_request))
+    let request = if input.one_in(4) {
+        PageRequest::Share(Vec::new())
+    } else {
+        PageRequest::Send(input.several(3, part))
+    };
+    input.message(&request)
 }
 
 /// Mostly a short run that follows `next`.
@@ -76,7 +78,7 @@ fn run(next: &mut u64, input: &mut Input) -> Range<u64> {
 
 pub fn answer(input: &mut Input) -> Vec<u8> {
     let mut runs = || input.several(3, |input| run(&mut 0, input));
-    let set = Answer::WorkingSet { read: runs(), written: runs(), image: runs() };
+    let set = Answer::WorkingSet(PageSets { read: runs(), written: runs(), image: runs() });
     let counters = Answer::Counters(Counters { exits: input.edge(), ..Counters::default() });
     let host = Answer::Host { userfaultfd_refusal: Some(input.nasty_text()), missing: Vec::new() };
     let usage = Answer::Usage(Usage {
@@ -116,6 +118,7 @@ pub fn save(input: &mut Input) -> Vec<u8> {
         }
     });
     let state = Answer::State(input.bytes(8).into());
-    parts.push(input.message(&state));
+    parts.insert(input.below(parts.len() as u64 + 1) as usize, input.message(&state));
+    parts.push(input.message(&Answer::Done));
     parts.concat()
 }

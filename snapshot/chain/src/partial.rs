@@ -12,12 +12,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::SystemTime;
 
+use thawbox_snapshot::{CHUNK, Error, Index, Layer, PAGE, Pages, pieces, read_trailer};
 use thawbox_store::{Blob, Blobs, Digest, IoContext, create_private, in_parallel};
 
-use crate::envelope::read_trailer;
-use crate::layer::{CHUNK, ChunkSource, Index, WRITE_BUFFER};
-use crate::{Error, Layer, PAGE, Pages, pieces};
-
+const WRITE_BUFFER: usize = 1 << 20;
 /// The least that is fetched at once, in chunks. A request costs far more than these 256 KiB do.
 const MIN_FETCH: u64 = 16;
 /// The most that is fetched at once.
@@ -37,7 +35,7 @@ pub trait RemoteBlob: Display + Send + Sync {
 /// A layer whose index has arrived.
 pub struct PartialLayer {
     copy: Blob,
-    index: Index,
+    pub(crate) index: Index,
     remote: Box<dyn RemoteBlob>,
 }
 
@@ -86,7 +84,7 @@ impl PartialLayer {
         for number in 0..self.index.chunks() {
             output.write_all(&self.chunk(number)?).io_context("write a layer in", blobs.folder())?;
         }
-        let envelope = self.index()?;
+        let (envelope, _) = read_trailer(&self.copy.file, &self.copy.path)?;
         Index::decode(&envelope, &self.digest(), None, &self.copy.path.display())?;
         let trailer = [&envelope[..], &(envelope.len() as u64).to_le_bytes()].concat();
         let written = output.write_all(&trailer).and_then(|()| Ok(output.into_inner()?));
@@ -127,14 +125,9 @@ impl PartialLayer {
     fn store_chunks(&self, first: u64, chunks: &[u8]) -> Result<(), Error> {
         Ok(self.copy.file.write_all_at(chunks, first * CHUNK as u64).io_context("write", &self.copy.path)?)
     }
-}
 
-impl ChunkSource for PartialLayer {
-    fn index(&self) -> Result<Vec<u8>, Error> {
-        read_trailer(&self.copy.file, &self.copy.path).map(|(envelope, _)| envelope)
-    }
-
-    fn chunk(&self, number: u64) -> Result<Vec<u8>, Error> {
+    /// The verified pages that one digest covers. They are fetched if they have not arrived.
+    pub fn chunk(&self, number: u64) -> Result<Vec<u8>, Error> {
         if number >= self.index.chunks() {
             return Err(Error::OutOfOrder);
         }
@@ -149,7 +142,8 @@ impl ChunkSource for PartialLayer {
         Ok(bytes.chunks(CHUNK).nth((number - piece.start) as usize).unwrap_or_default().to_vec())
     }
 
-    fn prefetch(&self, chunks: &Pages) -> Result<(), Error> {
+    /// Fetches these chunks, which is faster than asking for each in turn.
+    pub fn prefetch(&self, chunks: &Pages) -> Result<(), Error> {
         if chunks.end() > self.index.chunks() {
             return Err(Error::OutOfOrder);
         }
@@ -194,8 +188,10 @@ fn read_exactly(remote: &dyn RemoteBlob, range: Range<u64>) -> Result<Vec<u8>, E
 mod tests {
     use std::sync::{Arc, Mutex};
 
+    use thawbox_store::Durability;
+
     use super::*;
-    use crate::{LayerStack, LayerWriter};
+    use crate::LayerWriter;
 
     /// Three pieces, the last of which ends in a short chunk.
     const PAGES: u64 = 131;
@@ -227,7 +223,8 @@ mod tests {
     }
 
     fn stored(folder: &Path) -> (Digest, Stored) {
-        let mut writer = LayerWriter::new(&Blobs::new(folder.join("first")), BYTES).unwrap();
+        let mut writer =
+            LayerWriter::new(&Blobs::new(folder.join("first")), BYTES, Durability::Unsynced).unwrap();
         for number in 0..PAGES {
             writer.change(number, &[number as u8 + 1; PAGE]).unwrap();
         }
@@ -239,21 +236,17 @@ mod tests {
     fn what_has_arrived_outlives_the_original_and_a_hole_is_never_zeros() {
         let folder = tempfile::tempdir().unwrap();
         let (digest, remote) = stored(folder.path());
-        let open = || {
-            let partial = PartialLayer::open(folder.path(), digest, BYTES, Box::new(remote.clone())).unwrap();
-            LayerStack::of(vec![Layer::Remote(digest, Box::new(partial))])
+        let open = || PartialLayer::open(folder.path(), digest, BYTES, Box::new(remote.clone())).unwrap();
+        let read = |layer: &PartialLayer, page: u64| {
+            layer.chunk(page / 4).map(|chunk| chunk[page as usize % 4 * PAGE])
         };
-        let read = |stack: &mut LayerStack, number| {
-            let mut page = [0; PAGE];
-            stack.read(number, &mut page).map(|()| page[0])
-        };
-        open().prefetch(&std::iter::once(5..6).collect()).unwrap();
-        assert_eq!(read(&mut open(), 130).unwrap(), 131);
+        open().prefetch(&std::iter::once(1..2).collect()).unwrap();
+        assert_eq!(read(&open(), 130).unwrap(), 131);
 
         remote.0.lock().unwrap().clear();
-        let mut stack = open();
-        assert_eq!([read(&mut stack, 63).unwrap(), read(&mut stack, 128).unwrap()], [64, 129]);
-        assert_eq!(read(&mut stack, 64).unwrap_err().to_string(), "the original is damaged: it is cut short");
+        let layer = open();
+        assert_eq!([read(&layer, 63).unwrap(), read(&layer, 128).unwrap()], [64, 129]);
+        assert_eq!(read(&layer, 64).unwrap_err().to_string(), "the original is damaged: it is cut short");
     }
 
     #[test]

@@ -1,19 +1,21 @@
+//! The stored format, written here and read by `thawbox-snapshot`.
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use thawbox_store::{Blobs, Digest};
-
-use crate::{
-    ChunkSource, Envelope, Error, Layer, LayerStack, LayerWriter, Manifest, PAGE, Pages, VmSize, WorkingSet,
-    Workload,
+use thawbox_snapshot::{
+    Envelope, Error, Index, Layer, LayerStack, Manifest, PAGE, Pages, VmSize, WorkingSet, Workload,
 };
+use thawbox_store::{Blobs, Digest, Durability};
+
+use crate::LayerWriter;
 
 const PAGES: u64 = 64;
 
 /// Writes a layer in which each listed page is filled with a byte. Zero discards it.
 fn layer(blobs: &Blobs, pages: impl IntoIterator<Item = (u64, u8)>) -> PathBuf {
-    let mut writer = LayerWriter::new(blobs, PAGES * PAGE as u64).unwrap();
+    let mut writer = LayerWriter::new(blobs, PAGES * PAGE as u64, Durability::Synced).unwrap();
     for (number, fill) in pages {
         match fill {
             0 => writer.discard(number..number + 1).unwrap(),
@@ -76,34 +78,19 @@ fn damage_anywhere_in_a_layer_is_found() {
 }
 
 #[test]
-fn a_supplied_chunk_that_matches_its_digest_must_still_have_all_its_pages() {
-    struct Short(Vec<u8>);
-
-    impl ChunkSource for Short {
-        fn index(&self) -> Result<Vec<u8>, Error> {
-            Ok(self.0.clone())
-        }
-
-        fn chunk(&self, _: u64) -> Result<Vec<u8>, Error> {
-            Ok(vec![1; PAGE])
-        }
-
-        fn prefetch(&self, _: &Pages) -> Result<(), Error> {
-            Ok(())
-        }
-    }
-
-    let index = (Pages::from_iter(Some(0..2)), Pages::default(), Digest::of(&[1; PAGE]).0.to_vec());
-    let envelope = Envelope { name: "layer", magic: *b"THAWLAYR", version: 1 }.wrap(&index);
-    let layer = Layer::Remote(Digest(*envelope.last_chunk().unwrap()), Box::new(Short(envelope)));
-    let error = LayerStack::of(vec![layer]).read(1, &mut [0; PAGE]).unwrap_err();
+fn a_chunk_that_matches_its_digest_must_still_have_all_its_pages() {
+    let digests = Digest::of(&[1; PAGE]).0.to_vec();
+    let index = Index { changed: Pages::from_iter(Some(0..2)), discarded: Pages::default(), digests };
+    let error = index.check(0, &[1; PAGE], &"it").unwrap_err();
     assert!(error.to_string().ends_with("its size does not match its index"), "{error}");
 }
 
 #[test]
 fn a_writer_refuses_pages_out_of_order_or_range() {
     let folder = tempfile::tempdir().unwrap();
-    let mut writer = LayerWriter::new(&Blobs::new(folder.path().to_owned()), PAGES * PAGE as u64).unwrap();
+    let mut writer =
+        LayerWriter::new(&Blobs::new(folder.path().to_owned()), PAGES * PAGE as u64, Durability::Synced)
+            .unwrap();
     writer.change(5, &[1; PAGE]).unwrap();
     for number in [5, 4, PAGES, u64::MAX] {
         assert!(matches!(writer.change(number, &[1; PAGE]), Err(Error::OutOfOrder)));
@@ -136,7 +123,7 @@ fn manifest() -> Manifest {
 fn the_fixtures_of_a_manifest_and_its_layers_are_read_and_written_again() {
     let folder = tempfile::tempdir().unwrap();
     let blobs = Blobs::new(folder.path().join("blobs"));
-    let stored = include_bytes!("../fixtures/manifest-1");
+    let stored = include_bytes!("../../fixtures/manifest-1");
     let read = Manifest::decode(stored, &"it").unwrap();
     let mut expected = Manifest { memory: read.memory.clone(), disk: read.disk.clone(), ..manifest() };
     expected.working_sets[0].written.add(2..3);
@@ -146,8 +133,8 @@ fn the_fixtures_of_a_manifest_and_its_layers_are_read_and_written_again() {
 
     let memory = [(1, b'a'), (2, b'b'), (3, b'c'), (4, 0), (5, 0), (9, b'd'), (10, b'e')];
     let layers = [
-        (read.memory[0], &include_bytes!("../fixtures/memory-1.layer")[..], &memory[..]),
-        (read.disk[0], &include_bytes!("../fixtures/disk-1.layer")[..], &[(0, 0), (1, 0), (63, b'z')][..]),
+        (read.memory[0], &include_bytes!("../../fixtures/memory-1.layer")[..], &memory[..]),
+        (read.disk[0], &include_bytes!("../../fixtures/disk-1.layer")[..], &[(0, 0), (1, 0), (63, b'z')][..]),
     ];
     let below = layer(&blobs, (0..PAGES).map(|page| (page, 1)));
     for (digest, stored, pages) in layers {
