@@ -11,13 +11,14 @@ use serde::{Deserialize, Serialize};
 use super::cpuid;
 use crate::error::{Error, HostContext};
 
+const TSC: u32 = 0x10;
 const TSC_DEADLINE: u32 = 0x6e0;
 const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 
 /// The MSRs that the guest's CPU features let it use, in the order in which they are restored.
 const MSRS: [u32; 24] = [
-    0x10,  // TSC
+    TSC,
     0x3b,  // TSC_ADJUST
     0x48,  // SPEC_CTRL
     0x10a, // ARCH_CAPABILITIES
@@ -44,6 +45,8 @@ const MSRS: [u32; 24] = [
 ];
 /// Only the guest's timers depend on the TSC's rate, and they do not mind being out by this fraction.
 const TSC_TOLERANCE: u32 = 100;
+/// The bit of the local APIC's base address that marks the first vCPU.
+const BOOT_PROCESSOR: u64 = 1 << 8;
 
 #[derive(Serialize, Deserialize)]
 pub struct VcpuState {
@@ -116,13 +119,21 @@ impl VcpuState {
             vcpu.set_lapic(lapic)
         };
         write().host("restore a vCPU")?;
-        write_msrs(vcpu, msrs)?;
+        write_msrs(vcpu, &restoring_writes(msrs, sregs.apic_base & BOOT_PROCESSOR != 0))?;
         // KVM never reports a SIPI's vector, so what was saved of it is not to be believed.
         let events = kvm_vcpu_events { flags: events.flags & !KVM_VCPUEVENT_VALID_SIPI_VECTOR, ..*events };
         vcpu.set_vcpu_events(&events).host("restore a vCPU's events")?;
         notify_paused(vcpu);
         Ok(())
     }
+}
+
+/// KVM takes a TSC within a second of the last one written as a request to keep the vCPUs in step, and ignores
+/// its value. Before Linux 6.7 a new vCPU counts as a write of zero, so a young guest would lose its TSC. The first
+/// vCPU therefore writes a distant value before its own, and the others then fall in step with it.
+fn restoring_writes(saved: &[(u32, u64)], is_first_vcpu: bool) -> Vec<(u32, u64)> {
+    let tsc = saved.iter().filter(|(index, _)| is_first_vcpu && *index == TSC);
+    tsc.map(|(_, value)| (TSC, value.wrapping_add(1 << 40))).chain(saved.iter().copied()).collect()
 }
 
 /// Gives new vCPUs their CPUID, and the settings that firmware would.
@@ -193,5 +204,16 @@ mod tests {
         assert_eq!((tsc_khz, cpuid.len(), regs.rip), (2_445_388, 29, 0xffff_ffff_814c_8bf3));
         assert!(msrs.contains(&(MTRR_DEFAULT_TYPE, 0x806)));
         assert!(msrs.iter().all(|(index, _)| MSRS.contains(index)));
+    }
+
+    #[test]
+    fn only_the_first_vcpu_writes_a_distant_tsc_before_its_own() {
+        let VcpuState { tsc_khz, sregs, msrs, .. } = crate::vm::tests::fixture().vcpus.remove(0);
+        assert_ne!(sregs.apic_base & BOOT_PROCESSOR, 0);
+        let writes = restoring_writes(&msrs, true);
+        let [(TSC, distant), (TSC, own), ..] = writes[..] else { panic!("{writes:x?}") };
+        assert!(distant - own > 10_000 * u64::from(tsc_khz));
+        assert_eq!(writes[1..], msrs);
+        assert_eq!(restoring_writes(&msrs, false), msrs);
     }
 }
