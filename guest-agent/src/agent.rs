@@ -8,10 +8,11 @@ use std::time::Instant;
 use thawbox_protocol::guest::agent::{GuestInit, Op, Reply, Request, VERSION};
 use thawbox_protocol::message;
 
+use crate::boot_id::BootId;
 use crate::command::{CommandService, Outcome};
 use crate::connection::Connection;
 use crate::etc_files::HostnameFiles;
-use crate::failure::{RequestError, unsupported};
+use crate::failure::{Context, RequestError, unsupported};
 use crate::guest_init::GuestInitializer;
 use crate::s3fs::S3Mounts;
 use crate::volumes::Volumes;
@@ -22,6 +23,7 @@ pub struct Agent {
     commands: CommandService,
     initializer: GuestInitializer,
     hostname_files: HostnameFiles,
+    boot_id: BootId,
     volumes: Volumes,
     s3_mounts: S3Mounts,
 }
@@ -32,6 +34,7 @@ impl Agent {
             commands: CommandService::start("user", true)?,
             initializer: GuestInitializer::new()?,
             hostname_files: HostnameFiles::mount()?,
+            boot_id: BootId::mount().cannot("set up the boot id")?,
             volumes,
             s3_mounts,
         })
@@ -91,10 +94,11 @@ impl Agent {
         Ok(Outcome::Reply(Reply::Done))
     }
 
-    /// Gives the guest its name and its mounts, and only then lets frozen commands run again.
+    /// Gives the guest its name, its boot id and its mounts, and only then lets frozen commands run again.
     fn set_up_sandbox(&self, init: &GuestInit) -> io::Result<()> {
         // What root has done to these files must not keep a snapshot from being restored.
         let _ = self.hostname_files.rename(&init.hostname);
+        let _ = self.boot_id.assign(&init.hostname);
         let owner = || Ok(self.commands.accounts.resolve(init.owner.as_deref())?.credentials);
         // Either kind of mount may take the place of the other.
         self.s3_mounts.retain(&init.s3_mounts);

@@ -7,6 +7,7 @@
 mod accounts;
 mod agent;
 mod boot;
+mod boot_id;
 mod cgroup;
 mod command;
 mod connection;

@@ -13,6 +13,7 @@ mod agent;
 mod alerts;
 mod audit;
 mod bench;
+mod boot_ids;
 mod cache;
 mod commands;
 mod cow_diff;
