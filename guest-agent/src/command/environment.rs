@@ -3,12 +3,17 @@
 use std::ffi::CString;
 use std::io;
 
+use rustix::fs::{self, Access};
 use thawbox_protocol::guest::agent::Exec;
 
 use crate::accounts::User;
 use crate::failure::invalid;
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Programs that a sandbox's first command often is.
+const COMMON_PROGRAMS: [&str; 10] =
+    ["bash", "cat", "echo", "env", "git", "ls", "node", "python", "sleep", "true"];
 
 /// See the fields of the same names in [`crate::sys::spawn::SpawnPlan`].
 #[derive(Debug)]
@@ -23,7 +28,7 @@ impl Invocation {
     pub fn new(exec: &Exec, user: &User) -> io::Result<Self> {
         let program = exec.argv.first().ok_or_else(|| invalid("the command is empty"))?;
         let home = user.home.as_bytes();
-        let default_path = [user.home.trim_end_matches('/'), "/.local/bin:", SYSTEM_PATH].concat();
+        let default_path = default_path(user);
         let variables = variables(exec, user, &default_path)?;
         let path = variables.iter().find(|(name, _)| *name == b"PATH").map_or(&[][..], |(_, value)| value);
         let folders = match &exec.dir {
@@ -40,6 +45,21 @@ impl Invocation {
             programs: c_strings(candidates(program, path), "the program")?,
         })
     }
+}
+
+/// Searches for the common programs, so that the kernel remembers where each is and is not. Each name that it has
+/// not seen costs a lookup in every layer of the root, and a restored guest a copy of each page that this writes.
+pub fn cache_common_searches(user: &User) {
+    let path = default_path(user);
+    for program in COMMON_PROGRAMS {
+        let _ = candidates(program.as_bytes(), path.as_bytes())
+            .into_iter()
+            .find(|candidate| fs::access(&candidate[..], Access::EXEC_OK).is_ok());
+    }
+}
+
+fn default_path(user: &User) -> String {
+    [user.home.trim_end_matches('/'), "/.local/bin:", SYSTEM_PATH].concat()
 }
 
 fn variables<'a>(exec: &'a Exec, user: &'a User, path: &'a str) -> io::Result<Vec<(&'a [u8], &'a [u8])>> {

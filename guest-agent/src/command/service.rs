@@ -9,7 +9,7 @@ use thawbox_protocol::guest::agent::{AttachMode, Op, Reply};
 
 use super::launch::Launcher;
 use super::registry::Registry;
-use super::{Client, Command};
+use super::{Client, Command, environment};
 use crate::accounts::Accounts;
 use crate::cgroup::Cgroups;
 use crate::connection::Connection;
@@ -121,6 +121,7 @@ impl CommandService {
     pub(crate) fn prepare_snapshot(&self) -> io::Result<()> {
         self.registry.forget_finished();
         self.accounts.cache_tables();
+        environment::cache_common_searches(&self.accounts.resolve(None)?);
         self.launcher.prepare()
     }
 }
