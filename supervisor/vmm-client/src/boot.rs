@@ -22,6 +22,10 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "tsc=nowatchdog",
     // No device needs bounce buffers, which would take 64 MiB of a guest with memory above 4 GiB.
     "swiotlb=noforce",
+    // With one vCPU, Linux would remove 7,000 lock prefixes from its code, and switch address spaces twice for each.
+    "noreplace-smp",
+    // Programs can still make dummy interfaces, but the boot need not.
+    "dummy.numdummies=0",
     // The monitor frees memory in blocks of 2 MiB.
     "page_reporting.page_reporting_order=9",
 ];
