@@ -38,20 +38,21 @@ pub fn receive<T: DeserializeOwned>(reader: &mut impl Read) -> io::Result<T> {
 
 /// Reads one message without decoding it, so that its version can be checked first.
 pub fn receive_body(reader: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    receive_into(reader, &mut body).map(|()| body)
+}
+
+/// As [`receive_body`], into a buffer that is used again.
+pub fn receive_into(reader: &mut impl Read, body: &mut Vec<u8>) -> io::Result<()> {
     let mut prefix = [0; PREFIX];
     reader.read_exact(&mut prefix)?;
-    let mut body = body_buffer(prefix)?;
-    reader.read_exact(&mut body)?;
-    Ok(body)
+    body.resize(checked_length(u32::from_le_bytes(prefix) as usize)?, 0);
+    reader.read_exact(body)
 }
 
 /// Whether `bytes` start with a whole message.
 pub fn is_whole(bytes: &[u8]) -> bool {
     bytes.split_first_chunk().is_some_and(|(prefix, rest)| u32::from_le_bytes(*prefix) as usize <= rest.len())
-}
-
-fn body_buffer(prefix: [u8; PREFIX]) -> io::Result<Vec<u8>> {
-    Ok(vec![0; checked_length(u32::from_le_bytes(prefix) as usize)?])
 }
 
 fn checked_length(length: usize) -> io::Result<usize> {
@@ -67,7 +68,7 @@ fn checked_length(length: usize) -> io::Result<usize> {
 pub mod asynchronous {
     use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-    use super::{DeserializeOwned, PREFIX, Serialize, body_buffer, decode, encode, io};
+    use super::{DeserializeOwned, Serialize, checked_length, decode, encode, io};
 
     /// See [`super::send`].
     pub async fn send<T: Serialize>(writer: &mut (impl AsyncWrite + Unpin), message: &T) -> io::Result<()> {
@@ -81,11 +82,8 @@ pub mod asynchronous {
 
     /// See [`super::receive_body`].
     pub async fn receive_body(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
-        let mut prefix = [0; PREFIX];
-        reader.read_exact(&mut prefix).await?;
-        let mut body = body_buffer(prefix)?;
-        reader.read_exact(&mut body).await?;
-        Ok(body)
+        let mut body = vec![0; checked_length(reader.read_u32_le().await? as usize)?];
+        reader.read_exact(&mut body).await.map(|_| body)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
@@ -55,10 +55,12 @@ impl Mux {
 
 impl AsyncRead for Channel {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let wanted = ready!(self.poll_readable(context))?.min(buffer.remaining());
-        let length = ready!(self.poll_receive(context, buffer.initialize_unfilled_to(wanted)))?;
-        buffer.advance(length);
-        Poll::Ready(Ok(()))
+        let put = |part: &io::IoSlice| {
+            let length = part.len().min(buffer.remaining());
+            buffer.put_slice(&part[..length]);
+            length
+        };
+        self.poll_consume(context, |parts| parts.iter().map(put).sum()).map_ok(drop)
     }
 }
 

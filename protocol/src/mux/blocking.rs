@@ -36,12 +36,6 @@ impl Mux {
     pub fn feed(&self, bytes: &[u8]) -> io::Result<()> {
         self.update_quietly(|state| state.receive(bytes))
     }
-
-    /// Waits for [`Self::poll_accept`].
-    #[cfg(test)]
-    pub(super) fn accept_blocking(&self) -> Option<(u32, Channel)> {
-        wait(|context| self.poll_accept(context))
-    }
 }
 
 impl Read for &Channel {
@@ -68,7 +62,7 @@ impl Wake for Unpark {
     }
 }
 
-fn wait<T>(mut poll: impl FnMut(&Context) -> Poll<T>) -> T {
+pub(super) fn wait<T>(mut poll: impl FnMut(&Context) -> Poll<T>) -> T {
     thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
     WAKER.with(|waker| {
         loop {

@@ -1,8 +1,8 @@
 //! One channel of a mux.
 
-use std::io;
+use std::io::{self, IoSlice, Write};
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use super::Mux;
 
@@ -27,16 +27,28 @@ impl Channel {
     }
 
     /// Reads some bytes. Zero is the end of the stream.
-    pub fn poll_receive(&self, context: &Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        self.0.mux.update(|state| {
-            ready!(state.poll_readable(self.0.id, context.waker()))?;
-            Poll::Ready(state.read(self.0.id, buffer))
-        })
+    pub fn poll_receive(&self, context: &Context, mut buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        self.poll_consume(context, |parts| buffer.write_vectored(parts).unwrap_or(0))
     }
 
-    /// Writes as much of `data` as the peer has room for.
+    /// Shows `take` the waiting bytes, and returns how many it has used. It must not block, or use the mux.
+    pub fn poll_consume(
+        &self,
+        context: &Context,
+        take: impl FnOnce(&[IoSlice]) -> usize,
+    ) -> Poll<io::Result<usize>> {
+        let id = self.0.id;
+        self.0.mux.update(|state| state.poll_readable(id, context.waker())?.map(|_| state.read(id, take)))
+    }
+
+    /// Writes some of `data`, if the peer has room.
     pub fn poll_send(&self, context: &Context, data: &[u8]) -> Poll<io::Result<usize>> {
-        self.0.mux.update(|state| state.poll_write(self.0.id, context.waker(), data))
+        self.0.mux.poll_send(self.0.id, context, data)
+    }
+
+    /// The most bytes that the peer lets this end have in flight. It never shrinks.
+    pub fn send_window(&self) -> usize {
+        self.0.mux.update(|state| state.send_window(self.0.id))
     }
 
     /// Ready once the peer has stopped reading or dropped its end, or the mux has ended. It takes the place of

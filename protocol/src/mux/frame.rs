@@ -18,6 +18,8 @@ pub(super) enum Frame {
     Close,
     /// The sender will read no more, but still writes.
     StopReading,
+    /// The receiver has room for a wide window.
+    Widen,
 }
 
 impl Frame {
@@ -29,6 +31,7 @@ impl Frame {
             Self::Finish => (4, 0),
             Self::Close => (5, 0),
             Self::StopReading => (6, 0),
+            Self::Widen => (7, 0),
         };
         output.extend_from_slice([channel, kind, value].map(u32::to_le_bytes).as_flattened());
     }
@@ -43,6 +46,7 @@ impl Frame {
             4 => Self::Finish,
             5 => Self::Close,
             6 => Self::StopReading,
+            7 => Self::Widen,
             _ => return Err(violation("sent an unknown kind of frame")),
         };
         Ok((channel, frame))

@@ -2,6 +2,7 @@
 //!
 //! A sender may have at most [`WINDOW`] unread bytes on a channel, so whoever reads the stream never waits
 //! for a channel's consumer, and a peer that breaks the rule ends the mux instead of filling memory.
+//! The receiver raises that to [`WIDE_WINDOW`] for a few channels that it reads in bulk.
 //! Channels are polled with wakers, which lets threads, an event loop and tokio share one implementation.
 
 #[cfg(feature = "tokio")]
@@ -13,17 +14,21 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Write};
+use std::io::{self, IoSlice, Write};
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 pub use channel::Channel;
 use state::State;
 
 use crate::lock;
 
-/// The most bytes that can be in flight on one channel in one direction.
+/// The most bytes that can be in flight on one channel in one direction, at first.
 pub const WINDOW: usize = 256 << 10;
+/// The same, once the receiver has widened it.
+pub const WIDE_WINDOW: usize = 1 << 20;
+/// From this size, data is passed on where it lies instead of being copied.
+const BULK: usize = 16 << 10;
 /// The most channels that can be open at once.
 pub const MAX_CHANNELS: usize = 4096;
 
@@ -76,8 +81,10 @@ impl Mux {
     /// Changes the state, then wakes and writes whatever the change calls for, outside the lock.
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let (result, has_output) = self.update_quietly(|state| (change(state), state.has_output()));
-        if has_output {
-            self.flush();
+        if has_output && let Some(sink) = &self.0.sink {
+            let sink = &mut *lock(sink);
+            self.update_quietly(|state| state.take_output(&mut sink.buffer));
+            self.write(sink, &[]);
         }
         result
     }
@@ -94,11 +101,26 @@ impl Mux {
         result
     }
 
-    fn flush(&self) {
-        let Some(sink) = &self.0.sink else { return };
-        let Sink { writer, buffer } = &mut *lock(sink);
-        self.update_quietly(|state| state.take_output(buffer));
-        if writer.write_all(buffer).is_err() {
+    fn poll_send(&self, id: u32, context: &Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        let Some(sink) = self.0.sink.as_ref().filter(|_| data.len() >= BULK) else {
+            return self.update(|state| state.poll_write(id, context.waker(), data));
+        };
+        let sink = &mut *lock(sink);
+        let length = ready!(self.update_quietly(|state| {
+            let announced = state.poll_announce(id, context.waker(), data.len());
+            announced.map(|length| length.inspect(|_| state.take_output(&mut sink.buffer)))
+        }))?;
+        self.write(sink, &data[..length]);
+        Poll::Ready(Ok(length))
+    }
+
+    /// Writes the frames in the sink's buffer, and the `body` of the last.
+    fn write(&self, Sink { writer, buffer }: &mut Sink, body: &[u8]) {
+        let both = [IoSlice::new(buffer), IoSlice::new(body)];
+        // An error that lasts comes again below.
+        let written = if body.is_empty() { 0 } else { writer.write_vectored(&both).unwrap_or(0) };
+        let rest = [&buffer[written.min(buffer.len())..], &body[written.saturating_sub(buffer.len())..]];
+        if rest.iter().any(|part| writer.write_all(part).is_err()) {
             self.update_quietly(State::close);
         }
     }

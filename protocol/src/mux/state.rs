@@ -1,20 +1,21 @@
 //! The mux's bookkeeping, which does no I/O.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, Read};
+use std::io::{self, IoSlice};
 use std::mem;
-use std::task::{Poll, Waker};
+use std::task::{Poll, Waker, ready};
 
 use super::frame::{Frame, HEADER, violation};
-use super::{MAX_CHANNELS, Side, WINDOW};
+use super::{BULK, MAX_CHANNELS, Side, WIDE_WINDOW, WINDOW};
 
 /// Writers wait while this much output is unsent, whatever credit the peer claims to give.
 const OUTPUT_PAUSE: usize = 1 << 20;
 /// A peer that provokes this much output without reading it is cut off.
 const OUTPUT_LIMIT: usize = 16 << 20;
-/// Credit is returned in steps of this size, so that a short exchange needs no credit frames.
-const CREDIT_STEP: usize = WINDOW / 4;
+/// The most channels that this end gives a wide window at once.
+pub(super) const MAX_WIDE: usize = 16;
 
+#[derive(Default)]
 pub(super) struct State {
     channels: BTreeMap<u32, ChannelState>,
     next_id: u32,
@@ -28,6 +29,7 @@ pub(super) struct State {
     output: Vec<u8>,
     collector: Option<Waker>,
     to_wake: Vec<Waker>,
+    wide_channels: usize,
     closed: bool,
 }
 
@@ -38,6 +40,12 @@ struct ChannelState {
     consumed: usize,
     /// Bytes sent that the peer has not returned credit for.
     in_flight: usize,
+    /// Bytes that have been read in large pieces.
+    read_in_bulk: usize,
+    last_read: usize,
+    /// What this end has added to [`WINDOW`], and what the peer has.
+    widened: usize,
+    peer_widened: usize,
     finished: bool,
     stopped_reading: bool,
     peer_finished: bool,
@@ -49,18 +57,7 @@ struct ChannelState {
 
 impl State {
     pub(super) fn new(side: Side) -> Self {
-        Self {
-            channels: BTreeMap::new(),
-            next_id: u32::from(side == Side::Child),
-            backlog: VecDeque::new(),
-            acceptor: None,
-            header: Vec::new(),
-            body: (0, 0),
-            output: Vec::new(),
-            collector: None,
-            to_wake: Vec::new(),
-            closed: false,
-        }
+        Self { next_id: u32::from(side == Side::Child), ..Self::default() }
     }
 
     pub(super) fn open(&mut self, port: u32) -> io::Result<u32> {
@@ -98,19 +95,34 @@ impl State {
         Poll::Pending
     }
 
-    pub(super) fn read(&mut self, id: u32, buffer: &mut [u8]) -> io::Result<usize> {
+    pub(super) fn read(&mut self, id: u32, take: impl FnOnce(&[IoSlice]) -> usize) -> io::Result<usize> {
         let channel = self.channels.get_mut(&id).ok_or_else(ended)?;
-        let length = buffer.len().min(channel.received.len());
-        channel.received.read_exact(&mut buffer[..length])?;
+        let length = take(&<[_; 2]>::from(channel.received.as_slices()).map(IoSlice::new));
+        channel.received.drain(..length);
         channel.consumed += length;
-        if channel.consumed >= CREDIT_STEP {
+        channel.last_read = length;
+        channel.read_in_bulk += if length >= BULK { length } else { 0 };
+        // Credit is returned in steps, so that a short exchange needs no credit frames.
+        if channel.consumed >= (WINDOW + channel.widened) / 4 {
             let credit = mem::take(&mut channel.consumed);
+            if channel.widened == 0 && channel.read_in_bulk > 2 * WINDOW && self.wide_channels < MAX_WIDE {
+                channel.widened = WIDE_WINDOW - WINDOW;
+                self.wide_channels += 1;
+                self.send(id, Frame::Widen);
+            }
             self.send(id, Frame::Credit(credit as u32));
         }
         Ok(length)
     }
 
     pub(super) fn poll_write(&mut self, id: u32, waker: &Waker, data: &[u8]) -> Poll<io::Result<usize>> {
+        let length = ready!(self.poll_announce(id, waker, data.len()))?;
+        self.output.extend_from_slice(&data[..length]);
+        Poll::Ready(Ok(length))
+    }
+
+    /// Sends the header of a data frame of up to `wanted` bytes. Its body must be the next thing on the stream.
+    pub(super) fn poll_announce(&mut self, id: u32, waker: &Waker, wanted: usize) -> Poll<io::Result<usize>> {
         let channel = self.channels.get_mut(&id).ok_or_else(ended)?;
         if self.closed {
             return Poll::Ready(Err(ended()));
@@ -118,15 +130,25 @@ impl State {
         if channel.peer_stopped_reading || channel.finished {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        if channel.in_flight == WINDOW || self.output.len() >= OUTPUT_PAUSE {
+        // The answer to a short message follows a transfer, which must not leave an idle channel a large buffer.
+        if channel.received.is_empty() && channel.last_read < BULK {
+            channel.received.shrink_to(WINDOW);
+        }
+        let room = WINDOW + channel.peer_widened - channel.in_flight;
+        // A wide window is for bytes on their way, and not for a queue that other channels would wait behind.
+        let pause = if channel.in_flight < WINDOW { OUTPUT_PAUSE } else { WINDOW };
+        if room == 0 || self.output.len() >= pause {
             channel.writer = Some(waker.clone());
             return Poll::Pending;
         }
-        let length = data.len().min(WINDOW - channel.in_flight);
+        let length = wanted.min(room).min(WINDOW);
         channel.in_flight += length;
         self.send(id, Frame::Data(length as u32));
-        self.output.extend_from_slice(&data[..length]);
         Poll::Ready(Ok(length))
+    }
+
+    pub(super) fn send_window(&self, id: u32) -> usize {
+        WINDOW + self.channels.get(&id).map_or(0, |channel| channel.peer_widened)
     }
 
     pub(super) fn poll_closed(&mut self, id: u32, waker: &Waker) -> Poll<()> {
@@ -153,7 +175,9 @@ impl State {
     }
 
     pub(super) fn remove(&mut self, id: u32) {
-        if self.channels.remove(&id).is_some_and(|channel| !channel.peer_closed) {
+        let Some(channel) = self.channels.remove(&id) else { return };
+        self.wide_channels -= usize::from(channel.widened > 0);
+        if !channel.peer_closed {
             self.send(id, Frame::Close);
         }
     }
@@ -194,7 +218,7 @@ impl State {
     fn deliver(&mut self, id: u32, data: &[u8]) -> io::Result<()> {
         // Frames for a channel that this end has dropped may still be on their way.
         let Some(channel) = self.channels.get_mut(&id) else { return Ok(()) };
-        if channel.received.len() + channel.consumed + data.len() > WINDOW {
+        if channel.received.len() + channel.consumed + data.len() > WINDOW + channel.widened {
             return Err(violation("sent more than its credit"));
         }
         channel.received.extend(data);
@@ -218,6 +242,7 @@ impl State {
                 channel.peer_closed |= frame == Frame::Close;
                 self.to_wake.extend(channel.reader.take().into_iter().chain(channel.writer.take()));
             }
+            (Frame::Widen, Some(channel)) => channel.peer_widened = WIDE_WINDOW - WINDOW,
             (_, None) => {}
         }
         Ok(())
@@ -250,7 +275,7 @@ impl State {
 
     /// Replaces the contents of `buffer` with the frames to send.
     pub(super) fn take_output(&mut self, buffer: &mut Vec<u8>) {
-        if self.output.len() >= OUTPUT_PAUSE {
+        if self.output.len() >= WINDOW {
             self.to_wake.extend(self.channels.values_mut().filter_map(|channel| channel.writer.take()));
         }
         buffer.clear();

@@ -70,6 +70,7 @@ const EVERY_THREAD: &[Call] = &[
     Any(SYS_munmap),
     Any(SYS_restart_syscall),
     Any(SYS_write),
+    Any(SYS_writev),
 ];
 
 const STREAM: &[Call] = &[Any(SYS_read)];

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::task::Poll;
 
-use thawbox_protocol::mux::{Channel, MAX_CHANNELS, Mux, Side, WINDOW};
+use thawbox_protocol::mux::{Channel, MAX_CHANNELS, Mux, Side, WIDE_WINDOW, WINDOW};
 use thawbox_test_support::{Input, now, pattern, reached};
 
 pub(super) const OPEN: u32 = 1;
@@ -14,6 +14,7 @@ const CREDIT: u32 = 3;
 pub(super) const FINISH: u32 = 4;
 const CLOSE: u32 = 5;
 const STOP_READING: u32 = 6;
+const WIDEN: u32 = 7;
 const MAX_STEPS: usize = 200;
 
 pub(super) fn frame(id: u32, kind: u32, value: u32) -> Vec<u8> {
@@ -41,6 +42,9 @@ struct Stream {
     /// The credit that this end has given, and that the peer has.
     given: usize,
     taken: usize,
+    /// The window that this end has given, and that the peer has.
+    window: usize,
+    peer_window: usize,
 }
 
 struct Model {
@@ -81,7 +85,7 @@ pub fn mux(data: &[u8]) {
     }
     model.mux.close();
     for stream in model.streams.values_mut() {
-        stream.read(WINDOW);
+        stream.read(WIDE_WINDOW);
         assert!(model.has_ended || stream.read == stream.arrived, "what has arrived outlasts the mux");
         assert!(matches!(stream.channel.poll_readable(&now()), Poll::Ready(Ok(0) | Err(_))));
     }
@@ -94,7 +98,19 @@ fn length(input: &mut Input) -> usize {
 
 impl Model {
     fn add(&mut self, id: u32, channel: Channel) {
-        self.streams.insert(id, Stream { channel, arrived: 0, read: 0, sent: 0, given: 0, taken: 0 });
+        self.streams.insert(
+            id,
+            Stream {
+                channel,
+                arrived: 0,
+                read: 0,
+                sent: 0,
+                given: 0,
+                taken: 0,
+                window: WINDOW,
+                peer_window: WINDOW,
+            },
+        );
     }
 
     fn send_frame(&mut self, id: u32, input: &mut Input) {
@@ -113,7 +129,7 @@ impl Model {
                 value = body.len() as u32;
                 stream.is_none_or(|stream| {
                     stream.arrived += body.len();
-                    stream.arrived <= stream.given + WINDOW
+                    stream.arrived <= stream.given + stream.window
                 })
             }
             (CREDIT, Some(stream)) => {
@@ -121,7 +137,11 @@ impl Model {
                 stream.taken += value as usize;
                 stream.taken <= stream.sent
             }
-            _ => (CREDIT..=STOP_READING).contains(&kind),
+            (WIDEN, Some(stream)) => {
+                stream.peer_window = WIDE_WINDOW;
+                true
+            }
+            _ => matches!(kind, CREDIT | FINISH | CLOSE | STOP_READING | WIDEN),
         };
         let bytes = [&frame(id, kind, value)[..], body].concat();
         let (head, tail) = bytes.split_at(input.below(bytes.len() as u64 + 1) as usize);
@@ -149,13 +169,17 @@ impl Model {
                 (DATA, Some(stream)) => {
                     assert!(body == pattern(stream.sent, body.len()));
                     stream.sent += body.len();
-                    assert!(stream.sent <= stream.taken + WINDOW, "more is in flight than the peer allows");
+                    assert!(
+                        stream.sent <= stream.taken + stream.peer_window,
+                        "more is in flight than the peer allows"
+                    );
                 }
                 (CREDIT, Some(stream)) => {
                     stream.given += value as usize;
                     assert!(stream.given <= stream.read, "credit is given for what is still held");
                     reached("returned credit");
                 }
+                (WIDEN, Some(stream)) => stream.window = WIDE_WINDOW,
                 (OPEN | FINISH, Some(_)) | (CLOSE, None) => {}
                 _ => panic!("frame {kind} makes no sense for channel {id}"),
             }
@@ -184,7 +208,7 @@ impl Stream {
 
     fn read(&mut self, limit: usize) {
         let Poll::Ready(Ok(waiting)) = self.channel.poll_readable(&now()) else { return };
-        assert!(waiting <= WINDOW && self.read + waiting <= self.arrived);
+        assert!(waiting <= self.window && self.read + waiting <= self.arrived);
         let mut data = vec![0; waiting.min(limit)];
         assert!(self.channel.poll_receive(&now(), &mut data).is_ready());
         assert!(data == pattern(self.read, data.len()));

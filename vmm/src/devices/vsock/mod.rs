@@ -10,13 +10,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{Read, Write};
 use std::task::{Context, Poll};
 
-use connection::{Connection, Next};
+use connection::Connection;
 use packet::*;
 use serde::{Deserialize, Serialize};
 use thawbox_protocol::message::CHUNK;
 use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
 use thawbox_protocol::mux::Mux;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use virtio_queue::Writer;
 use zerocopy::IntoBytes;
 
 use super::virtio::{Device, DeviceInfo, Queue, QueueError, Request};
@@ -102,28 +103,39 @@ impl Vsock {
         }
     }
 
-    /// Fills the guest's buffers, a packet from each connection in turn, until either runs out.
+    /// Fills the guest's buffers, a chunk from each connection in turn, until either runs out.
     fn send(&mut self, queue: &mut Queue, context: &Context) -> Result<(), QueueError> {
         while let Some(&ports) = self.resets.front() {
             let Some(buffer) = queue.take()? else { return Ok(()) };
-            deliver(queue, buffer, &Header::to_guest(ports, RESET), &[])?;
+            let written = write_packet(buffer.writer()?, Header::to_guest(ports, RESET), &[])?;
+            queue.complete(buffer, written)?;
             self.resets.pop_front();
         }
         let mut turns: VecDeque<Ports> = self.connections.keys().copied().collect();
         let mut payload = Vec::new();
         while let Some(ports) = turns.pop_front() {
             let Some(connection) = self.connections.get_mut(&ports) else { continue };
-            let Some(next) = connection.next(context) else { continue };
-            let Some(buffer) = queue.take()? else { break };
-            let room =
-                buffer.writer()?.available_bytes().checked_sub(HEADER_BYTES).ok_or(QueueError::Buffers)?;
-            let (operation, length) = match next {
-                Next::Control(operation) => (operation, 0),
-                Next::Data(waiting) => (DATA, waiting.min(room).min(CHUNK)),
-            };
+            let Some((operation, waiting)) = connection.next(context) else { continue };
+            let wanted = waiting.min(CHUNK);
+            let mut buffers = Vec::new();
+            let mut length = 0;
+            while (buffers.is_empty() || length < wanted)
+                && let Some(buffer) = queue.take()?
+            {
+                let output = buffer.writer()?;
+                let room = output.available_bytes().checked_sub(HEADER_BYTES).ok_or(QueueError::Buffers)?;
+                let part = length..wanted.min(length.saturating_add(room));
+                length = part.end;
+                buffers.push((output, buffer, part));
+            }
+            if buffers.is_empty() {
+                break;
+            }
             payload.resize(length, 0);
             let header = connection.packet(ports, operation, &mut payload).or(Err(QueueError::Buffers))?;
-            deliver(queue, buffer, &header, &payload)?;
+            for (output, buffer, part) in buffers {
+                queue.complete(buffer, write_packet(output, header, &payload[part])?)?;
+            }
             match operation {
                 RESET => drop(self.connections.remove(&ports)),
                 _ => turns.push_back(ports),
@@ -133,13 +145,11 @@ impl Vsock {
     }
 }
 
-fn deliver(queue: &mut Queue, buffer: Request, header: &Header, payload: &[u8]) -> Result<(), QueueError> {
-    let mut output = buffer.writer()?;
-    output
-        .write_all(header.as_bytes())
-        .and_then(|()| output.write_all(payload))
-        .or(Err(QueueError::Buffers))?;
-    queue.complete(buffer, output.bytes_written())
+/// Writes a packet, and returns its size.
+fn write_packet(mut output: Writer, header: Header, data: &[u8]) -> Result<usize, QueueError> {
+    let header = Header { length: (data.len() as u32).into(), ..header };
+    output.write_all(header.as_bytes()).and_then(|()| output.write_all(data)).or(Err(QueueError::Buffers))?;
+    Ok(output.bytes_written())
 }
 
 impl Device for Vsock {

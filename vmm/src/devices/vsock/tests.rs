@@ -6,7 +6,7 @@ use std::iter;
 use std::task::Poll;
 
 use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
-use thawbox_protocol::mux::{Channel, Mux, WINDOW};
+use thawbox_protocol::mux::{Channel, Mux, WIDE_WINDOW, WINDOW};
 use thawbox_test_support::{Wire, now, pattern};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -223,6 +223,26 @@ fn a_guest_that_exceeds_its_credit_is_reset() {
     guest.expect(PORTS, RESET);
     assert!(channel.poll_closed(&now()).is_ready(), "the news does not wait behind unread bytes");
     assert!(guest.drain(&channel) == sent);
+}
+
+#[test]
+fn a_guest_gets_more_credit_once_the_host_reads_in_bulk_and_is_held_to_that() {
+    let mut guest = Guest::new();
+    let (channel, _) = guest.connect(PORTS);
+    let data = pattern(0, WINDOW);
+    for _ in 0..4 {
+        guest.send(PORTS, DATA, data);
+        assert!(take(&channel).unwrap() == data);
+    }
+    let (_, update, _) = iter::from_fn(|| guest.receive()).last().unwrap();
+    assert_eq!(update.buffer_size.get() as usize, WIDE_WINDOW);
+    for _ in 0..2 * WIDE_WINDOW / WINDOW {
+        guest.send(PORTS, DATA, data);
+    }
+    assert!(iter::from_fn(|| guest.receive()).all(|(_, header, _)| header.operation.get() == CREDIT_UPDATE));
+    guest.send(PORTS, DATA, b"!");
+    guest.expect(PORTS, RESET);
+    assert!(guest.drain(&channel) == data.repeat(2 * WIDE_WINDOW / WINDOW));
 }
 
 #[test]

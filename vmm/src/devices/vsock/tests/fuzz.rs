@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::task::Poll;
 
 use thawbox_protocol::monitor::FIRST_RESERVED_PORT;
-use thawbox_protocol::mux::{Channel, WINDOW};
+use thawbox_protocol::mux::{Channel, WIDE_WINDOW, WINDOW};
 use thawbox_test_support::{Input, Wire, now, pattern, reached};
 
 use super::{Guest, PORTS, TO_GUEST, Vsock};
-use crate::devices::vsock::connection::{BUFFER, FIRST_CREDIT};
+use crate::devices::vsock::connection::FIRST_CREDIT;
 use crate::devices::vsock::packet::*;
 
 const MAX_STEPS: usize = 96;
@@ -58,7 +58,7 @@ pub fn vsock(data: &[u8]) {
 }
 
 fn length(input: &mut Input) -> usize {
-    let limit = input.pick(&[16, 16, 300, 5000, 5000, u64::from(BUFFER) + 2]);
+    let limit = input.pick(&[16, 16, 300, 5000, 5000, WINDOW as u64 + 2]);
     input.below(limit) as usize
 }
 
@@ -137,7 +137,8 @@ impl Model {
         }
         for stream in self.streams.values().filter(|stream| !stream.is_reset) {
             let held = stream.guest_sent - stream.host_read;
-            assert!(stream.channel.is_none() || held <= BUFFER as usize + WINDOW, "{held} bytes are held");
+            let window = if stream.host_read > WINDOW { WIDE_WINDOW } else { WINDOW };
+            assert!(stream.channel.is_none() || held <= 2 * window, "{held} bytes are held");
             if held > WINDOW {
                 reached("full channel");
             }
