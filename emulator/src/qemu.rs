@@ -1,15 +1,16 @@
 //! The machine that QEMU emulates.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
+use thawbox_relay::DISK_BYTES;
 use thawbox_relay::layout::{CONFINED_VARIABLE, IMMUTABLE_TAG, MODULE_PREFIX, ROOT_TAG};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::process::Child;
@@ -37,6 +38,7 @@ const OPTIONS: &[&str] = &[
     "-chardev file,id=console,path=/proc/self/fd/1,append=on -serial chardev:console",
     "-device virtio-serial-pci,max_ports=2 -device virtserialport,nr=1,chardev=link",
     "-device virtio-blk-pci,drive=scratch,werror=report,rerror=report",
+    "-device virtio-blk-pci,drive=link,werror=report,rerror=report",
     "-device virtio-balloon-pci,free-page-reporting=on",
 ];
 
@@ -61,6 +63,12 @@ pub(crate) enum HostKind {
     Confined,
     /// Runs the user's own commands, and has all the user's files.
     Unconfined,
+}
+
+/// The broker's end of the way to the emulated host's init.
+pub(crate) struct Link {
+    pub stream: UnixStream,
+    pub disk: File,
 }
 
 /// What an emulated host is made from.
@@ -95,34 +103,37 @@ impl QemuSpec {
         Digest::of_parts(&[&self.cpu_identity().0, INIT_DIGEST, settings.as_bytes()])
     }
 
-    /// Starts QEMU, which dies with this thread. Returns it and the stream to the emulated host's init.
+    /// Starts QEMU, which dies with this thread. Returns it and the link to the emulated host's init.
     pub(crate) fn launch(
         &self,
         cache: &Cache,
         log: &File,
         jail: Option<Jail>,
-    ) -> Result<(Child, UnixStream), Error> {
+    ) -> Result<(Child, Link), Error> {
         let kind = if jail.is_some() { HostKind::Confined } else { HostKind::Unconfined };
         let disk = scratch::create(cache.folder())?;
         let KernelBundle { kernel, modules } = KernelBundle::read(&self.bundle)?;
         let names: Vec<_> = (0..modules.len()).map(|index| format!("{MODULE_PREFIX}{index}")).collect();
         let files: Vec<_> = names.iter().zip(&modules).map(|(name, code)| (&**name, &code[..])).collect();
         let (ours, theirs) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
+        let link = Link { stream: ours, disk: link_disk().map_err(Error::system("create the link's disk"))? };
 
         // Files are passed as descriptors, so no path needs quoting in QEMU's options.
-        let inherited: [OwnedFd; 4] = [
+        let inherited: [OwnedFd; 5] = [
             in_memory(&kernel)?,
             in_memory(&thawbox_initramfs::archive(INIT, &files))?,
             disk.into(),
             theirs.into(),
+            link.disk.try_clone().map_err(Error::system("duplicate a descriptor"))?.into(),
         ];
         for descriptor in &inherited {
             fcntl_setfd(descriptor, FdFlags::empty()).map_err(Error::system("pass a file to QEMU"))?;
         }
-        let [kernel, initramfs, disk, link] = inherited.each_ref().map(AsRawFd::as_raw_fd);
+        let [kernel, initramfs, disk, stream, slots] = inherited.each_ref().map(AsRawFd::as_raw_fd);
         let resources = format!(
             "-m {}M -kernel /proc/self/fd/{kernel} -initrd /proc/self/fd/{initramfs} \
-             -chardev socket,id=link,fd={link} \
+             -chardev socket,id=link,fd={stream} \
+             -drive if=none,id=link,format=raw,cache=unsafe,file.locking=off,file=/proc/self/fd/{slots} \
              -drive if=none,id=scratch,format=raw,discard=unmap,file.locking=off,file=/proc/self/fd/{disk}",
             memory_mib(),
         );
@@ -137,7 +148,7 @@ impl QemuSpec {
         if let Some(jail) = jail {
             jail.confine(&mut command).map_err(Error::Jail)?;
         }
-        Ok((tokio::process::Command::from(command).spawn().io_context("run", &self.qemu)?, ours))
+        Ok((tokio::process::Command::from(command).spawn().io_context("run", &self.qemu)?, link))
     }
 }
 
@@ -169,6 +180,14 @@ fn options(kind: HostKind) -> String {
 fn memory_mib() -> u64 {
     let system = rustix::system::sysinfo();
     ((system.totalram * u64::from(system.mem_unit) / 2) >> 20).min(MAX_MEMORY_MIB)
+}
+
+/// QEMU cannot change its size.
+pub(crate) fn link_disk() -> io::Result<File> {
+    let disk = File::from(memfd_create("link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    disk.set_len(DISK_BYTES)?;
+    fcntl_add_seals(&disk, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(disk)
 }
 
 fn in_memory(content: &[u8]) -> Result<OwnedFd, Error> {

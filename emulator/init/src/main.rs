@@ -12,6 +12,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags};
 use serve::Server;
 use thawbox_agent::{Context, system, threads};
 use thawbox_relay::layout::MODULE_PREFIX;
@@ -30,7 +31,7 @@ fn run() -> io::Result<()> {
     system::bring_up_loopback()?;
     let server = Arc::new(Server::start()?);
     let log = |error| eprintln!("{NAME}: {error}");
-    Relay::new(Side::Child, open_port()?)?.run(|connection| {
+    Relay::new(Side::Child, open_port()?, open_link_disk()?)?.run(|connection| {
         let server = server.clone();
         threads::start(move || server.serve(connection.into()).unwrap_or_else(log)).unwrap_or_else(log);
     })
@@ -46,6 +47,12 @@ fn load_modules() -> io::Result<()> {
         fs::remove_file(path)?;
     }
     Ok(())
+}
+
+/// The second disk. The broker writes to it too, so nothing of it may be cached.
+fn open_link_disk() -> io::Result<File> {
+    let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::CLOEXEC;
+    rustix::fs::open("/dev/vdb", flags, Mode::empty()).map(File::from).cannot("open the link's disk")
 }
 
 /// The one virtio-serial port. The kernel adds and connects it in the background, and the broker limits the wait.

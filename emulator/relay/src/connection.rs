@@ -1,12 +1,13 @@
 //! One connection: a socket and the channel that stands for it.
 
+use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::task::{Context, Poll, Waker};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 use thawbox_protocol::mux::{Channel, Side};
 
 use super::{EpollWatch, Guard};
@@ -20,10 +21,18 @@ pub(super) struct Connection {
     /// From the socket to the channel.
     outward: Flow,
     /// From the channel to the socket.
-    inward: Flow,
+    inward: Inward,
     /// The socket's peer will write nothing further and take nothing more.
     hung_up: bool,
     _guard: Guard,
+}
+
+#[derive(PartialEq)]
+enum Inward {
+    Flowing,
+    /// Bytes wait in the channel for room in the socket.
+    Blocked,
+    Ended,
 }
 
 #[derive(Default)]
@@ -59,7 +68,7 @@ impl Connection {
             watch,
             waker,
             outward: Flow::default(),
-            inward: Flow::default(),
+            inward: Inward::Flowing,
             hung_up: false,
             _guard: guard,
         }
@@ -70,11 +79,11 @@ impl Connection {
         self.hung_up |= ready.intersects(EventFlags::HUP | EventFlags::ERR);
         // Once this end has finished its half, a peer that merely finishes the other looks gone too, and
         // what it wrote must still arrive. That holds for the socket and the channel alike.
-        let socket_gone = self.hung_up && !self.inward.ended;
+        let socket_gone = self.hung_up && self.inward != Inward::Ended;
         let waker = self.waker.clone();
         let context = Context::from_waker(&waker);
 
-        self.move_inward(&context, buffer);
+        self.move_inward(&context);
         self.move_outward(&context, ready.contains(EventFlags::IN), buffer);
         let channel_gone = self.channel.poll_closed(&context).is_ready() && !self.outward.ended;
         if channel_gone {
@@ -83,31 +92,41 @@ impl Connection {
         }
 
         let client_gone = if self.side == Side::Parent { socket_gone } else { channel_gone };
-        let over = client_gone || (self.outward.ended && (self.inward.ended || self.hung_up));
+        let over = client_gone || (self.outward.ended && (self.inward == Inward::Ended || self.hung_up));
         let mut interest = EventFlags::empty();
         interest.set(EventFlags::IN, self.outward.held.is_empty() && !self.outward.ended);
-        interest.set(EventFlags::OUT, !self.inward.held.is_empty());
+        interest.set(EventFlags::OUT, self.inward == Inward::Blocked);
         // Closing is not enough to leave epoll: a child between fork and exec may hold a copy of the socket.
         let watched = !over && !self.hung_up;
         self.watch.set(epoll, &self.socket, watched.then_some(interest)).is_ok() && !over
     }
 
-    fn move_inward(&mut self, context: &Context, buffer: &mut [u8]) {
+    fn move_inward(&mut self, context: &Context) {
         let Self { socket, channel, inward, .. } = self;
-        let send = |data: &[u8]| match net::send(&*socket, data, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-            Ok(length) => length,
-            Err(Errno::AGAIN) => 0,
-            // Nobody reads any more. Discarding lets the writer get on to read what is coming its way.
-            Err(_) => data.len(),
-        };
-        while !inward.ended && inward.release(send) {
-            match channel.poll_receive(context, buffer) {
+        while *inward != Inward::Ended {
+            *inward = Inward::Flowing;
+            let send = |parts: &[IoSlice]| {
+                let waiting = parts.iter().map(|part| part.len()).sum();
+                let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+                let sent = match net::sendmsg(&*socket, parts, &mut SendAncillaryBuffer::default(), flags) {
+                    Ok(length) => length,
+                    Err(Errno::AGAIN) => 0,
+                    // Nobody reads any more. Discarding lets the writer get on to read what is coming its way.
+                    Err(_) => waiting,
+                };
+                if sent < waiting {
+                    *inward = Inward::Blocked;
+                }
+                sent
+            };
+            match channel.poll_consume(context, send) {
                 Poll::Pending => return,
+                Poll::Ready(_) if *inward == Inward::Blocked => return,
+                Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(Ok(0) | Err(_)) => {
-                    inward.ended = true;
+                    *inward = Inward::Ended;
                     let _ = net::shutdown(&*socket, Shutdown::Write);
                 }
-                Poll::Ready(Ok(length)) => inward.held = buffer[send(&buffer[..length])..length].to_vec(),
             }
         }
     }

@@ -5,33 +5,42 @@
 //! so that the server hears of it at once.
 
 mod connection;
+mod disk;
 pub mod layout;
 #[cfg(test)]
 mod tests;
 mod wire;
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::fs::File;
+use std::io;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
+use std::thread;
+use std::time::Duration;
 
 use self::connection::Connection;
+pub use self::disk::DISK_BYTES;
 use self::wire::Wire;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
+use rustix::net::sockopt::set_socket_send_buffer_size_force;
 use thawbox_protocol::lock;
 pub use thawbox_protocol::mux::Side;
-use thawbox_protocol::mux::{Channel, Mux, WINDOW};
+use thawbox_protocol::mux::{Channel, Mux, WIDE_WINDOW, WINDOW};
 
 /// What an epoll event or a waker stands for. Connections take the numbers after these.
 type Token = u64;
 const WIRE: Token = 0;
 const CLIENT_QUEUE: Token = 1;
 const ACCEPT: Token = 2;
+
+/// How long the broker waits for more of a large batch. Each batch costs the emulated host far more than this.
+const LINGER: Duration = Duration::from_micros(100);
 
 /// Anything that is to be dropped when a connection ends.
 pub type Guard = Box<dyn Send>;
@@ -65,12 +74,12 @@ impl ClientQueue {
 }
 
 impl Relay {
-    /// A relay over `stream`: a socket or a virtio-serial port.
-    pub fn new(side: Side, stream: OwnedFd) -> io::Result<Self> {
+    /// A relay over `stream`, a socket or a virtio-serial port, and a `disk` of [`DISK_BYTES`] that both ends have.
+    pub fn new(side: Side, stream: OwnedFd, disk: File) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         epoll::add(&epoll, &wakeup, EventData::new_u64(CLIENT_QUEUE), EventFlags::IN | EventFlags::ET)?;
-        let wire = Wire::new(stream)?;
+        let wire = Wire::new(side, stream, disk)?;
         Ok(Self {
             side,
             mux: Mux::blocking(side, wire.outbox()),
@@ -90,8 +99,9 @@ impl Relay {
     }
 
     /// Relays until the stream ends. `serve` is given each connection from the other end, and must not block.
-    pub fn run(&mut self, serve: impl FnMut(OwnedFd)) -> io::Result<()> {
-        self.mux.clone().read_from(Running { relay: self, serve })
+    pub fn run(&mut self, mut serve: impl FnMut(OwnedFd)) -> io::Result<()> {
+        while !self.poll_once(&mut serve)? || self.wire.receive(&self.mux, &mut self.buffer)? {}
+        Ok(())
     }
 
     /// Does what is ready to be done, or else waits. Returns whether the wire has input.
@@ -103,9 +113,12 @@ impl Relay {
                 _ => self.advance(token, EventFlags::empty()),
             }
         }
-        self.wire.flush(&self.epoll)?;
+        let is_collecting = self.wire.flush(&self.epoll)?;
+        if is_collecting && self.side == Side::Parent {
+            thread::sleep(LINGER);
+        }
 
-        let timeout = (!lock(&self.woken).is_empty()).then(Timespec::default);
+        let timeout = (is_collecting || !lock(&self.woken).is_empty()).then(Timespec::default);
         let mut events = [MaybeUninit::uninit(); 64];
         let (events, _) = match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
             Err(Errno::INTR) => return Ok(false),
@@ -136,6 +149,10 @@ impl Relay {
         let waker = self.waker(ACCEPT);
         while let Poll::Ready(Some((_, channel))) = self.mux.poll_accept(&Context::from_waker(&waker)) {
             if let Ok((ours, theirs)) = UnixStream::pair() {
+                for socket in [&ours, &theirs] {
+                    // Each wait for room is two context switches. Only root may ask for this much.
+                    let _ = set_socket_send_buffer_size_force(socket, WIDE_WINDOW);
+                }
                 // The request goes in first, so that the server finds it without waiting.
                 self.add_connection(ours, channel, Box::new(()), EventFlags::empty());
                 serve(theirs.into());
@@ -161,25 +178,6 @@ impl Relay {
 
     fn waker(&self, token: Token) -> Waker {
         Arc::new(Enqueue { token, woken: self.woken.clone() }).into()
-    }
-}
-
-/// The mux's input. Waiting for it is what runs the relay.
-struct Running<'a, F> {
-    relay: &'a mut Relay,
-    serve: F,
-}
-
-impl<F: FnMut(OwnedFd)> Read for Running<'_, F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if self.relay.poll_once(&mut self.serve)? {
-                match self.relay.wire.read(buffer) {
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                    result => return result,
-                }
-            }
-        }
     }
 }
 

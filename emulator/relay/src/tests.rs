@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -6,9 +7,12 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{ClientQueue, Relay, Side, WINDOW};
+use super::disk::{SLOT_BYTES, SLOTS};
+use super::wire::{ON_DISK, Wire};
+use super::{ClientQueue, DISK_BYTES, Mux, Relay, Side, WINDOW};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -20,8 +24,9 @@ struct Ends {
 impl Ends {
     fn new() -> Self {
         let (near, far) = UnixStream::pair().unwrap();
-        let mut parent = Relay::new(Side::Parent, near.into()).unwrap();
-        let mut child = Relay::new(Side::Child, far.into()).unwrap();
+        let disk = disk();
+        let mut parent = Relay::new(Side::Parent, near.into(), disk.try_clone().unwrap()).unwrap();
+        let mut child = Relay::new(Side::Child, far.into(), disk).unwrap();
         let client_queue = parent.client_queue();
         let (serve, served) = mpsc::channel();
         thread::spawn(move || parent.run(drop));
@@ -66,6 +71,12 @@ impl Ends {
         assert!(total > WINDOW);
         total
     }
+}
+
+fn disk() -> File {
+    let disk = File::from(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap());
+    disk.set_len(DISK_BYTES).unwrap();
+    disk
 }
 
 fn read_all(mut socket: &UnixStream) -> Vec<u8> {
@@ -128,4 +139,38 @@ fn a_request_outlives_the_client_that_sent_it() {
     client.write_all(b"request").unwrap();
     drop(client);
     assert_eq!(read_all(&server), b"request");
+}
+
+#[test]
+fn a_slot_is_not_written_again_until_the_peer_has_read_it() {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    let mut wire = Wire::new(Side::Parent, near.into(), disk()).unwrap();
+    let mut batch = vec![0; 64 << 10];
+    let mut goes_on_disk = |wire: &mut Wire, mut far: &UnixStream| {
+        wire.outbox().write_all(&batch).unwrap();
+        while wire.flush(&epoll).unwrap() {}
+        let mut header = [0; 8];
+        far.read_exact(&mut header).unwrap();
+        let is_on_disk = u32::from_le_bytes(*header.first_chunk().unwrap()) & ON_DISK != 0;
+        if !is_on_disk {
+            far.read_exact(&mut batch).unwrap();
+        }
+        is_on_disk
+    };
+    assert!((0..SLOTS).all(|_| goes_on_disk(&mut wire, &far)));
+    assert!(!goes_on_disk(&mut wire, &far));
+
+    far.write_all([0, 1].map(u32::to_le_bytes).as_flattened()).unwrap();
+    assert!(wire.receive(&Mux::blocking(Side::Parent, std::io::sink()), &mut [0; 64]).unwrap());
+    assert!(goes_on_disk(&mut wire, &far));
+    assert!(!goes_on_disk(&mut wire, &far));
+}
+
+#[test]
+fn a_batch_that_is_larger_than_a_slot_ends_the_link() {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    far.write_all([ON_DISK | (SLOT_BYTES as u32 + 1), 0].map(u32::to_le_bytes).as_flattened()).unwrap();
+    let error = Relay::new(Side::Parent, near.into(), disk()).unwrap().run(drop).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidData);
 }

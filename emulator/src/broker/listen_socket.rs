@@ -117,11 +117,12 @@ mod tests {
     #[tokio::test]
     async fn a_client_that_races_the_idle_stop_is_either_served_or_refused() {
         let (near, far) = UnixStream::pair().unwrap();
-        let mut parent = Relay::new(Side::Parent, near.into()).unwrap();
+        let disk = crate::qemu::link_disk().unwrap();
+        let mut parent = Relay::new(Side::Parent, near.into(), disk.try_clone().unwrap()).unwrap();
         let client_queue = parent.client_queue();
         thread::spawn(move || parent.run(drop));
         let greet = |socket| assert_eq!(rustix::io::write(socket, b"served"), Ok(6));
-        thread::spawn(move || Relay::new(Side::Child, far.into()).unwrap().run(greet));
+        thread::spawn(move || Relay::new(Side::Child, far.into(), disk).unwrap().run(greet));
 
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("socket");

@@ -28,7 +28,7 @@ use tokio::time::timeout;
 use crate::Error;
 use crate::broker_dir::BrokerDir;
 use crate::jail::Jail;
-use crate::qemu::{HostKind, QemuSpec};
+use crate::qemu::{HostKind, Link, QemuSpec};
 use crate::start::{READY, SOCKET_VARIABLE};
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
@@ -72,8 +72,8 @@ async fn run(cache: &Cache, broker_dir: &BrokerDir, spec: &QemuSpec, kind: HostK
         }
         HostKind::Unconfined => (None, None),
     };
-    let (mut qemu, stream) = spec.launch(cache, log.file(), jail)?;
-    let (client_queue, mut relay_ended) = start_relay(stream)?;
+    let (mut qemu, link) = spec.launch(cache, log.file(), jail)?;
+    let (client_queue, mut relay_ended) = start_relay(link)?;
 
     let serve = async {
         match timeout(BOOT_TIMEOUT, clock::set(&client_queue)).await {
@@ -112,10 +112,9 @@ async fn run(cache: &Cache, broker_dir: &BrokerDir, spec: &QemuSpec, kind: HostK
 }
 
 /// The receiver gets the relay, with its connections still open, when the link ends.
-fn start_relay(
-    stream: std::os::unix::net::UnixStream,
-) -> Result<(Arc<ClientQueue>, oneshot::Receiver<Relay>), Error> {
-    let mut relay = Relay::new(Side::Parent, stream.into()).map_err(Error::system("set up the relay"))?;
+fn start_relay(Link { stream, disk }: Link) -> Result<(Arc<ClientQueue>, oneshot::Receiver<Relay>), Error> {
+    let mut relay =
+        Relay::new(Side::Parent, stream.into(), disk).map_err(Error::system("set up the relay"))?;
     let client_queue = relay.client_queue();
     let (finish, finished) = oneshot::channel();
     let work = move || {
