@@ -2,28 +2,67 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 use thawbox_protocol::guest::agent::Reply;
 use thawbox_protocol::message::{self, MAX_BODY};
+use thawbox_protocol::mux::{WIDE_WINDOW, WINDOW};
 
 use crate::failure::{RequestError, invalid};
+use crate::sys::vsock;
 
 const PREFIX: usize = size_of::<u32>();
 /// The least that a read asks for: more than a usual request.
 const READ_BYTES: usize = 2048;
+/// How many connections at once can have a large socket buffer, which comes out of the agent's small reserve.
+const MAX_WIDE: usize = 2;
+
+static WIDE_CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
 
 /// A blocking stream socket, which can also be used without blocking.
 pub struct Connection {
     socket: OwnedFd,
     inbox: Vec<u8>,
+    /// How many bytes have been read or written as a stream.
+    streamed: usize,
+    wide: Option<WidePermit>,
+}
+
+/// One of [`MAX_WIDE`].
+struct WidePermit;
+
+impl WidePermit {
+    fn acquire() -> Option<Self> {
+        let add = |count| (count < MAX_WIDE).then_some(count + 1);
+        WIDE_CONNECTIONS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok().map(|_| Self)
+    }
+}
+
+impl Drop for WidePermit {
+    fn drop(&mut self) {
+        WIDE_CONNECTIONS.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl Connection {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket, inbox: Vec::new() }
+        Self { socket, inbox: Vec::new(), streamed: 0, wide: None }
+    }
+
+    /// Counts `length` and returns it. A long stream gets a larger buffer, so that it waits for credit less often.
+    fn count(&mut self, length: usize) -> usize {
+        self.streamed = self.streamed.saturating_add(length);
+        if self.streamed > WINDOW && self.wide.is_none() {
+            self.wide = WidePermit::acquire();
+            if self.wide.is_some() {
+                // Other kinds of socket refuse, and work as before.
+                let _ = vsock::set_buffer_size(self.socket.as_fd(), WIDE_WINDOW as u64);
+            }
+        }
+        length
     }
 
     /// Waits for the next message's body. It may read ahead.
@@ -106,7 +145,7 @@ impl AsFd for Connection {
 impl Read for Connection {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.inbox.is_empty() {
-            return Ok(rustix::io::read(&self.socket, buffer)?);
+            return Ok(self.count(rustix::io::read(&self.socket, buffer)?));
         }
         let count = self.inbox.as_slice().read(buffer)?;
         self.inbox.drain(..count);
@@ -116,7 +155,7 @@ impl Read for Connection {
 
 impl Write for Connection {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(net::send(&self.socket, bytes, SendFlags::NOSIGNAL)?)
+        Ok(self.count(net::send(&self.socket, bytes, SendFlags::NOSIGNAL)?))
     }
 
     fn flush(&mut self) -> io::Result<()> {

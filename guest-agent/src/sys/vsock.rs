@@ -9,6 +9,9 @@ use super::checked;
 
 const ADDRESS_BYTES: libc::socklen_t = size_of::<libc::sockaddr_vm>() as libc::socklen_t;
 const BACKLOG: i32 = 1024;
+/// From `linux/vm_sockets.h`.
+const SO_VM_SOCKETS_BUFFER_SIZE: libc::c_int = 0;
+const SO_VM_SOCKETS_BUFFER_MAX_SIZE: libc::c_int = 2;
 
 /// A listening socket that does not block.
 pub fn listen(port: u32) -> io::Result<OwnedFd> {
@@ -34,6 +37,17 @@ pub fn accept_from_host(listener: BorrowedFd) -> io::Result<OwnedFd> {
     } else {
         Err(io::ErrorKind::PermissionDenied.into())
     }
+}
+
+/// Sets how many bytes can be on their way in each direction. The default is 256 KiB.
+pub fn set_buffer_size(socket: BorrowedFd, bytes: u64) -> io::Result<()> {
+    for option in [SO_VM_SOCKETS_BUFFER_MAX_SIZE, SO_VM_SOCKETS_BUFFER_SIZE] {
+        let value = (&raw const bytes).cast();
+        let length = size_of_val(&bytes) as libc::socklen_t;
+        // SAFETY: the pointer and the length describe `bytes`.
+        checked(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::AF_VSOCK, option, value, length) })?;
+    }
+    Ok(())
 }
 
 pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {

@@ -39,6 +39,16 @@ pub(crate) enum Record<'a> {
     Failed(&'a str),
 }
 
+/// The most that [`data_header`] returns.
+pub(crate) const MAX_DATA_HEADER: usize = 16;
+
+/// What precedes the `length` bytes of a [`Record::Data`] in its message, so that they need not be encoded.
+pub(crate) fn data_header(length: usize) -> Vec<u8> {
+    const VARIANT: u32 = 4;
+    let fields = postcard::to_stdvec(&(VARIANT, length)).expect("numbers always encode");
+    [&((fields.len() + length) as u32).to_le_bytes(), &fields[..]].concat()
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Attributes {
     pub mode: u32,
@@ -50,6 +60,15 @@ pub(crate) struct Attributes {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_data_header_is_that_of_an_encoded_record() {
+        for length in [1, 127, 128, 16_383, 16_384, 1 << 20] {
+            let data = vec![7; length];
+            let encoded = thawbox_protocol::message::encode(&Record::Data(Bytes::new(&data))).unwrap();
+            assert!([data_header(length), data].concat() == encoded);
+        }
+    }
 
     #[test]
     fn the_fixtures_of_records_keep_their_bytes() {

@@ -33,8 +33,8 @@ struct Receiver<R> {
 }
 
 impl<R: Read> Receiver<R> {
-    fn body(&mut self) -> Result<Vec<u8>, Error> {
-        message::receive_body(&mut self.reader).map_err(|cause| match cause.kind() {
+    fn fill(&mut self, body: &mut Vec<u8>) -> Result<(), Error> {
+        message::receive_into(&mut self.reader, body).map_err(|cause| match cause.kind() {
             ErrorKind::UnexpectedEof => {
                 Error::Stream(io::Error::new(cause.kind(), "the sender stopped early"))
             }
@@ -44,7 +44,7 @@ impl<R: Read> Receiver<R> {
 
     /// The next record, which borrows from `body`.
     fn next<'a>(&mut self, body: &'a mut Vec<u8>) -> Result<Record<'a>, Error> {
-        *body = self.body()?;
+        self.fill(body)?;
         match postcard::from_bytes(body) {
             Ok(Record::Failed(reason)) => Err(Error::Sender(reason.to_owned())),
             Ok(record) => Ok(record),
@@ -53,11 +53,12 @@ impl<R: Read> Receiver<R> {
     }
 
     fn receive_root(mut self, source: Option<&Path>, destination: &Path) -> Result<Summary, Error> {
-        let version = message::decode(&self.body()?).map_err(|_| Error::Malformed("it has no version"))?;
+        let mut body = Vec::new();
+        self.fill(&mut body)?;
+        let version = message::decode(&body).map_err(|_| Error::Malformed("it has no version"))?;
         if version != VERSION {
             return Err(Error::Version(version));
         }
-        let mut body = Vec::new();
         let (is_folder, name, attributes) = match self.next(&mut body)? {
             Record::File { name, attributes } => (false, Some(checked_name(name)?), attributes),
             Record::Folder { name, attributes } if name.is_empty() => (true, None, attributes),
@@ -114,8 +115,9 @@ impl<R: Read> Receiver<R> {
 
     fn receive_file(&mut self, folder: &Folder, name: &OsStr, attributes: Attributes) -> Result<(), Error> {
         let mut incoming = folder.start_file(name)?;
+        let mut body = Vec::new();
         loop {
-            match self.next(&mut Vec::new())? {
+            match self.next(&mut body)? {
                 Record::Data(data) => {
                     incoming.write(data)?;
                     self.summary.bytes += data.len() as u64;

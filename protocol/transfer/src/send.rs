@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, ErrorKind, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -15,18 +15,24 @@ use serde_bytes::Bytes;
 use thawbox_protocol::message::{self, CHUNK};
 
 use crate::error::IoContext;
-use crate::format::{Attributes, MAX_DEPTH, Record, VERSION};
+use crate::format::{Attributes, MAX_DATA_HEADER, MAX_DEPTH, Record, VERSION, data_header};
 use crate::names::top_name;
 use crate::{Error, Summary};
 
 /// Whatever has taken a file's place since it was inspected, opening it does not block.
 const READ: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+/// The most of a file that one record holds.
+const PIECE: u64 = 256 << 10;
 
 /// Writes the file or folder at `source` to `writer`. `source` itself may be a link, which is followed.
 ///
 /// Unless the error is [`Error::Stream`], the receiver has been told of it too.
 pub fn send(source: &Path, writer: &mut impl Write) -> Result<Summary, Error> {
-    let mut sender = Sender { writer: BufWriter::with_capacity(CHUNK, writer), summary: Summary::default() };
+    let mut sender = Sender {
+        writer: BufWriter::with_capacity(CHUNK, writer),
+        buffer: Vec::new(),
+        summary: Summary::default(),
+    };
     sender.send_record(&VERSION)?;
     match sender.send_root(source) {
         Ok(()) => sender.writer.flush().map(|()| sender.summary).map_err(Error::Stream),
@@ -42,6 +48,8 @@ pub fn send(source: &Path, writer: &mut impl Write) -> Result<Summary, Error> {
 
 struct Sender<W: Write> {
     writer: BufWriter<W>,
+    /// Room for a header, and then for a piece of a file.
+    buffer: Vec<u8>,
     summary: Summary,
 }
 
@@ -78,11 +86,19 @@ impl<W: Write> Sender<W> {
     fn send_content(&mut self, file: File, size: u64, path: &Path) -> Result<(), Error> {
         // Chasing the end of a growing file might never finish. Files in /proc claim to be empty.
         let mut rest = file.take(if size == 0 { u64::MAX } else { size });
-        let mut chunk = Vec::with_capacity(CHUNK);
-        while rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).io_context("read", path)? > 0 {
-            self.send_record(&Record::Data(Bytes::new(&chunk)))?;
-            self.summary.bytes += chunk.len() as u64;
-            chunk.clear();
+        let room = MAX_DATA_HEADER + size.clamp(CHUNK as u64 / 16, PIECE) as usize;
+        self.buffer.resize(room.max(self.buffer.len()), 0);
+        loop {
+            let length = match rest.read(&mut self.buffer[MAX_DATA_HEADER..]) {
+                Ok(0) => break,
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                length => length.io_context("read", path)?,
+            };
+            let header = data_header(length);
+            let record = &mut self.buffer[MAX_DATA_HEADER - header.len()..MAX_DATA_HEADER + length];
+            record[..header.len()].copy_from_slice(&header);
+            self.writer.write_all(record).map_err(Error::Stream)?;
+            self.summary.bytes += length as u64;
         }
         self.summary.files += 1;
         Ok(())
