@@ -53,6 +53,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     // QEMU's jail is the boundary that counts, and these defences are slow under emulation.
     "mitigations=off init_on_alloc=0 randomize_kstack_offset=off audit=0 lsm=landlock",
     FIXED_ADDRESSES,
+    // A context switch empties QEMU's TLB, so a long write should end before its reader runs.
+    "preempt=none",
     "cryptomgr.notests=1 initcall_blacklist=jent_mod_init noresume transparent_hugepage=madvise",
 ];
 
