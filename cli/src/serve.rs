@@ -23,8 +23,8 @@ pub struct ServeOptions {
     /// A file with a line `TENANT KEY` for each key, beside the one in THAWBOX_API_KEY
     #[arg(long, value_name = "FILE")]
     keys: Option<PathBuf>,
-    /// Keep this many guests of an image restored and waiting
-    #[arg(long, value_name = "[IMAGE=]N", value_parser = pool)]
+    /// Keep this many guests of an image or a snapshot restored and waiting
+    #[arg(long, value_name = "[TEMPLATE=]N", value_parser = pool)]
     pool: Vec<(String, usize)>,
     /// The most sandboxes that run at once [default: 64]
     #[arg(long, value_name = "N")]
@@ -90,6 +90,9 @@ async fn run(node: Node, options: ServeOptions) -> anyhow::Result<()> {
 }
 
 fn pool(text: &str) -> Result<(String, usize), &'static str> {
-    let (image, size) = text.rsplit_once('=').unwrap_or(("default", text));
-    Ok((image.into(), size.parse().map_err(|_| "give a number, or an image's name, = and a number")?))
+    let (template, size) = text.rsplit_once('=').unwrap_or(("default", text));
+    Ok((
+        template.into(),
+        size.parse().map_err(|_| "give a number, or the name of an image or a snapshot, = and a number")?,
+    ))
 }

@@ -32,7 +32,7 @@ pub struct Settings {
     pub tls: Option<Tls>,
     /// A file with a line `TENANT KEY` for each key.
     pub keys: Option<PathBuf>,
-    /// How many guests to keep ready, by image.
+    /// How many guests to keep ready, by template: an image or a snapshot.
     #[serde(deserialize_with = "or_empty")]
     pub pools: BTreeMap<String, usize>,
     /// What SIGTERM does to the sandboxes that run.

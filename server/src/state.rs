@@ -50,7 +50,7 @@ impl Server {
 
     /// Builds what a first request would have to wait for, proves that a guest runs, and fills the pools.
     pub async fn warm_up(&self) -> Result<(), Error> {
-        self.sandboxes.launcher.pools.warm_up(&self.tenants).await?;
+        self.sandboxes.launcher.pools.warm_up().await?;
         self.is_warm.store(true, Ordering::Relaxed);
         Ok(())
     }

@@ -36,10 +36,10 @@ pub enum SpawnRequest {
     Pool {
         /// The id that the sandbox will have.
         id: String,
-        /// Only its machine counts.
+        /// Only its machine counts, and the snapshot that it starts from.
         spec: Box<SandboxSpec>,
     },
-    /// Starts the sandbox, on the VM from `Pool` if there is one.
+    /// Starts the sandbox, on the VM from `Pool` if there is one that still fits.
     Start(Box<StartRequest>),
 }
 
@@ -114,7 +114,7 @@ async fn start(node: &Node, caller: &mut Caller) -> Result<Option<(OwnedSupervis
             Some(SpawnRequest::Start(request)) => break *request,
             Some(SpawnRequest::Pool { id, spec }) => {
                 diagnostics::attach(&node.home, &id);
-                let Some(started) = caller.attend(Box::pin(IdleVm::start(node, &spec, &id))).await else {
+                let Some(started) = caller.attend(Box::pin(IdleVm::start(node, *spec, &id))).await else {
                     return Ok(None);
                 };
                 idle = Some(started?);
@@ -132,9 +132,9 @@ async fn start(node: &Node, caller: &mut Caller) -> Result<Option<(OwnedSupervis
     let on_terminate = request.options.on_terminate;
     let timeout = request.options.timeout;
     let is_resume = matches!(request.source, StartSource::Resume(_));
-    // A resumed guest has been woken by its start. So has a pooled one, but for its S3 mounts.
+    // A resumed guest has been woken by its start. So has a pooled one of an image, but for its S3 mounts.
     let has_s3 = matches!(&request.source, StartSource::New(spec) if !spec.config().s3.mounts.is_empty());
-    let must_wake = !is_resume && (idle.is_none() || has_s3);
+    let must_wake = !is_resume && (!idle.as_ref().is_some_and(IdleVm::is_awake) || has_s3);
     let starting = async {
         let supervisor = OwnedSupervisor::start_with(node, request, idle, &FirstCommand::default()).await?;
         if must_wake {

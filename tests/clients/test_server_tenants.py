@@ -125,7 +125,7 @@ def test_past_a_limit_a_client_is_told_to_come_back(server):
 
 def test_a_session_is_readied_ahead_and_is_the_same_sandbox_on_every_turn(server, minio):
     wish = {"user": "u7", "org": "o1"}
-    eventually("the pool is full", lambda: figure(server, 'sandboxes{state="pooled"}') == 1)
+    eventually("each tenant has a guest", lambda: figure(server, 'sandboxes{state="pooled"}') == 3)
     early = session(server, "PUT", **wish, wait=False)
     assert (early.status_code, early.json()["key"]) == (202, "chat")
     with ThreadPoolExecutor(8) as clients:

@@ -80,7 +80,7 @@ impl Launcher {
         Plan { record, spec, permits }: Plan,
     ) -> Result<Arc<ManagedSandbox>, ApiError> {
         let began = Instant::now();
-        let pooled = self.pools.take(&spec);
+        let pooled = self.pools.take(&record, &spec);
         let id = pooled.as_ref().map_or_else(new_id, |guest| Ok(guest.id().into()))?;
         let (sandbox, options) = self.register(&id, record, permits)?;
         let node = self.tracker.node_for(&id);

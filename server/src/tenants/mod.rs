@@ -14,7 +14,7 @@ use std::sync::Mutex;
 use keys::{Keys, check_tenant};
 pub use request::{NetworkRules, SandboxRequest, Source};
 use templates::SavedSnapshot;
-pub use templates::{Templates, untagged};
+pub use templates::{Templates, canonical, untagged};
 use thawbox_api::config::network::{first_not_allowed, proxy};
 use thawbox_api::config::{Config, OnExpiry, Size, for_snapshot, forbid_writes, vm_size};
 use thawbox_api::{SandboxSpec, Secrets};
@@ -114,6 +114,11 @@ impl Tenants {
 
     pub fn of_key(&self, key: &[u8]) -> Option<String> {
         lock(&self.keys).tenant(key).map(str::to_owned)
+    }
+
+    /// The tenants that have a key.
+    pub fn names(&self) -> BTreeSet<String> {
+        lock(&self.keys).tenants().into_iter().map(str::to_owned).collect()
     }
 
     /// By these, the sandbox with this `id` can tell later that one of its tenant's keys has been withdrawn.

@@ -122,3 +122,9 @@ fn unless_missing<T>(lookup: Result<T, Error>) -> Option<T> {
 pub fn untagged(template: &str) -> &str {
     template.strip_suffix(":default").unwrap_or(template)
 }
+
+/// The same text for all spellings of a template's name.
+pub fn canonical(template: &str) -> &str {
+    let name = untagged(template);
+    if CONFIGURED.contains(&name) { CONFIGURED[0] } else { name }
+}

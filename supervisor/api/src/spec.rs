@@ -31,6 +31,8 @@ pub struct SandboxSpec {
 /// The settings that are fixed once a monitor runs. A pooled VM can serve any sandbox whose `MachineSpec` equals its own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MachineSpec {
+    /// Whose it is. Its pages are shared only with the same tenant's VMs.
+    pub tenant: Option<String>,
     /// Its vCPUs, memory and disk.
     pub size: VmSize,
     /// The name of its image.
@@ -104,6 +106,7 @@ impl SandboxSpec {
         let accel = config.accel.unwrap_or(Accel::Kvm);
         let boot_timeout = if accel == Accel::Emulated { EMULATED_BOOT_TIMEOUT } else { BOOT_TIMEOUT };
         let machine = MachineSpec {
+            tenant: config.tenant.clone(),
             size,
             image: config.image.clone().unwrap_or(DEFAULT_IMAGE.into()),
             volumes: config.volumes.clone(),
@@ -150,10 +153,12 @@ impl SandboxSpec {
         Self::from_stored(self.config.or(inherited.clone()), size)
     }
 
-    /// The same machine, with nothing that is particular to a sandbox or its tenant.
+    /// The same machine from the same image or snapshot, with nothing that is particular to a sandbox.
     pub fn machine_only(&self) -> Result<Self, Error> {
         let all = self.config.clone();
         let config = Config {
+            tenant: all.tenant,
+            from: all.from,
             image: all.image,
             volumes: all.volumes,
             jail: all.jail,
@@ -221,5 +226,13 @@ mod tests {
         let usual = resolve("{}").machine;
         assert_eq!(resolve(r#"{"image": "default", "sudo": true, "cpus": 1, "name": "a"}"#).machine, usual);
         assert_ne!(resolve(r#"{"sudo": false}"#).machine, usual);
+    }
+
+    #[test]
+    fn a_machine_is_one_tenants_and_has_none_of_a_sandboxs_variables() {
+        let spec = resolve(r#"{"tenant": "red", "env": {"A": "1"}}"#).machine_only().unwrap();
+        assert_eq!(spec.config().tenant.as_deref(), Some("red"));
+        assert!(spec.config().env.is_empty());
+        assert_ne!(spec.machine, resolve(r#"{"tenant": "blue"}"#).machine);
     }
 }

@@ -2,12 +2,14 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use thawbox_api::config::DEFAULT_IMAGE;
 use thawbox_api::error::system_error;
 use thawbox_api::id::new_id;
 use thawbox_api::{Error, MachineSpec, SandboxSpec, Secrets};
 use thawbox_protocol::message::asynchronous::{receive, send};
+use thawbox_state::SnapshotRecord;
 use thawbox_store::{Digest, IoContext};
 use thawbox_supervisor::process::{SUPERVISE, SpawnReply, SpawnRequest};
 use thawbox_supervisor::{Node, StartOptions, StartRequest, StartSource, boot};
@@ -90,29 +92,60 @@ impl SupervisorProcess {
     }
 }
 
+/// What a start restores. A pooled VM can serve any start of its own kind.
+#[derive(Clone, PartialEq)]
+pub struct VmKind {
+    machine: MachineSpec,
+    origin: Origin,
+}
+
+#[derive(Clone, PartialEq)]
+enum Origin {
+    /// With the digest of an imported one.
+    Image(Option<Digest>),
+    Snapshot(Arc<SnapshotRecord>),
+}
+
+impl VmKind {
+    /// That of a start with `spec` at this moment. It changes when the image or the snapshot is replaced.
+    pub fn of(node: &Node, spec: &SandboxSpec) -> Result<Self, Error> {
+        let Some(name) = &spec.config().from else {
+            let origin = Origin::Image(image_of(node, &spec.machine));
+            return Ok(Self { machine: spec.machine.clone(), origin });
+        };
+        let record = node.snapshots().load(name)?;
+        let spec = spec.clone().inherit(&record.meta.config, record.manifest.size, &record.meta.image)?;
+        Ok(Self { machine: spec.machine, origin: Origin::Snapshot(record.into()) })
+    }
+
+    /// False if the snapshot is not for the tenant, the S3 user or the organization of `spec`.
+    pub fn may_be_started_by(&self, spec: &SandboxSpec) -> bool {
+        match &self.origin {
+            Origin::Image(_) => true,
+            Origin::Snapshot(record) => record.meta.may_be_started_by(spec.config()),
+        }
+    }
+}
+
 /// A supervisor with a VM that is restored before anybody has asked for it. Dropping it ends both.
 pub struct PooledVm {
     id: String,
-    machine: MachineSpec,
-    /// Of an imported image, when the VM was started.
-    image: Option<Digest>,
     process: SupervisorProcess,
 }
 
 impl PooledVm {
-    /// Restores a VM for sandboxes like `spec`, which must start from an image. The supervisor gets no secret yet.
+    /// Restores a VM of the [`VmKind`] of `spec`. The supervisor gets no secret yet.
     pub async fn start(node: &Node, spec: &SandboxSpec) -> Result<Self, Error> {
-        if spec.config().from.is_some() || spec.machine.console.is_some() {
-            return Err(Error::Invalid(
-                "a pool needs an image, and cannot have a snapshot or a console".into(),
-            ));
+        if spec.machine.console.is_some() {
+            return Err(Error::Invalid("a pooled guest cannot have a console".into()));
         }
-        boot::resolve_boot_inputs(node, &spec.machine).await?;
+        if spec.config().from.is_none() {
+            boot::resolve_boot_inputs(node, &spec.machine).await?;
+        }
         let id = new_id()?;
-        let image = image_of(node, &spec.machine);
         let mut process = SupervisorProcess::spawn(node)?;
         process.ask(node, &SpawnRequest::Pool { id: id.clone(), spec: spec.machine_only()?.into() }).await?;
-        Ok(Self { id, machine: spec.machine.clone(), image, process })
+        Ok(Self { id, process })
     }
 
     /// The id that its sandbox will have.
@@ -120,20 +153,13 @@ impl PooledVm {
         &self.id
     }
 
-    /// Whether it can become a sandbox with these settings.
-    pub fn fits(&self, spec: &SandboxSpec) -> bool {
-        spec.config().from.is_none() && spec.machine == self.machine
-    }
-
-    /// Whether its VM still runs, and its image has not been replaced.
-    pub fn is_usable(&self, node: &Node) -> bool {
+    /// Whether its VM is still there.
+    pub fn is_waiting(&self) -> bool {
         // A supervisor that waits sends nothing, unless it is about to end.
-        let is_waiting =
-            self.process.0.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
-        is_waiting && image_of(node, &self.machine) == self.image
+        self.process.0.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
-    /// Makes it a sandbox with settings that it [fits](Self::fits).
+    /// Makes it a sandbox with settings of its kind. That has all the checks of any other start.
     pub async fn assign(
         self,
         node: &Node,

@@ -124,7 +124,7 @@ impl<'a> VmBuilder<'a> {
             s3_mounts: s3::for_guest(&self.spec.config().s3),
             owner: image.user.clone(),
             isolation: self.isolation(),
-            tenant: self.spec.config().tenant.clone(),
+            tenant: self.spec.machine.tenant.clone(),
         }
     }
 

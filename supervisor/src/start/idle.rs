@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use thawbox_api::config::s3;
-use thawbox_api::{Command, Error, SandboxSpec};
+use thawbox_api::{Command, Error, MachineSpec, SandboxSpec};
 use thawbox_protocol::guest::agent::{AttachMode, Exec, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
-use thawbox_vmm_client::{Console, FirstCommand, Vm};
+use thawbox_state::{LockedSandboxDir, SnapshotRecord};
+use thawbox_vmm_client::{Console, FirstCommand, Snapshot, Vm};
 
 use super::builder::{StartedVm, VmBuilder};
 use crate::{Node, defaults};
@@ -15,13 +16,25 @@ use crate::{Node, defaults};
 const WARMUP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A VM that waits to become a sandbox. Dropping it stops the VM.
-pub struct IdleVm(StartedVm);
+pub struct IdleVm {
+    started: StartedVm,
+    machine: MachineSpec,
+    /// The saved snapshot that it was restored from. Such a VM waits with its vCPUs stopped.
+    saved: Option<SnapshotRecord>,
+}
 
 impl IdleVm {
     /// Restores a VM for the sandbox `id`. `spec` is only a machine, with no S3 mounts yet.
-    pub async fn start(node: &Node, spec: &SandboxSpec, id: &str) -> Result<Self, Error> {
+    pub async fn start(node: &Node, spec: SandboxSpec, id: &str) -> Result<Self, Error> {
+        match spec.config().from.clone() {
+            Some(name) => Self::from_snapshot(node, spec, &name, id).await,
+            None => Self::from_image(node, spec, id).await,
+        }
+    }
+
+    async fn from_image(node: &Node, spec: SandboxSpec, id: &str) -> Result<Self, Error> {
         let likely = FirstCommand::program("python3");
-        let started = VmBuilder::new(node, spec, id, &likely)?.start_image(&Console::default()).await?;
+        let started = VmBuilder::new(node, &spec, id, &likely)?.start_image(&Console::default()).await?;
         // The pages that a first command would wait for arrive now. An image need not have this shell.
         let shell = Command::new(["/bin/bash", "-l", "-c", "/bin/true; true"]).timeout(WARMUP_TIMEOUT);
         let shell = defaults::apply(
@@ -32,20 +45,55 @@ impl IdleVm {
             .await
             .map_err(|_| Error::Overdue)??;
         started.vm.ask(Op::PrepareSnapshot).await?;
-        Ok(Self(started))
+        Ok(Self { started, machine: spec.machine, saved: None })
+    }
+
+    /// Its agent gets no request, since the first one thaws the user's commands.
+    ///
+    /// It does not keep the snapshot's files from being collected: they outlast the snapshot's record only as files
+    /// that it has open, and without that record it is never assigned. The S3 user is checked at the assignment.
+    async fn from_snapshot(node: &Node, spec: SandboxSpec, name: &str, id: &str) -> Result<Self, Error> {
+        let _guard = node.gc().guard().await?;
+        let record = node.snapshots().load(name)?;
+        let SnapshotRecord { manifest, meta } = &record;
+        if !meta.is_published && meta.tenant != spec.machine.tenant {
+            return Err(Error::OtherUser(name.into()));
+        }
+        let spec = spec.inherit(&meta.config, manifest.size, &meta.image)?;
+        let snapshot = Snapshot::open(manifest.clone(), &node.home.blobs())?;
+        let unknown = FirstCommand::default();
+        let builder = VmBuilder::new(node, &spec, id, &unknown)?;
+        let started = builder.start_snapshot(snapshot, meta, &Console::default()).await?;
+        // The guest's root may have moved processes out of the cgroup that a save freezes.
+        started.vm.monitor.halt().await?;
+        Ok(Self { started, machine: spec.machine, saved: Some(record) })
     }
 
     pub fn vm(&self) -> &Vm {
-        &self.0.vm
+        &self.started.vm
     }
 
-    pub(super) fn assign(self, spec: &SandboxSpec) -> StartedVm {
-        let mut started = StartedVm { asked: Instant::now(), ..self.0 };
+    /// Whether its agent has had its first request.
+    pub fn is_awake(&self) -> bool {
+        self.saved.is_none()
+    }
+
+    /// Whether it is what a start with `spec` from `saved` would restore. A snapshot can be replaced at any time.
+    pub(super) fn fits(&self, spec: &SandboxSpec, saved: Option<&SnapshotRecord>) -> bool {
+        self.machine == spec.machine && self.saved.as_ref() == saved
+    }
+
+    pub(super) async fn assign(self, spec: &SandboxSpec, dir: &LockedSandboxDir) -> Result<StartedVm, Error> {
+        let mut started = StartedVm { asked: Instant::now(), ..self.started };
         if let Some(base) = &mut started.base {
             base.is_new = false;
         }
         started.vm.set_s3_mounts(s3::for_guest(&spec.config().s3));
-        started
+        if let Some(record) = &self.saved {
+            dir.set_base(record)?;
+            started.vm.monitor.resume().await?;
+        }
+        Ok(started)
     }
 }
 

@@ -92,9 +92,10 @@ pub async fn start(
     let network = Arc::new(NetworkState::new(spec.config(), &secrets, saved_meta, audit.clone())?);
 
     let console = open_console(node, &spec, is_resume)?;
+    let idle = idle.filter(|idle| idle.fits(&spec, saved.as_ref().map(|saved| &saved.record)));
     let StartedVm { vm, base, asked, settings } = match (&saved, idle) {
-        (Some(saved), _) => restore(node, &builder, saved, dir.get(), &console).await?,
-        (None, Some(idle)) => idle.assign(&spec),
+        (_, Some(idle)) => idle.assign(&spec, dir.get()).await?,
+        (Some(saved), None) => restore(node, &builder, saved, dir.get(), &console).await?,
         (None, None) => builder.start_image(&console).await?,
     };
     if is_resume {
