@@ -170,7 +170,7 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
         Action::Pause { id } => host.open(&id).await?.pause().await?,
         Action::Resume { id } => drop(host.resume(&id).await?),
         Action::Fork { id, count, share_writes } => {
-            let forks = host.fork(&host.open(&id).await?, count.into(), share_writes).await?;
+            let forks = host.fork_by_id(&id, count.into(), share_writes).await?;
             forks.iter().try_for_each(|fork| print_line(fork.id()))?;
         }
         Action::Snapshot(SnapshotAction::Save { id, name, force, publish: true }) => {

@@ -126,16 +126,55 @@ impl Host {
         count: usize,
         share_writes: bool,
     ) -> Result<Vec<Sandbox>, Error> {
-        let dir = self.0.sandboxes().get(sandbox.id())?;
+        let settings = self.fork_settings(sandbox.id(), share_writes)?;
+        self.start_forks(ForkPoint::new(sandbox.as_ref(), settings).await?, count).await
+    }
+
+    /// As [`Self::fork`], for a sandbox that runs or is paused. A paused one stays so, and nothing of it changes.
+    ///
+    /// It fails for a pause that holds writes which have not reached S3, and for one that a crash has gone back to.
+    pub async fn fork_by_id(
+        &self,
+        id_or_name: &str,
+        count: usize,
+        share_writes: bool,
+    ) -> Result<Vec<Sandbox>, Error> {
+        let id = self.0.sandboxes().find(id_or_name)?.0.id;
+        let point = loop {
+            let settings = self.fork_settings(&id, share_writes)?;
+            let point = match Client::open(&self.0, &id).await {
+                Ok(client) => ForkPoint::new(&client, settings).await.map(Some),
+                Err(Error::Paused(_)) => ForkPoint::of_pause(&self.0, &id, settings).await,
+                Err(error) => Err(error),
+            };
+            match point {
+                // Somebody has resumed, removed or paused it just now.
+                Ok(None) | Err(Error::Paused(_)) => {}
+                Ok(Some(point)) => break point,
+                Err(error) => return Err(error),
+            }
+        };
+        self.start_forks(point, count).await
+    }
+
+    /// Call it before the sandbox's state is taken: a removal in between would take its server's rules away.
+    fn fork_settings(
+        &self,
+        id: &str,
+        share_writes: bool,
+    ) -> Result<impl FnOnce(&SnapshotMeta) -> Config + use<>, Error> {
+        let dir = self.0.sandboxes().get(id)?;
         let network = dir.map(|(dir, _)| ServerNetwork::load(&dir)).transpose()?.flatten();
-        let settings = |meta: &SnapshotMeta| {
+        Ok(move |meta: &SnapshotMeta| {
             let mut config = network.map_or_else(|| meta.config.clone(), |network| network.apply(meta));
             if !share_writes {
                 forbid_writes(&mut config);
             }
             config
-        };
-        let point = ForkPoint::new(sandbox.as_ref(), settings).await?;
+        })
+    }
+
+    async fn start_forks(&self, point: ForkPoint, count: usize) -> Result<Vec<Sandbox>, Error> {
         let starts = (0..count).map(|_| Ok(spawn_sandbox(self.0.clone(), new_id()?, point.source())));
         let starts: JoinSet<_> = starts.collect::<Result<_, Error>>()?;
         let mut forks = Vec::new();

@@ -38,6 +38,7 @@ mod network_resets;
 mod network_rules;
 mod network_secrets;
 mod options;
+mod paused_forks;
 mod processes;
 mod rollbacks;
 mod s3_boundary;

@@ -145,7 +145,7 @@ pub enum Action {
         /// A sandbox's id or name
         id: String,
     },
-    /// Start copies of a running sandbox, and print their ids
+    /// Start copies of a running or paused sandbox, and print their ids
     Fork {
         /// A sandbox's id or name
         id: String,

@@ -16,8 +16,8 @@ use crate::error::ApiError;
 use crate::http::PublicOrigin;
 use crate::http::body::{Fields, Query};
 use crate::json::Json;
+use crate::sandboxes::Progress;
 use crate::sandboxes::record::{Key, KeyBinding};
-use crate::sandboxes::{Progress, Resume};
 use crate::state::Shared;
 use crate::time::{rfc3339, unix_millis};
 
@@ -170,8 +170,7 @@ pub async fn fork(
     unknown.refuse("")?;
     let count = Some(count.unwrap_or(1)).filter(|count| (1..=MAX_FORKS).contains(count));
     let count = count.ok_or_else(|| ApiError::invalid(format!("count must be from 1 to {MAX_FORKS}")))?;
-    let running = server.sandboxes.wake(&sandbox, Resume::OnUse).await?;
-    let forks = server.sandboxes.launcher.fork(&sandbox, &running, count, timeout).await?;
+    let forks = server.sandboxes.fork(&sandbox, count, timeout).await?;
     let forks = forks.into_iter().map(|fork| match fork {
         Ok(fork) => json!({ "sandbox": views::access(&fork, &origin) }),
         Err(ApiError { status, message, .. }) => {

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use thawbox_api::config::OnExpiry;
 use thawbox_api::id::new_id;
-use thawbox_api::{Error, SandboxSpec};
+use thawbox_api::{Config, Error, SandboxSpec};
 use thawbox_client::fork::ForkPoint;
 use thawbox_client::{Client, spawn};
+use thawbox_state::SnapshotMeta;
 use thawbox_supervisor::{StartOptions, StartSource};
 use tokio_util::sync::CancellationToken;
 
@@ -49,6 +50,21 @@ pub struct Plan {
     record: ServerRecord,
     spec: SandboxSpec,
     permits: Permits,
+}
+
+/// Forks that have been granted.
+pub struct ForkPlan {
+    record: ServerRecord,
+    spec: SandboxSpec,
+    permits: Vec<Permits>,
+    began: Instant,
+}
+
+impl ForkPlan {
+    /// The settings of the forks of a sandbox that has been saved or paused with `meta`.
+    pub fn settings(&self, meta: &SnapshotMeta) -> Config {
+        meta.revised(self.spec.config().clone())
+    }
 }
 
 impl Launcher {
@@ -94,14 +110,13 @@ impl Launcher {
         Ok(sandbox)
     }
 
-    /// Starts `count` copies, each of which can fail by itself. They can only read what the original can change.
-    pub async fn fork(
+    /// As [`Self::plan`], for `count` copies. They can only read what the original can change.
+    pub fn plan_forks(
         &self,
         original: &ManagedSandbox,
-        running: &RunningSandbox,
         count: usize,
         timeout: Option<u64>,
-    ) -> Result<Vec<Result<Arc<ManagedSandbox>, ApiError>>, ApiError> {
+    ) -> Result<ForkPlan, ApiError> {
         let record = original.record().clone();
         let request = SandboxRequest { is_read_only: true, ..record.request };
         let record =
@@ -110,11 +125,18 @@ impl Launcher {
         self.tenants.check_size(&record.tenant, record.size.0, record.size.1)?;
         let spec = self.tenants.spec(&record.tenant, &record.request)?;
         let permits = (0..count).map(|_| self.permits_for_new(&record)).collect::<Result<Vec<_>, _>>()?;
-        let began = Instant::now();
-        let point = ForkPoint::new(&running.client, |meta| meta.revised(spec.config().clone())).await?;
+        Ok(ForkPlan { record, spec, permits, began: Instant::now() })
+    }
+
+    /// Each copy can fail by itself.
+    pub async fn fork(
+        &self,
+        ForkPlan { record, spec: _, permits, began }: ForkPlan,
+        point: ForkPoint,
+    ) -> Vec<Result<Arc<ManagedSandbox>, ApiError>> {
         let starts =
             permits.into_iter().map(|permits| self.start_fork(&point, record.clone(), permits, began));
-        Ok(join_all(starts).await)
+        join_all(starts).await
     }
 
     async fn start_fork(

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use thawbox_api::control::LeaseChange;
 use thawbox_api::{Cause, EndReason, Error};
+use thawbox_client::fork::ForkPoint;
 use thawbox_client::removal::{self, Removed};
 use thawbox_client::snapshots::{self, Visibility};
 use thawbox_protocol::lock;
+use thawbox_state::SnapshotMeta;
 use thawbox_supervisor::Node;
 
 use super::launcher::Launcher;
@@ -150,6 +152,49 @@ impl SandboxManager {
         let names = || Ok(templates.all_own()?.into_iter().map(|(name, _)| name).collect());
         let _permit = self.saves.begin(&sandbox.tenant, name, most, names)?;
         Ok(snapshots::save(&self.tracker.node, &running.client, &stored, true, Visibility::Private).await?)
+    }
+
+    /// Starts `count` copies, each of which can fail by itself. A paused sandbox stays so.
+    pub async fn fork(
+        &self,
+        sandbox: &Arc<ManagedSandbox>,
+        count: usize,
+        timeout: Option<u64>,
+    ) -> Result<Vec<Result<Arc<ManagedSandbox>, ApiError>>, ApiError> {
+        loop {
+            let state = self.tracker.settled(sandbox).await?;
+            if let SandboxState::Gone = state {
+                return Err(sandbox.not_running());
+            }
+            let plan = self.launcher.plan_forks(sandbox, count, timeout)?;
+            let settings = |meta: &SnapshotMeta| plan.settings(meta);
+            let point = match &state {
+                SandboxState::Running(running) => match running.change_lease(LeaseChange::Use).await {
+                    Ok(()) => ForkPoint::new(&running.client, settings).await.map(Some),
+                    Err(error) => Err(error),
+                },
+                _ => ForkPoint::of_pause(&self.tracker.node, &sandbox.id, settings).await,
+            };
+            match (point, state) {
+                (Ok(Some(point)), _) => return Ok(self.launcher.fork(plan, point).await),
+                // Somebody has resumed, removed or paused it just now.
+                (Ok(None), _) => {}
+                (Err(error), SandboxState::Running(running)) if NotRunning::of(&error).is_some() => {
+                    running.client.ended().await;
+                }
+                // Its client does not know that it is paused, and a running sandbox would try to upload those files.
+                (Err(Error::NotFlushed(_)), SandboxState::Paused(pause)) if pause.timer.is_forced => {
+                    drop(plan);
+                    self.wake(sandbox, Resume::OnUse).await?;
+                }
+                (Err(Error::NotFlushed(_)), SandboxState::Paused(_)) => {
+                    return Err(ApiError::conflict(
+                        "the sandbox is paused with files that have not reached S3; connect to it first",
+                    ));
+                }
+                (Err(error), _) => return Err(error.into()),
+            }
+        }
     }
 
     pub async fn pause(&self, sandbox: &Arc<ManagedSandbox>) -> Result<(), ApiError> {
