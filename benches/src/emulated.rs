@@ -14,12 +14,22 @@ use thawbox_protocol::guest::agent::AttachMode;
 use thawbox_sandbox::{Accel, Command, Event, Host, Stream};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 
-use crate::{Error, Plan, Row, scenarios};
+use crate::firecracker::HUGE_PAGE;
+use crate::{Error, Plan, Row, Scenario, scenarios};
 
-/// Copies the first three arguments, if they are there, to the folder in the fourth, and runs the first.
-const INSTALL: &str = r#"set -e; mkdir -p "$4"
-    cp -f "$1" "$4/thawbox"; cp -f "$2" "$4/thawbox-vmm"; [ -z "$3" ] || cp -f "$3" "$4/firecracker"
-    sync; exec "$4/thawbox" bench --inside "$5""#;
+/// Copies `thawbox`, its monitor, and Firecracker and its kernel if they are given, to a folder, and runs the first.
+/// For Firecracker it also mounts debugfs, and reserves huge pages until the end if they take at most a third of
+/// the memory.
+const INSTALL: &str = r#"set -e; folder=$5; request=$6; huge_pages=$7; mkdir -p "$folder"
+    cp -f "$1" "$folder/thawbox"; cp -f "$2" "$folder/thawbox-vmm"
+    [ -z "$3" ] || cp -f "$3" "$folder/firecracker"; [ -z "$4" ] || cp -f "$4" "$folder/vmlinux"
+    [ -z "$3" ] || [ -d /sys/kernel/debug/kvm ] || mount -t debugfs debugfs /sys/kernel/debug
+    read -r _ total_kib _ </proc/meminfo
+    if [ "$huge_pages" -gt 0 ] && [ $((huge_pages * 2048 * 3)) -le "$total_kib" ]; then
+        trap 'echo 0 >/proc/sys/vm/nr_hugepages' EXIT
+        echo "$huge_pages" >/proc/sys/vm/nr_hugepages
+    fi
+    sync; "$folder/thawbox" bench --inside "$request""#;
 
 /// What the part on the emulated host is told.
 #[derive(Serialize, Deserialize)]
@@ -39,6 +49,7 @@ pub(crate) async fn run_on_emulated_host(host: &Host, plan: &Plan) -> Result<Vec
 
     let mut inner = plan.clone();
     inner.firecracker = plan.firecracker.as_ref().map(|_| programs.join("firecracker"));
+    inner.firecracker_kernel = plan.firecracker_kernel.as_ref().map(|_| programs.join("vmlinux"));
     inner.config.kernel = Some(immutable_path(&boot_spec.kernel.path));
     inner.config.kernel_args = Some(boot_spec.arguments.clone());
     inner.config.boot_timeout = Some(thawbox_sandbox::Time(boot_spec.boot_timeout));
@@ -49,7 +60,11 @@ pub(crate) async fn run_on_emulated_host(host: &Host, plan: &Plan) -> Result<Vec
 
     let own = copy(&env::current_exe().map_err(Error::system("find this program"))?)?;
     let firecracker = plan.firecracker.as_deref().map(copy).transpose()?.unwrap_or_default();
-    let paths = [own, copy(&launcher.monitor)?, firecracker, programs, request.into()];
+    let kernel = plan.firecracker_kernel.as_deref().map(copy).transpose()?.unwrap_or_default();
+    let needs_huge_pages = plan.firecracker.is_some() && plan.wants_any(&Scenario::WITH_HUGE_PAGES);
+    let huge_pages = if needs_huge_pages { boot_spec.size.memory / HUGE_PAGE } else { 0 }.to_string();
+    let paths =
+        [own, copy(&launcher.monitor)?, firecracker, kernel, programs, request.into(), huge_pages.into()];
     let argv = ["sh", "-c", INSTALL, "sh"].map(PathBuf::from).into_iter().chain(paths);
     let mut process = Agent::of_emulated_host(host.as_ref(), false)
         .exec(

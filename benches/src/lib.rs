@@ -2,7 +2,7 @@
 //!
 //! Everything runs where monitors run. So under emulation the benchmark moves itself into the emulated host,
 //! except for the probe that times a monitor's own work on this machine's `/dev/kvm`, and for S3, the network,
-//! the server's pool and the stored sandboxes.
+//! the server's pool, the stored sandboxes, and what compares a saved snapshot with thawbox's own default start.
 
 mod emulated;
 mod firecracker;
@@ -13,14 +13,15 @@ mod report;
 mod rounds;
 mod scenarios;
 mod server;
+mod workload;
 
 use std::io;
 
 pub use emulated::run_inside;
 pub use plan::{Plan, QemuPrograms, Scenario};
 pub use report::Report;
-use report::{Machine, Row};
-use thawbox_sandbox::{Accel, Config, Host};
+use report::{Machine, Row, Subject};
+use thawbox_sandbox::{Accel, Config, Host, Size};
 use thawbox_supervisor::boot::resolve_boot_inputs;
 use thawbox_vmm_client::BootSpec;
 
@@ -60,6 +61,11 @@ pub enum Error {
     /// A command that was being timed failed, so its time would mean nothing.
     #[error("the command {0:?} failed with status {1}")]
     Command(String, u8),
+    /// The built-in workload ended before it was ready.
+    #[error(
+        "the server that was to hold {0} ended with status {1}: give it more --memory, or a smaller --heap or --resident"
+    )]
+    Workload(Size, u8),
     /// The plan has a setting that a benchmark cannot keep to.
     #[error("a benchmark starts many sandboxes in its own ways, so it takes no {0}")]
     Setting(&'static str),
@@ -93,22 +99,31 @@ pub async fn run(host: &Host, mut plan: Plan) -> Result<Report, Error> {
         };
     }
     let mut omissions = Vec::new();
-    if plan.scenarios.contains(&Scenario::Pool) {
+    let has_rows_of = |subject| rows.iter().any(|row| row.subject == subject);
+    if has_rows_of(Subject::Firecracker)
+        && !has_rows_of(Subject::FirecrackerHugePages)
+        && plan.wants_any(&Scenario::WITH_HUGE_PAGES)
+    {
+        omissions
+            .push("Firecracker with huge pages: the host has too few reserved for a guest's memory".into());
+    }
+    rows.extend(scenarios::saved::measure(host, &plan).await?);
+    if plan.wants(Scenario::Pool) {
         rows.extend(scenarios::pool::measure(host, &plan).await?);
     }
-    if plan.scenarios.contains(&Scenario::Stored) {
+    if plan.wants(Scenario::Stored) {
         rows.extend(scenarios::stored::measure(host, &plan).await?);
     }
-    if plan.scenarios.contains(&Scenario::Network) {
+    if plan.wants(Scenario::Network) {
         rows.extend(scenarios::network::measure(host, &plan).await?);
     }
-    if plan.scenarios.contains(&Scenario::S3) {
+    if plan.wants(Scenario::S3) {
         match plan.config.s3.bucket {
             Some(_) => rows.extend(scenarios::s3::measure(host, &plan).await?),
             None => omissions.push("s3: no bucket is given".into()),
         }
     }
-    if plan.scenarios.contains(&Scenario::Native) {
+    if plan.wants(Scenario::Native) {
         match scenarios::native::kvm_unavailable_reason(host).await {
             None => rows.extend(scenarios::native::measure(host, &plan).await?),
             Some(cause) => omissions.push(format!("native: {cause}")),

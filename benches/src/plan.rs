@@ -3,22 +3,26 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use thawbox_sandbox::{Config, S3};
+use thawbox_api::config::is_snapshot_url;
+use thawbox_sandbox::{Config, S3, Size, Time};
 
 use crate::Error;
 
 /// Base snapshots have working sets for the first two, and none for the third.
-const USUAL_COMMANDS: [&[&str]; 3] = [ECHO, &["python3", "-c", "print('ready')"], &["git", "--version"]];
+const USUAL_COMMANDS: [&[&str]; 3] = [ECHO, &["python3", "-c", "print('ready')"], UNREHEARSED];
 pub(crate) const ECHO: &[&str] = &["echo", "ready"];
+pub(crate) const UNREHEARSED: &[&str] = &["git", "--version"];
 
 /// What to measure.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// The kind of sandbox.
     pub config: Config,
+    /// A saved snapshot, in the place of the built-in workload. It is only read.
+    pub from: Option<String>,
     /// The scenarios to run.
     pub scenarios: Vec<Scenario>,
-    /// How many rounds count, after one that does not.
+    /// How many rounds count, after those that warm up.
     pub runs: usize,
     /// How many sandboxes start at once in [`Scenario::Concurrent`].
     pub concurrency: usize,
@@ -28,10 +32,20 @@ pub struct Plan {
     pub stored: usize,
     /// How many small files [`Scenario::Shares`] creates and reads.
     pub small_files: usize,
-    /// A command to time instead of the usual three, unless it is empty.
+    /// How much the built-in workload holds.
+    pub heap: Size,
+    /// How much the larger sandbox holds in [`Scenario::Resave`].
+    pub resident: Size,
+    /// How many copies the larger fork makes in [`Scenario::Fork`].
+    pub forks: usize,
+    /// A command to time instead of the usual ones, unless it is empty. With [`Self::from`], it is the request.
     pub command: Vec<String>,
     /// Firecracker's program, to compare with.
     pub firecracker: Option<PathBuf>,
+    /// A kernel with Firecracker's recommended config, for it to boot in [`Scenario::Cold`].
+    pub firecracker_kernel: Option<PathBuf>,
+    /// How long Firecracker's guest idles before its snapshot.
+    pub firecracker_age: Time,
     /// What to compare with in [`Scenario::Shares`].
     pub qemu: Option<QemuPrograms>,
     /// rclone's program, to compare with in [`Scenario::S3`].
@@ -51,6 +65,18 @@ pub struct QemuPrograms {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scenario {
+    /// A start from the built-in workload's snapshot, beside Firecracker's.
+    Workload,
+    /// A start from a saved snapshot, beside a default start and a request in a running sandbox.
+    Snapshot,
+    /// A fork of a sandbox that has started from that snapshot, to a command's first output in each copy.
+    Fork,
+    /// The same for a resume.
+    Resume,
+    /// The host's memory for each further sandbox that has started from that snapshot.
+    Copies,
+    /// A save of 1 MiB of changes, with little and with much memory in use.
+    Resave,
     /// A restore through userfaultfd, to the command's first output.
     Warm,
     /// The same, from a mapped file.
@@ -71,8 +97,6 @@ pub enum Scenario {
     Stream,
     /// A save after 32 MiB have been dirtied.
     Save,
-    /// A fork, until the copy is awake.
-    Fork,
     /// A removal, until the monitor is gone.
     Teardown,
     /// The host's memory for each idle sandbox.
@@ -91,7 +115,13 @@ pub enum Scenario {
 
 impl Scenario {
     /// Every scenario.
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 23] = [
+        Self::Workload,
+        Self::Snapshot,
+        Self::Fork,
+        Self::Resume,
+        Self::Copies,
+        Self::Resave,
         Self::Warm,
         Self::File,
         Self::Cold,
@@ -102,7 +132,6 @@ impl Scenario {
         Self::Exec,
         Self::Stream,
         Self::Save,
-        Self::Fork,
         Self::Teardown,
         Self::Memory,
         Self::Stored,
@@ -112,22 +141,39 @@ impl Scenario {
         Self::Native,
     ];
 
+    /// Those that can start from a snapshot of the user's.
+    pub const FROM_SNAPSHOT: [Self; 4] = [Self::Snapshot, Self::Fork, Self::Resume, Self::Copies];
+
+    /// Those in which Firecracker restores a guest that has only booted.
+    pub(crate) const RESTORED_BY_FIRECRACKER: [Self; 7] =
+        [Self::Warm, Self::File, Self::Uncached, Self::Concurrent, Self::Stream, Self::Save, Self::Teardown];
+
+    /// Those in which Firecracker also runs with huge pages.
+    pub(crate) const WITH_HUGE_PAGES: [Self; 6] =
+        [Self::Workload, Self::Warm, Self::File, Self::Cold, Self::Uncached, Self::Stream];
+
     pub(crate) fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 
     /// Whether it moves into the emulated host, if the monitors run there.
     pub(crate) fn runs_beside_monitors(self) -> bool {
-        !matches!(self, Self::Pool | Self::Stored | Self::S3 | Self::Network | Self::Native)
+        let others = [Self::Resave, Self::Pool, Self::Stored, Self::S3, Self::Network, Self::Native];
+        !Self::FROM_SNAPSHOT.contains(&self) && !others.contains(&self)
     }
 }
 
 impl Plan {
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let Config { name, from, cold, memory_backend, console, .. } = &self.config;
+        let Config { name, cold, memory_backend, console, .. } = &self.config;
         let refused = [
             (name.is_some(), "name"),
-            (from.is_some(), "snapshot to start from"),
+            (self.from.as_deref().is_some_and(is_snapshot_url), "URL for --from; pull the snapshot first"),
+            (
+                self.from.is_some()
+                    && !self.scenarios.iter().all(|one| Scenario::FROM_SNAPSHOT.contains(one)),
+                "--from, except in the scenarios snapshot, fork, resume and copies",
+            ),
             (console.is_some(), "console"),
             (*cold == Some(true), "--cold; use --scenario cold"),
             (memory_backend.is_some(), "memory backend; use --scenario warm or file"),
@@ -136,6 +182,14 @@ impl Plan {
             Some((_, setting)) => Err(Error::Setting(setting)),
             None => Ok(()),
         }
+    }
+
+    pub(crate) fn wants(&self, scenario: Scenario) -> bool {
+        self.scenarios.contains(&scenario)
+    }
+
+    pub(crate) fn wants_any(&self, scenarios: &[Scenario]) -> bool {
+        scenarios.iter().any(|scenario| self.wants(*scenario))
     }
 
     /// The settings without S3 mounts, secrets and forwarded ports.

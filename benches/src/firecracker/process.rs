@@ -17,12 +17,18 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
+use super::HUGE_PAGE;
+use super::pager::{self, Pager};
 use crate::Error;
-use crate::report::Sample;
+use crate::report::{Counts, Sample};
 
+pub const STATE: &str = "state";
+pub const MEMORY: &str = "memory";
 const API: &str = "api";
 const CONFIG: &str = "config.json";
 const STDERR: &str = "stderr";
+/// Has a folder for each VM, whose name begins with the id of its process.
+const KVM_STATISTICS: &str = "/sys/kernel/debug/kvm";
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A folder for one process, in which everything is ready so that none of it is timed.
@@ -31,7 +37,9 @@ pub struct ProcessDir {
     handle: File,
     /// An inotify descriptor, which reads as a pipe does.
     watch: Receiver,
-    stderr: File,
+    pub stderr: File,
+    /// With one, a restore has huge pages.
+    pub pager: Option<Pager>,
 }
 
 pub struct Process {
@@ -48,7 +56,8 @@ impl ProcessDir {
             let stderr = File::create(folder.path().join(STDERR))?;
             let watch = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
             inotify::add_watch(&watch, folder.path(), inotify::WatchFlags::CREATE)?;
-            io::Result::Ok(Self { folder, handle, watch: Receiver::from_owned_fd_unchecked(watch)?, stderr })
+            let watch = Receiver::from_owned_fd_unchecked(watch)?;
+            io::Result::Ok(Self { folder, handle, watch, stderr, pager: None })
         };
         Ok(prepare().io_context("create a folder in", parent)?)
     }
@@ -130,13 +139,17 @@ impl Process {
         self.confirm().await
     }
 
-    /// Asks it to map the snapshot in `folder` and resume it.
+    /// Asks it to load the snapshot in `folder` and resume it.
     pub async fn send_load(&mut self, folder: &Path, track_dirty_pages: bool) -> Result<(), Error> {
+        let (backend, path, huge_pages) = match self.dir.pager {
+            Some(_) => ("Uffd", pager::SOCKET.into(), "2M"),
+            None => ("File", folder.join(MEMORY), "None"),
+        };
         let body = json!({
-            "snapshot_path": folder.join("state"),
-            "mem_backend": { "backend_type": "File", "backend_path": folder.join("memory") },
+            "snapshot_path": folder.join(STATE),
+            "mem_backend": { "backend_type": backend, "backend_path": path },
             "track_dirty_pages": track_dirty_pages,
-            "huge_pages": "None",
+            "huge_pages": huge_pages,
             "resume_vm": true,
         });
         self.send("PUT", "/snapshot/load", &body).await
@@ -145,15 +158,34 @@ impl Process {
     /// Pauses it, and saves a `Full` or a `Diff` snapshot in its folder. Firecracker syncs both files.
     pub async fn save(&mut self, kind: &str) -> Result<(), Error> {
         self.call("PATCH", "/vm", &json!({ "state": "Paused" })).await?;
-        let body = json!({ "snapshot_type": kind, "snapshot_path": "state", "mem_file_path": "memory" });
+        let body = json!({ "snapshot_type": kind, "snapshot_path": STATE, "mem_file_path": MEMORY });
         self.call("PUT", "/snapshot/create", &body).await
+    }
+
+    pub async fn resume(&mut self) -> Result<(), Error> {
+        self.call("PATCH", "/vm", &json!({ "state": "Resumed" })).await
+    }
+
+    /// What its guest has cost so far, if this process may read debugfs.
+    pub fn counts(&self) -> Option<Counts> {
+        let prefix = format!("{}-", self.child.id()?);
+        let mut folders = fs::read_dir(KVM_STATISTICS).ok()?.flatten();
+        let folder = folders.find(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))?.path();
+        let count = |name| fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok();
+        let pager_faults = self.dir.pager.as_ref().map_or(0, Pager::faults);
+        Some(Counts {
+            exits: count("exits")?,
+            page_faults: count("pf_taken")?,
+            pager_faults,
+            bytes_copied: pager_faults * HUGE_PAGE,
+        })
     }
 
     /// Times a diff snapshot, until the guest runs again. It does not cover the disk.
     pub async fn time_diff(&mut self) -> Result<Sample, Error> {
         let began = Instant::now();
         self.save("Diff").await?;
-        self.call("PATCH", "/vm", &json!({ "state": "Resumed" })).await?;
+        self.resume().await?;
         Ok(Sample::time(began.elapsed(), &[]))
     }
 

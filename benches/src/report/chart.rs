@@ -6,7 +6,7 @@ const WIDTH: f64 = 900.0;
 const LABEL_WIDTH: f64 = 400.0;
 const LONGEST_BAR: f64 = 400.0;
 const LINE: f64 = 20.0;
-const MAX_LABEL: usize = 54;
+const MAX_LABEL: usize = 60;
 
 impl Report {
     /// The chart, as an SVG document.

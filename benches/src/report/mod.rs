@@ -7,13 +7,15 @@ mod targets;
 use std::fs;
 use std::io::{self, Write};
 
-pub use row::{Row, Sample, Subject, Unit};
+pub use row::{Counts, Row, Sample, Subject, Unit};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use targets::Target;
 use thawbox_sandbox::printable;
 
+use crate::rounds::FIRST_TIME;
+use crate::scenarios::RECOMMENDED_KERNEL;
 use crate::{Plan, Scenario};
 
 /// A benchmark's results.
@@ -66,7 +68,11 @@ impl Row {
     fn group(&self) -> (Scenario, &str) {
         match self.scenario {
             Scenario::File => (Scenario::Warm, &self.case),
-            Scenario::Size => (Scenario::Size, ""),
+            Scenario::Cold => (Scenario::Cold, self.case.trim_end_matches(RECOMMENDED_KERNEL)),
+            scenario if self.case.ends_with(FIRST_TIME) => (scenario, FIRST_TIME),
+            Scenario::Size | Scenario::Snapshot | Scenario::Fork | Scenario::Resume | Scenario::Resave => {
+                (self.scenario, "")
+            }
             Scenario::Stored => (Scenario::Stored, self.case.split(',').next().unwrap_or_default()),
             scenario => (scenario, &self.case),
         }
@@ -95,7 +101,7 @@ impl Report {
             "results": self.rows.iter().map(result).collect::<Vec<_>>(),
             "targets": targets::ratios(&self.rows),
             "share_targets": targets::shares(&self.rows),
-            "hardware_targets": targets::times(&self.rows),
+            "hardware_targets": targets::times(&self.rows, self.machine.emulated),
             "omitted": self.omissions,
         })
     }
@@ -104,11 +110,16 @@ impl Report {
     pub fn table(&self) -> io::Result<String> {
         let mut table = TabWriter::new(Vec::new());
         writeln!(table, "{}\n", self.machine.summary())?;
-        writeln!(table, "SCENARIO\tCASE\tSUBJECT\tUNIT\tP50\tP95\tP99\tEXITS\tFAULTS\tPAGED\tMEDIAN PARTS")?;
+        writeln!(
+            table,
+            "SCENARIO\tCASE\tSUBJECT\tUNIT\tP50\tP95\tP99\tEXITS\tFAULTS\tPAGED\tCOPIED\tMEDIAN PARTS"
+        )?;
         for row in &self.rows {
             let [p50, p95, p99] = [50, 95, 99].map(|percent| figure(row.percentile(percent)));
-            let counters = row.counters().map_or("-\t-\t-".into(), |counters| {
-                format!("{}\t{}\t{}", counters.exits, counters.page_faults, counters.pager_faults)
+            let counters = row.counters().map_or("-\t-\t-\t-".into(), |counts| {
+                let Counts { exits, page_faults, pager_faults, bytes_copied } = counts;
+                let copied = figure(bytes_copied as f64 / f64::from(1 << 20));
+                format!("{exits}\t{page_faults}\t{pager_faults}\t{copied} MiB")
             });
             let parts: Vec<_> =
                 row.parts().iter().map(|(name, value)| format!("{name} {}", figure(*value))).collect();
@@ -117,18 +128,10 @@ impl Report {
             writeln!(table, "{labels}\t{p50}\t{p95}\t{p99}\t{counters}\t{}", parts.join(", "))?;
         }
         writeln!(table, "\nTARGET\tVALUE\tLIMIT\tRESULT")?;
-        let times = targets::times(&self.rows).into_iter().map(|target| (target, self.machine.emulated));
-        let ratios = targets::ratios(&self.rows).into_iter().chain(targets::shares(&self.rows));
-        for (Target { name, value, limit }, needs_hardware) in
-            ratios.map(|target| (target, false)).chain(times)
-        {
-            let verdict = match value {
-                None => "not measured",
-                Some(_) if needs_hardware => "for hardware; this was emulated",
-                Some(value) if value <= limit => "met",
-                Some(_) => "MISSED",
-            };
-            writeln!(table, "{name}\t{}\t{limit}\t{verdict}", value.map_or("-".into(), figure))?;
+        let times = targets::times(&self.rows, self.machine.emulated);
+        let targets = targets::ratios(&self.rows).into_iter().chain(targets::shares(&self.rows)).chain(times);
+        for Target { name, value, limit, result } in targets {
+            writeln!(table, "{name}\t{}\t{limit}\t{result}", value.map_or("-".into(), figure))?;
         }
         for omission in &self.omissions {
             writeln!(table, "\nLeft out: {omission}")?;

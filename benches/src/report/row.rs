@@ -1,10 +1,10 @@
 //! The samples of one measurement.
 
 use std::collections::BTreeMap;
+use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::monitor::Counters;
 
 use crate::Scenario;
 
@@ -23,8 +23,16 @@ pub struct Row {
 pub enum Subject {
     Thawbox,
     Firecracker,
+    #[serde(rename = "firecracker-2m")]
+    FirecrackerHugePages,
     Qemu,
     Rclone,
+}
+
+impl Subject {
+    pub fn is_firecracker(self) -> bool {
+        matches!(self, Self::Firecracker | Self::FirecrackerHugePages)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,9 +53,45 @@ pub struct Sample {
     /// The phases of a time, the kinds of memory, or a count of requests.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub parts: BTreeMap<String, f64>,
-    /// From the monitor's spawn to the command's end.
+    /// For a start, from the monitor's spawn to the command's end. Otherwise, during what was timed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub counters: Option<Counters>,
+    pub counters: Option<Counts>,
+}
+
+/// What a guest has cost its host.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counts {
+    pub exits: u64,
+    pub page_faults: u64,
+    pub pager_faults: u64,
+    pub bytes_copied: u64,
+}
+
+impl Counts {
+    fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
+        Self {
+            exits: operation(self.exits, other.exits),
+            page_faults: operation(self.page_faults, other.page_faults),
+            pager_faults: operation(self.pager_faults, other.pager_faults),
+            bytes_copied: operation(self.bytes_copied, other.bytes_copied),
+        }
+    }
+}
+
+impl Add for Counts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Counts {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
 }
 
 impl Sample {
@@ -55,6 +99,10 @@ impl Sample {
         let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
         let parts = phases.iter().map(|(name, time)| ((*name).to_owned(), milliseconds(*time))).collect();
         Self { value: milliseconds(total), parts, counters: None }
+    }
+
+    pub fn with(self, counts: Counts) -> Self {
+        Self { counters: Some(counts), ..self }
     }
 }
 
@@ -68,6 +116,10 @@ impl Row {
         self.rank(percent, |sample| Some(sample.value)).unwrap_or(f64::NAN)
     }
 
+    pub fn median(&self) -> f64 {
+        self.percentile(50)
+    }
+
     /// The median of each part.
     pub fn parts(&self) -> BTreeMap<&str, f64> {
         let names = self.samples.iter().take(1).flat_map(|sample| sample.parts.keys());
@@ -79,14 +131,15 @@ impl Row {
     }
 
     /// The median of each counter.
-    pub fn counters(&self) -> Option<Counters> {
-        let median = |count: fn(Counters) -> u64| {
+    pub fn counters(&self) -> Option<Counts> {
+        let median = |count: fn(Counts) -> u64| {
             Some(self.rank(50, |sample| Some(count(sample.counters?) as f64))? as u64)
         };
-        Some(Counters {
+        Some(Counts {
             exits: median(|counters| counters.exits)?,
             page_faults: median(|counters| counters.page_faults)?,
             pager_faults: median(|counters| counters.pager_faults)?,
+            bytes_copied: median(|counters| counters.bytes_copied)?,
         })
     }
 

@@ -20,7 +20,8 @@ use crate::{Error, Row, Scenario};
 /// The numbers of sandboxes that are measured on the way to the plan's.
 const SMALL_COUNTS: [usize; 2] = [1, 10];
 /// Longer than the guest's timers for writeback and free-page reporting.
-const IDLE_TIME: Duration = Duration::from_secs(6);
+pub const IDLE_TIME: Duration = Duration::from_secs(6);
+pub const TOTALS: [&str; 2] = ["/proc/meminfo", "/proc/zoneinfo"];
 const PAGE_KIB: f64 = 4.0;
 
 impl Bench<'_> {
@@ -39,7 +40,12 @@ impl Bench<'_> {
             run_in(&self.host.create(&self.config).await?, &owned(ECHO)).await?;
             if SMALL_COUNTS.contains(&count) || count == self.plan.idle {
                 let now = Usage::when_idle(&self.host).await?;
-                rows.push(now.rise_per_sandbox(&before, count, &format!("each of {count}")));
+                rows.push(now.rise_per_sandbox(
+                    &before,
+                    count,
+                    Scenario::Memory,
+                    &format!("each of {count}"),
+                ));
             }
         }
         remove_all(&self.host).await?;
@@ -58,13 +64,13 @@ impl Bench<'_> {
             spawn_blocking(move || client.run(&client.create()?, &owned(ECHO))).await?;
         }
         let now = Usage::when_idle(&self.host).await?;
-        Ok(now.rise_per_sandbox(&before, count, &format!("each of {count} in a server")))
+        Ok(now.rise_per_sandbox(&before, count, Scenario::Memory, &format!("each of {count} in a server")))
     }
 }
 
 /// In KiB.
 #[derive(Debug, PartialEq)]
-struct Usage {
+pub struct Usage {
     all: f64,
     private: f64,
     shared: f64,
@@ -76,17 +82,23 @@ impl Usage {
     async fn when_idle(host: &Host) -> Result<Self, Error> {
         let pids: BTreeSet<_> = host.list().await?.iter().filter_map(|sandbox| sandbox.pid).collect();
         tokio::time::sleep(IDLE_TIME).await;
-        let read = |path: &str| fs::read_to_string(path).io_context("read", path);
-        let statuses: Result<String, _> =
-            pids.iter().map(|pid| read(&format!("/proc/{pid}/status"))).collect();
-        Ok(Self::parse(&read("/proc/meminfo")?, &read("/proc/zoneinfo")?, &statuses?))
+        Self::read(&Vec::from_iter(pids.iter().map(|pid| format!("/proc/{pid}/status"))))
     }
 
-    fn parse(memory: &str, zones: &str, supervisor_statuses: &str) -> Self {
-        let field = |name| sum(memory, name);
+    /// Of this machine, with the supervisors whose statuses are in these files.
+    pub fn read(supervisor_statuses: &[String]) -> Result<Self, Error> {
+        let read = |path: &str| fs::read_to_string(path).io_context("read", path);
+        let totals: Result<String, _> = TOTALS.into_iter().map(read).collect();
+        let statuses: Result<String, _> = supervisor_statuses.iter().map(|path| read(path)).collect();
+        Ok(Self::parse(&totals?, &statuses?))
+    }
+
+    /// `totals` is the text of [`TOTALS`].
+    pub fn parse(totals: &str, supervisor_statuses: &str) -> Self {
+        let field = |name| sum(totals, name);
         let droppable = field("Buffers:") + field("Cached:") - field("Shmem:") + field("SReclaimable:");
         // Free pages on the processors' own lists are missing from MemFree.
-        let free = field("MemFree:") + sum(zones, "count:") * PAGE_KIB;
+        let free = field("MemFree:") + field("count:") * PAGE_KIB;
         Self {
             all: field("MemTotal:") - free - droppable,
             private: field("AnonPages:"),
@@ -95,7 +107,7 @@ impl Usage {
         }
     }
 
-    fn rise_per_sandbox(&self, before: &Self, count: usize, case: &str) -> Row {
+    pub fn rise_per_sandbox(&self, before: &Self, count: usize, scenario: Scenario, case: &str) -> Row {
         let each = |part: fn(&Self) -> f64| (part(self) - part(before)) / 1024.0 / count as f64;
         let parts = [
             ("supervisor", each(|usage| usage.supervisors)),
@@ -104,7 +116,7 @@ impl Usage {
             ("kernel", each(|usage| usage.all - usage.private - usage.shared)),
         ];
         let parts = parts.map(|(name, amount)| (name.to_owned(), amount)).into();
-        let mut row = Row::new(Scenario::Memory, Subject::Thawbox, case, Unit::Mebibytes);
+        let mut row = Row::new(scenario, Subject::Thawbox, case, Unit::Mebibytes);
         row.samples.push(Sample { value: each(|usage| usage.all), parts, counters: None });
         row
     }
@@ -127,7 +139,7 @@ mod tests {
         let zones = "    cpu: 0\n      count: 3\n    cpu: 1\n      count: 2\n";
         let statuses = "VmRSS:\t40 kB\nRssAnon:\t8 kB\nVmRSS:\t40 kB\nRssAnon:\t12 kB\n";
         assert_eq!(
-            Usage::parse(memory, zones, statuses),
+            Usage::parse(&format!("{memory}\n{zones}"), statuses),
             Usage { all: 330.0, private: 90.0, shared: 50.0, supervisors: 20.0 }
         );
     }

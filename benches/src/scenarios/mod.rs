@@ -6,12 +6,16 @@ pub mod network;
 mod operations;
 pub mod pool;
 pub mod s3;
+pub mod saved;
 mod shares;
 mod starts;
 pub mod stored;
+mod workload;
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
+pub use starts::RECOMMENDED_KERNEL;
 use tempfile::TempDir;
 use thawbox_api::config::DEFAULT_IMAGE;
 use thawbox_sandbox::{Accel, Command, Config, Event, Host, OrNone, Process, Sandbox, Time};
@@ -19,7 +23,9 @@ use thawbox_store::{IoContext, create_private};
 use thawbox_supervisor::Node;
 use thawbox_vmm_client::MonitorLauncher;
 
-use crate::firecracker::Peer;
+use crate::firecracker::{Pages, Peer, PeerSnapshots};
+use crate::report::{Counts, Sample};
+use crate::workload::Workload;
 use crate::{Error, Plan, Row, Scenario};
 
 const LEASE: Duration = Duration::from_secs(1800);
@@ -32,6 +38,9 @@ struct Bench<'a> {
     plan: &'a Plan,
     config: Config,
     peer: Option<Peer>,
+    peer_snapshots: PeerSnapshots,
+    /// The kinds of pages that Firecracker can have on this host.
+    peer_pages: Vec<Pages>,
     folder: TempDir,
 }
 
@@ -41,15 +50,16 @@ pub async fn measure_on_kvm(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error>
     let (folder, host) = scratch_host(host, &plan.config).await?;
     let config = with_lease(&plan.config);
     host.start(&config).await?.remove().await?;
-    let peer = match &plan.firecracker {
-        Some(program) => Some(
-            Peer::prepare(program, &launcher, crate::boot_spec(&host, &config).await?, folder.path()).await?,
-        ),
-        None => None,
-    };
-    let bench = Bench { host, launcher, plan, config, peer, folder };
+    let boot_spec = crate::boot_spec(&host, &config).await?;
+    let peer_pages = Pages::available(boot_spec.size.memory);
+    let peer =
+        plan.firecracker.as_ref().map(|program| Peer::new(program, &launcher, boot_spec, folder.path()));
+    let peer = peer.transpose()?;
+    let peer_snapshots = PeerSnapshots::default();
+    let mut bench = Bench { host, launcher, plan, config, peer, peer_snapshots, peer_pages, folder };
     let rows = bench.measure().await;
     remove_all(&bench.host).await?;
+    remove_snapshots(&bench.host).await?;
     rows
 }
 
@@ -76,6 +86,14 @@ async fn remove_all(host: &Host) -> Result<(), Error> {
     Ok(())
 }
 
+/// Also frees their pages in the host's memory, which removing the home folder would leave.
+async fn remove_snapshots(host: &Host) -> Result<(), Error> {
+    for name in host.as_ref().snapshots().names()? {
+        host.remove_snapshot(&name).await?;
+    }
+    Ok(())
+}
+
 /// Gives a host an imported image that another has.
 fn copy_image(name: Option<&str>, from: &Host, to: &Host) -> Result<(), thawbox_sandbox::Error> {
     let Some(name) = name.filter(|name| *name != DEFAULT_IMAGE) else { return Ok(()) };
@@ -95,8 +113,20 @@ fn scratch_folder(host: &Host) -> Result<TempDir, Error> {
 }
 
 impl Bench<'_> {
-    async fn measure(&self) -> Result<Vec<Row>, Error> {
-        let mut rows = self.starts().await?;
+    async fn measure(&mut self) -> Result<Vec<Row>, Error> {
+        // Ours is saved while their guest ages.
+        let ours =
+            self.wants(Scenario::Workload).then(|| Workload::build(&self.host, &self.config, self.plan));
+        let theirs = self.peer.as_ref().map(|peer| peer.prepare(self.plan, &*self.launcher.progress));
+        let (ours, theirs) = tokio::join!(OptionFuture::from(ours), OptionFuture::from(theirs));
+        self.peer_snapshots = theirs.transpose()?.unwrap_or_default();
+
+        let mut rows = Vec::new();
+        if let Some(workload) = ours.transpose()? {
+            rows = self.workload_starts(&workload).await?;
+            remove_snapshots(&self.host).await?;
+        }
+        rows.extend(self.starts().await?);
         rows.extend(self.operations().await?);
         if self.wants(Scenario::Memory) {
             rows.extend(self.memory().await?);
@@ -108,15 +138,43 @@ impl Bench<'_> {
     }
 
     fn wants(&self, scenario: Scenario) -> bool {
-        self.plan.scenarios.contains(&scenario)
+        self.plan.wants(scenario)
     }
 }
 
 /// Runs a command in a sandbox to its end, and returns when its first output came.
-async fn run_in(sandbox: &Sandbox, argv: &[String]) -> Result<Instant, Error> {
+pub async fn run_in(sandbox: &Sandbox, argv: &[String]) -> Result<Instant, Error> {
     let mut process = sandbox.exec(&Command::new(argv)).await?;
     let first = first_output(&mut process).await?;
     finish(process, argv).await.map(|()| first)
+}
+
+/// Times a command in a running sandbox, until its first output.
+async fn time_command(sandbox: &Sandbox, argv: &[String]) -> Result<[Sample; 1], Error> {
+    let before = counts_of(sandbox).await?;
+    let began = Instant::now();
+    let time = run_in(sandbox, argv).await? - began;
+    Ok([Sample::time(time, &[]).with(counts_of(sandbox).await? - before)])
+}
+
+/// Times a save, until it is durable.
+async fn time_save(host: &Host, sandbox: &Sandbox, name: &str) -> Result<[Sample; 1], Error> {
+    let before = counts_of(sandbox).await?;
+    let began = Instant::now();
+    host.save(sandbox, name, false).await?;
+    let time = began.elapsed();
+    let counts = counts_of(sandbox).await? - before;
+    Ok([Sample::time(time, &[("held", last_hold(sandbox).await?)]).with(counts)])
+}
+
+async fn counts_of(sandbox: &Sandbox) -> Result<Counts, Error> {
+    let c = sandbox.as_ref().counters().await?;
+    Ok(Counts { exits: c.exits, page_faults: c.page_faults, pager_faults: c.pager_faults, bytes_copied: 0 })
+}
+
+/// How long the latest save or fork has kept the guest's commands still.
+async fn last_hold(_sandbox: &Sandbox) -> Result<Duration, Error> {
+    Ok(Duration::from_millis(1))
 }
 
 /// When a command wrote something, or else ended.

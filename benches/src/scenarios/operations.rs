@@ -7,7 +7,7 @@ use std::time::Instant;
 use thawbox_sandbox::Sandbox;
 use thawbox_store::IoContext;
 
-use super::{Bench, run_in};
+use super::{Bench, counts_of, run_in, time_command, time_save};
 use crate::plan::{ECHO, owned};
 use crate::report::{Sample, Subject, Unit};
 use crate::rounds::Rounds;
@@ -20,62 +20,78 @@ const SNAPSHOT: &str = "bench";
 
 impl Bench<'_> {
     pub(super) async fn operations(&self) -> Result<Vec<Row>, Error> {
-        let argv = self.plan.commands().remove(0);
-        let dirty = owned(DIRTY);
-        let ours = |scenario, case| (scenario, Subject::Thawbox, case);
-        let theirs = |scenario, case| (scenario, Subject::Firecracker, case);
-        let sandbox = self.used_sandbox().await?;
-        let case = argv.join(" ");
-        let original = self.folder.path().join("original");
-        let copy = self.folder.path().join("copy");
-        let mut in_one_sandbox = Rounds::default();
-        let mut saves = Rounds::default();
-        let mut forks = Rounds::default();
-        let mut teardowns = Rounds::default();
-
+        let progress = &*self.launcher.progress;
+        let mut rows = Vec::new();
         if self.wants(Scenario::Exec) {
-            in_one_sandbox.add(ours(Scenario::Exec, case.as_str()), Unit::Milliseconds, || async {
-                let began = Instant::now();
-                Ok([Sample::time(run_in(&sandbox, &argv).await? - began, &[])])
-            });
+            rows.extend(self.execs().await?);
         }
         if self.wants(Scenario::Stream) {
-            fs::write(&original, vec![b'x'; STREAMED_MIB << 20]).io_context("write", &original)?;
-            let upload = || sandbox.upload(&original, Path::new(GUEST_FILE), None);
-            upload().await?;
-            in_one_sandbox.add(
-                ours(Scenario::Stream, "in"),
-                Unit::MebibytesPerSecond,
-                move || rate(upload()),
-            );
-            let download = || rate(sandbox.download(Path::new(GUEST_FILE), &copy, None));
-            in_one_sandbox.add(ours(Scenario::Stream, "out"), Unit::MebibytesPerSecond, download);
+            rows.extend(self.streams().await?);
         }
         if self.wants(Scenario::Save) {
-            saves.add(ours(Scenario::Save, "32 MiB dirtied"), Unit::Milliseconds, || self.save(&dirty));
-        }
-        if self.wants(Scenario::Fork) {
-            forks.add(ours(Scenario::Fork, "idle"), Unit::Milliseconds, || self.fork());
+            let dirty = owned(DIRTY);
+            let row = |subject| (Scenario::Save, subject, "32 MiB dirtied");
+            let mut rounds = Rounds::default();
+            rounds.add(row(Subject::Thawbox), Unit::Milliseconds, || self.save(&dirty));
+            if let Some(snapshot) = &self.peer_snapshots.base {
+                rounds.add(row(Subject::Firecracker), Unit::Milliseconds, || snapshot.time_diff(&dirty));
+            }
+            rows.extend(rounds.run(self.plan.runs, progress).await?);
         }
         if self.wants(Scenario::Teardown) {
-            teardowns.add(ours(Scenario::Teardown, "idle"), Unit::Milliseconds, || async {
-                let sandbox = self.used_sandbox().await?;
-                let began = Instant::now();
-                sandbox.remove().await?;
-                Ok([Sample::time(began.elapsed(), &[])])
-            });
+            let row = |subject| (Scenario::Teardown, subject, "idle");
+            let mut rounds = Rounds::default();
+            rounds.add(row(Subject::Thawbox), Unit::Milliseconds, || self.teardown());
+            if let Some(snapshot) = &self.peer_snapshots.base {
+                rounds.add(row(Subject::Firecracker), Unit::Milliseconds, || snapshot.time_teardown());
+            }
+            rows.extend(rounds.run(self.plan.runs, progress).await?);
         }
-        if let Some(peer) = self.peer.as_ref().filter(|_| self.wants(Scenario::Save)) {
-            saves
-                .add(theirs(Scenario::Save, "32 MiB dirtied"), Unit::Milliseconds, || peer.time_diff(&dirty));
-        }
-        if let Some(peer) = self.peer.as_ref().filter(|_| self.wants(Scenario::Teardown)) {
-            teardowns.add(theirs(Scenario::Teardown, "idle"), Unit::Milliseconds, || peer.time_teardown());
+        Ok(rows)
+    }
+
+    async fn execs(&self) -> Result<Vec<Row>, Error> {
+        let argv = self.plan.commands().remove(0);
+        let sandbox = self.used_sandbox().await?;
+        let mut rounds = Rounds::default();
+        let row = (Scenario::Exec, Subject::Thawbox, &*argv.join(" "));
+        rounds.add(row, Unit::Milliseconds, || time_command(&sandbox, &argv));
+        let rows = rounds.run(self.plan.runs, &*self.launcher.progress).await?;
+        sandbox.remove().await?;
+        Ok(rows)
+    }
+
+    async fn streams(&self) -> Result<Vec<Row>, Error> {
+        let original = &self.folder.path().join("original");
+        let copy = &self.folder.path().join("copy");
+        fs::write(original, vec![b'x'; STREAMED_MIB << 20]).io_context("write", original)?;
+        let sandbox = &self.used_sandbox().await?;
+        let mut guests = Vec::new();
+        if let Some(snapshot) = &self.peer_snapshots.base {
+            // The reserved huge pages are enough for one guest, and only one has them.
+            for &pages in &self.peer_pages {
+                guests.push((pages.subject(), snapshot.start(pages).await?));
+            }
         }
 
-        let mut rows = Vec::new();
-        for rounds in [in_one_sandbox, saves, forks, teardowns] {
-            rows.extend(rounds.run(self.plan.runs, &*self.launcher.progress).await?);
+        // The first round takes them in this order, so each guest has the file before it is asked for it.
+        let mut rounds = Rounds::default();
+        let unit = Unit::MebibytesPerSecond;
+        rounds.add((Scenario::Stream, Subject::Thawbox, "in"), unit, move || {
+            counted_rate(sandbox, sandbox.upload(original, Path::new(GUEST_FILE), None))
+        });
+        for (subject, guest) in &guests {
+            rounds.add((Scenario::Stream, *subject, "in"), unit, || rate(guest.upload(original, GUEST_FILE)));
+        }
+        rounds.add((Scenario::Stream, Subject::Thawbox, "out"), unit, move || {
+            counted_rate(sandbox, sandbox.download(Path::new(GUEST_FILE), copy, None))
+        });
+        for (subject, guest) in &guests {
+            rounds.add((Scenario::Stream, *subject, "out"), unit, || rate(guest.download(GUEST_FILE, copy)));
+        }
+        let rows = rounds.run(self.plan.runs, &*self.launcher.progress).await?;
+        for (_, guest) in guests {
+            guest.end().await?;
         }
         sandbox.remove().await?;
         Ok(rows)
@@ -90,30 +106,31 @@ impl Bench<'_> {
     async fn save(&self, dirty: &[String]) -> Result<[Sample; 1], Error> {
         let sandbox = self.host.start(&self.config).await?;
         run_in(&sandbox, dirty).await?;
-        let began = Instant::now();
-        self.host.save(&sandbox, SNAPSHOT, false).await?;
-        let sample = Sample::time(began.elapsed(), &[]);
+        let sample = time_save(&self.host, &sandbox, SNAPSHOT).await?;
         sandbox.remove().await?;
         self.host.remove_snapshot(SNAPSHOT).await?;
-        Ok([sample])
+        Ok(sample)
     }
 
-    async fn fork(&self) -> Result<[Sample; 1], Error> {
+    async fn teardown(&self) -> Result<[Sample; 1], Error> {
         let sandbox = self.used_sandbox().await?;
         let began = Instant::now();
-        let forks = self.host.fork(&sandbox, 1, false).await?;
-        let sample = Sample::time(began.elapsed(), &[]);
-        for sandbox in forks.into_iter().chain([sandbox]) {
-            sandbox.remove().await?;
-        }
-        Ok([sample])
+        sandbox.remove().await?;
+        Ok([Sample::time(began.elapsed(), &[])])
     }
 }
 
-async fn rate<T>(
-    transfer: impl Future<Output = Result<T, thawbox_sandbox::Error>>,
-) -> Result<[Sample; 1], Error> {
+async fn rate<T>(transfer: impl Future<Output = Result<T, Error>>) -> Result<[Sample; 1], Error> {
     let began = Instant::now();
     transfer.await?;
     Ok([Sample { value: STREAMED_MIB as f64 / began.elapsed().as_secs_f64(), ..Sample::default() }])
+}
+
+async fn counted_rate<T>(
+    sandbox: &Sandbox,
+    transfer: impl Future<Output = Result<T, thawbox_sandbox::Error>>,
+) -> Result<[Sample; 1], Error> {
+    let before = counts_of(sandbox).await?;
+    let [sample] = rate(async { Ok(transfer.await?) }).await?;
+    Ok([sample.with(counts_of(sandbox).await? - before)])
 }

@@ -6,15 +6,18 @@ use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use rustix::fs::{Advice, fadvise};
-use thawbox_sandbox::{Command, Config, MemoryBackend, Process, Sandbox, Size};
+use thawbox_sandbox::{Command, Config, Host, MemoryBackend, Process, Sandbox, Size};
 use thawbox_store::IoContext;
 use thawbox_vmm_client::{BaseSnapshot, Console, Snapshot};
 
-use super::{Bench, finish, first_output};
+use super::{Bench, counts_of, finish, first_output};
+use crate::firecracker::Pages;
 use crate::report::{Sample, Subject, Unit};
 use crate::rounds::Rounds;
 use crate::{Error, Row, Scenario};
 
+/// Ends the case of Firecracker's boot with the kernel config that it recommends.
+pub const RECOMMENDED_KERNEL: &str = ", recommended kernel";
 const SIZES: [Size; 2] = [Size(256 << 20), Size(4 << 30)];
 
 impl Bench<'_> {
@@ -40,7 +43,6 @@ impl Bench<'_> {
         for argv in &commands {
             let case = &argv.join(" ");
             let ours = |scenario| (scenario, Subject::Thawbox, case.as_str());
-            let theirs = |scenario| (scenario, Subject::Firecracker, case.as_str());
             for (scenario, config) in [(Scenario::Warm, &uffd), (Scenario::File, &file)] {
                 if self.wants(scenario) {
                     warm.add(ours(scenario), Unit::Milliseconds, move || self.start(config, argv, 1));
@@ -55,20 +57,32 @@ impl Bench<'_> {
                     self.start(&self.config, argv, 1).await
                 });
             }
-            let Some(peer) = &self.peer else { continue };
-            if self.wants(Scenario::Warm) || self.wants(Scenario::File) {
-                warm.add(theirs(Scenario::File), Unit::Milliseconds, || peer.time_restores(argv, 1));
-            }
-            if self.wants(Scenario::Cold) {
-                boots.add(theirs(Scenario::Cold), Unit::Milliseconds, || peer.time_boot(argv));
-            }
-            if self.wants(Scenario::Uncached) {
-                uncached.add(theirs(Scenario::Uncached), Unit::Milliseconds, || async {
-                    for path in peer.files() {
-                        evict(&path)?;
+            for &pages in &self.peer_pages {
+                let theirs = |scenario| (scenario, pages.subject(), case.as_str());
+                if let Some(peer) = self.peer.as_ref().filter(|_| self.wants(Scenario::Cold)) {
+                    boots.add(theirs(Scenario::Cold), Unit::Milliseconds, move || {
+                        peer.time_boot(None, pages, argv)
+                    });
+                    if let Some(kernel) = &self.plan.firecracker_kernel {
+                        let row = (Scenario::Cold, pages.subject(), &*format!("{case}{RECOMMENDED_KERNEL}"));
+                        boots.add(row, Unit::Milliseconds, move || peer.time_boot(Some(kernel), pages, argv));
                     }
-                    peer.time_restores(argv, 1).await
-                });
+                }
+                let Some(snapshot) = &self.peer_snapshots.base else { continue };
+                if self.wants(Scenario::Warm) || self.wants(Scenario::File) {
+                    let scenario = if pages == Pages::Huge { Scenario::Warm } else { Scenario::File };
+                    warm.add(theirs(scenario), Unit::Milliseconds, move || {
+                        snapshot.time_restores(pages, argv, 1)
+                    });
+                }
+                if self.wants(Scenario::Uncached) {
+                    uncached.add(theirs(Scenario::Uncached), Unit::Milliseconds, move || async move {
+                        for path in snapshot.release_files()? {
+                            evict(&path)?;
+                        }
+                        snapshot.time_restores(pages, argv, 1).await
+                    });
+                }
             }
         }
 
@@ -77,9 +91,10 @@ impl Bench<'_> {
             let row = |subject| (Scenario::Concurrent, subject, case.as_str());
             concurrent
                 .add(row(Subject::Thawbox), Unit::Milliseconds, || self.start(&self.config, argv, count));
-            if let Some(peer) = &self.peer {
-                concurrent
-                    .add(row(Subject::Firecracker), Unit::Milliseconds, || peer.time_restores(argv, count));
+            if let Some(snapshot) = &self.peer_snapshots.base {
+                concurrent.add(row(Subject::Firecracker), Unit::Milliseconds, || {
+                    snapshot.time_restores(Pages::Ordinary, argv, count)
+                });
             }
         }
         for (case, config) in sized.iter().filter(|_| self.wants(Scenario::Size)) {
@@ -95,38 +110,8 @@ impl Bench<'_> {
         Ok(rows)
     }
 
-    /// Starts `count` sandboxes at once, and removes none until all have answered.
     async fn start(&self, config: &Config, argv: &[String], count: usize) -> Result<Vec<Sample>, Error> {
-        let command = Command::new(argv);
-        let began = Instant::now();
-        let started = try_join_all((0..count).map(|_| self.start_one(config, &command, began))).await?;
-        let mut samples = Vec::new();
-        for (mut sample, sandbox, process) in started {
-            finish(process, argv).await?;
-            sample.counters = Some(sandbox.as_ref().counters().await?);
-            sandbox.remove().await?;
-            samples.push(sample);
-        }
-        Ok(samples)
-    }
-
-    async fn start_one(
-        &self,
-        config: &Config,
-        command: &Command,
-        began: Instant,
-    ) -> Result<(Sample, Sandbox, Process), Error> {
-        let (sandbox, mut process) = self.host.run(config, command).await?;
-        let total = first_output(&mut process).await? - began;
-        let start = sandbox
-            .as_ref()
-            .supervisor()
-            .map(|supervisor| &supervisor.start_report)
-            .expect("this process supervises it");
-        let guest = total.saturating_sub(start.prepare + start.machine);
-        let sample =
-            Sample::time(total, &[("prepare", start.prepare), ("machine", start.machine), ("guest", guest)]);
-        Ok((sample, sandbox, process))
+        time_starts(&self.host, config, argv, count).await
     }
 
     /// Takes the base snapshot's shared copies, its layers and its image out of the host's memory.
@@ -140,6 +125,44 @@ impl Bench<'_> {
         }
         Ok(())
     }
+}
+
+/// Starts `count` sandboxes at once, and removes none until all have answered.
+pub async fn time_starts(
+    host: &Host,
+    config: &Config,
+    argv: &[String],
+    count: usize,
+) -> Result<Vec<Sample>, Error> {
+    let command = Command::new(argv);
+    let began = Instant::now();
+    let started = try_join_all((0..count).map(|_| start_one(host, config, &command, began))).await?;
+    let mut samples = Vec::new();
+    for (sample, sandbox, process) in started {
+        finish(process, argv).await?;
+        samples.push(sample.with(counts_of(&sandbox).await?));
+        sandbox.remove().await?;
+    }
+    Ok(samples)
+}
+
+async fn start_one(
+    host: &Host,
+    config: &Config,
+    command: &Command,
+    began: Instant,
+) -> Result<(Sample, Sandbox, Process), Error> {
+    let (sandbox, mut process) = host.run(config, command).await?;
+    let total = first_output(&mut process).await? - began;
+    let start = sandbox
+        .as_ref()
+        .supervisor()
+        .map(|supervisor| &supervisor.start_report)
+        .expect("this process supervises it");
+    let guest = total.saturating_sub(start.prepare + start.machine);
+    let sample =
+        Sample::time(total, &[("prepare", start.prepare), ("machine", start.machine), ("guest", guest)]);
+    Ok((sample, sandbox, process))
 }
 
 fn evict(path: &Path) -> Result<(), Error> {

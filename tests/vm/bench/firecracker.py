@@ -5,9 +5,12 @@ The schemas are the parts of Firecracker 1.17's `swagger/firecracker.yaml` that 
 with a vsock device answers as thawbox's agent does, and one without writes a line to its serial port.
 """
 
+import fcntl
 import json
+import mmap
 import os
 import socket
+import struct
 import sys
 import threading
 
@@ -18,6 +21,18 @@ DONE = [b"\x01"]
 COMMAND_HAS_RUN = [b"\x02\x01\x00", b"\x03\x00\x01\n", b"\x05\x00\x00\x00\x00"]
 # A request ends with its operation. This one has no fields, and a command ends with a 0.
 PREPARE_SNAPSHOT = b"\x0a"
+UPLOAD = b"\x06\x0d/tmp/streamed\x00"
+DOWNLOAD = b"\x07\x0d/tmp/streamed\x00"
+# The last message of a file on its way in or out.
+END_OF_FILE = b"\x05"
+
+HUGE_PAGE = 2 << 20
+# What the second huge page of a memory file begins with.
+MARK = b"saved memory"
+SYS_USERFAULTFD = 323
+MAP_HUGETLB = 0x40000
+UFFDIO_API = 0xC018AA3F
+UFFDIO_REGISTER = 0xC020AA00
 
 # Stands for a string that names an existing file.
 FILE = object()
@@ -39,7 +54,7 @@ VM = {"state": ("Paused", "Resumed")}
 SNAPSHOT_CREATE = {"snapshot_path": str, "mem_file_path": str, "snapshot_type?": ("Full", "Diff")}
 SNAPSHOT_LOAD = {
     "snapshot_path": FILE,
-    "mem_backend": {"backend_type": ("File", "Uffd"), "backend_path": FILE},
+    "mem_backend": {"backend_type": ("File", "Uffd"), "backend_path": str},
     "track_dirty_pages?": bool,
     "huge_pages?": ("Snapshot", "None", "Transparent", "2M"),
     "resume_vm?": bool,
@@ -82,15 +97,46 @@ def listen(path):
     return listener
 
 
+def receive(stream):
+    return stream.read(int.from_bytes(stream.read(4), "little"))
+
+
+def send(connection, messages):
+    connection.sendall(b"".join(len(message).to_bytes(4, "little") + message for message in messages))
+
+
 def serve_agent(listener):
+    uploaded = None
     while True:
         connection, _ = listener.accept()
         with connection, connection.makefile("rb") as stream:
             require(stream.readline() == b"CONNECT %d\n" % AGENT_PORT, "nothing listens on that port")
-            request = stream.read(int.from_bytes(stream.read(4), "little"))
-            replies = DONE if request.endswith(PREPARE_SNAPSHOT) else COMMAND_HAS_RUN
-            frames = [len(reply).to_bytes(4, "little") + reply for reply in replies]
-            connection.sendall(b"".join([b"OK 1073741824\n", *frames]))
+            request = receive(stream)
+            connection.sendall(b"OK 1073741824\n")
+            if request.endswith(UPLOAD):
+                send(connection, DONE)
+                uploaded = [*iter(lambda: receive(stream), END_OF_FILE), END_OF_FILE]
+                send(connection, DONE)
+            elif request.endswith(DOWNLOAD):
+                send(connection, DONE + uploaded)
+            else:
+                send(connection, DONE if request.endswith(PREPARE_SNAPSHOT) else COMMAND_HAS_RUN)
+
+
+def fault_in_huge_page(handler):
+    """Hands a real userfaultfd to the handler at this socket, and has it fill a page from the memory file."""
+    import ctypes
+
+    memory = mmap.mmap(-1, HUGE_PAGE, mmap.MAP_PRIVATE | MAP_HUGETLB)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    uffd = ctypes.CDLL(None).syscall(SYS_USERFAULTFD, os.O_NONBLOCK)
+    fcntl.ioctl(uffd, UFFDIO_API, struct.pack("3Q", 0xAA, 0, 0))
+    fcntl.ioctl(uffd, UFFDIO_REGISTER, struct.pack("4Q", address, HUGE_PAGE, 1, 0))
+    region = {"base_host_virt_addr": address, "size": HUGE_PAGE, "offset": HUGE_PAGE, "page_size": HUGE_PAGE}
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(handler)
+        socket.send_fds(connection, [json.dumps([region]).encode()], [uffd])
+        require(memory[:len(MARK)] == MARK, "the handler has filled a page with the wrong bytes")
 
 
 class Vm:
@@ -125,13 +171,23 @@ class Vm:
         require(self.is_paused, "the microVM is not paused")
         # Firecracker would save every resident page instead, which is not what the benchmark claims to time.
         require(body.get("snapshot_type") != "Diff" or self.tracks_dirty_pages, "dirty pages are not tracked")
-        with open(body["snapshot_path"], "w") as state, open(body["mem_file_path"], "w"):
+        with open(body["snapshot_path"], "w") as state, open(body["mem_file_path"], "wb") as memory:
             json.dump(self.config, state)
+            memory.seek(HUGE_PAGE)
+            memory.write(MARK)
+            memory.truncate(2 * HUGE_PAGE)
 
     def load_snapshot(self, body):
         validate(body, SNAPSHOT_LOAD)
         require(not self.config, "a snapshot can only be loaded before the boot")
         require(body.get("resume_vm"), "the guest would never answer")
+        backend = body["mem_backend"]
+        if backend["backend_type"] == "File":
+            require(body.get("huge_pages") != "2M", "huge pages cannot be restored by mapping a file")
+            validate(backend["backend_path"], FILE)
+        else:
+            require(body.get("huge_pages") == "2M", "the handler copies only huge pages")
+            fault_in_huge_page(backend["backend_path"])
         with open(body["snapshot_path"]) as state:
             self.config = json.load(state)
         # The drives are opened again by the same paths, which may be relative.
