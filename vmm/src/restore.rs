@@ -40,7 +40,7 @@ pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer)
         Some(_) => Some(Pager::new()?),
     };
     let backend = Some(if pager.is_some() { MemoryBackend::Uffd } else { MemoryBackend::File });
-    let image_mapping = match (tracing, &pager) {
+    let image_mapping = match (&tracing, &pager) {
         (Tracing::Exact, Some(_)) => ImageMapping::Copied(1),
         _ => ImageMapping::under(&confinement.isolation),
     };
@@ -53,8 +53,9 @@ pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer)
         HostResources::open_and_jail(supervisor, spec, open)?;
 
     let image = image.map()?;
-    if let Some(pager) =
-        pager.as_ref().filter(|_| tracing == Tracing::Pages && !confinement.isolation.private_pages)
+    if let Some(pager) = pager
+        .as_ref()
+        .filter(|_| matches!(tracing, Tracing::Blocks(_)) && !confinement.isolation.private_pages)
     {
         pager.watch(&image, 0..image.pages());
     }

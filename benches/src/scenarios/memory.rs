@@ -1,6 +1,6 @@
 //! What idle sandboxes take from the host's memory.
 //!
-//! It is read from the kernel's totals, so it includes KVM's own structures and the staged pages, and leaves
+//! It is read from the kernel's totals, so it includes KVM's own structures and the shared copies, and leaves
 //! out caches that the kernel can drop. Other work on the machine disturbs it.
 
 use std::collections::BTreeSet;
@@ -112,7 +112,7 @@ impl Usage {
         let parts = [
             ("supervisor", each(|usage| usage.supervisors)),
             ("other processes", each(|usage| usage.private - usage.supervisors)),
-            ("staged", each(|usage| usage.shared)),
+            ("shared", each(|usage| usage.shared)),
             ("kernel", each(|usage| usage.all - usage.private - usage.shared)),
         ];
         let parts = parts.map(|(name, amount)| (name.to_owned(), amount)).into();

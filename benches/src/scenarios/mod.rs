@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::OptionFuture;
 pub use starts::RECOMMENDED_KERNEL;
 use tempfile::TempDir;
+use thawbox_api::Costs;
 use thawbox_api::config::DEFAULT_IMAGE;
 use thawbox_sandbox::{Accel, Command, Config, Event, Host, OrNone, Process, Sandbox, Time};
 use thawbox_store::{IoContext, create_private};
@@ -168,13 +169,13 @@ async fn time_save(host: &Host, sandbox: &Sandbox, name: &str) -> Result<[Sample
 }
 
 async fn counts_of(sandbox: &Sandbox) -> Result<Counts, Error> {
-    let c = sandbox.as_ref().counters().await?;
-    Ok(Counts { exits: c.exits, page_faults: c.page_faults, pager_faults: c.pager_faults, bytes_copied: 0 })
+    let Costs { exits, page_faults, pager_faults, bytes_copied, .. } = sandbox.as_ref().costs().await?;
+    Ok(Counts { exits, page_faults, pager_faults, bytes_copied })
 }
 
 /// How long the latest save or fork has kept the guest's commands still.
-async fn last_hold(_sandbox: &Sandbox) -> Result<Duration, Error> {
-    Ok(Duration::from_millis(1))
+async fn last_hold(sandbox: &Sandbox) -> Result<Duration, Error> {
+    Ok(sandbox.as_ref().costs().await?.last_save_held)
 }
 
 /// When a command wrote something, or else ended.

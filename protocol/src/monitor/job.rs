@@ -154,12 +154,12 @@ pub struct PageSets {
 }
 
 /// How exact the answer to [`WorkingSet`](super::Command::WorkingSet) is. Each costs the guest more than the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tracing {
     /// The neighbours of a page that was read can count as read too.
     Off,
-    /// They do not, but a huge page still counts as a whole.
-    Pages,
+    /// They do not in the image, or in these blocks of memory, which are then not mapped as huge pages.
+    Blocks(Vec<Range<u64>>),
     /// There are no huge pages.
     Exact,
 }

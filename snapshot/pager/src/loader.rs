@@ -47,7 +47,7 @@ impl<S: Read + Write + Send + 'static> Loader<S> {
             let pages = first * BLOCK_PAGES..(first + run.len() as u64) * BLOCK_PAGES;
             if let Some(copy) = ready_in(&run[0]).and_then(|copy| loader.copies[copy].as_ref()) {
                 mapping.map_file(pages.clone(), &copy.0, SharedCopy::first_page(first), true)?;
-                loader.memory.trace(pages, tracing);
+                loader.memory.trace(pages, &loader.tracing);
             } else {
                 loader.memory.state().missing.extend(run.iter().map(|plan| (plan.number, *plan)));
                 pager.iter().try_for_each(|pager| pager.catch_missing(mapping, pages.clone()))?;
@@ -99,7 +99,7 @@ impl<S: Read + Write + Send + 'static> Loader<S> {
             let mut state = self.memory.state();
             if state.missing.remove(&block).is_some() {
                 self.memory.mapping.replace(first, buffer)?;
-                self.memory.trace(block_pages(block), self.tracing);
+                self.memory.trace(block_pages(block), &self.tracing);
                 state.tracker.fingerprints.extend(fingerprints);
             }
         }

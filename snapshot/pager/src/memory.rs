@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use thawbox_protocol::lock;
 use thawbox_protocol::monitor::{BlockPlan, Tracing};
-use thawbox_snapshot::{BLOCK_PAGES, ChangeSink, PAGE};
+use thawbox_snapshot::{BLOCK_PAGES, ChangeSink, PAGE, Pages};
 
 use crate::dirty::DirtyTracker;
 use crate::{Error, Mapping, Pager};
@@ -79,12 +79,21 @@ impl Memory {
     }
 
     /// Makes [`Mapping::touched`] as exact for `pages`, which must not be missing, as `tracing` asks.
-    pub(crate) fn trace(&self, pages: Range<u64>, tracing: Tracing) {
-        if let Some(pager) = self.pager.as_ref().filter(|_| tracing > Tracing::Off) {
-            pager.watch(&self.mapping, pages.clone());
-        }
-        if tracing == Tracing::Exact {
-            self.mapping.use_huge_pages(pages, false);
+    pub(crate) fn trace(&self, pages: Range<u64>, tracing: &Tracing) {
+        let traced = match tracing {
+            Tracing::Off => return,
+            Tracing::Blocks(blocks) => {
+                blocks.iter().map(|run| run.start * BLOCK_PAGES..run.end * BLOCK_PAGES).collect()
+            }
+            Tracing::Exact => {
+                self.mapping.use_huge_pages(pages.clone(), false);
+                Pages::from_iter(Some(pages.clone()))
+            }
+        };
+        if let Some(pager) = &self.pager {
+            for run in traced.within(pages) {
+                pager.watch(&self.mapping, run);
+            }
         }
     }
 

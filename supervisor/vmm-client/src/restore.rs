@@ -11,7 +11,7 @@ use thawbox_store::Digest;
 use crate::page_server::{PageClient, PageServer};
 use crate::snapshot::{SnapshotKind, check_agent};
 use crate::tenant_image::tenant_image;
-use crate::working_sets::{self, FirstCommand};
+use crate::working_sets::{self, FirstCommand, Lesson};
 use crate::{Console, Error, Hold, InstanceConfig, Monitor, MonitorLauncher, Snapshot, Vm, spawn_blocking};
 
 /// What to load before a restored guest runs.
@@ -59,7 +59,7 @@ impl Snapshot {
                     working_sets::choose(&launcher.cache, self, tenant, &command, with_mounts);
                 // A guest that shares no pages has only private ones, so nothing shows which it has read.
                 let lesson = lesson.filter(|_| !instance.isolation.private_pages);
-                let tracing = if lesson.is_some() { Tracing::Pages } else { Tracing::Off };
+                let tracing = lesson.as_ref().map_or(Tracing::Off, Lesson::tracing);
                 (set, lesson, tracing)
             }
             Preload::Record => (WorkingSet::default(), None, Tracing::Exact),

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use thawbox_protocol::guest::agent::Bytes;
+use thawbox_protocol::monitor::Tracing;
 use thawbox_snapshot::{BLOCK_PAGES, Envelope, PAGE, Pages, WorkingSet, Workload, block_pages};
 use thawbox_store::{Cache, Digest, IoContext, create_private};
 
@@ -55,6 +56,8 @@ impl FirstCommand {
 /// The sets that still need a sample, which one start is to give them.
 pub(crate) struct Lesson {
     files: Vec<PathBuf>,
+    /// The pages that it is likely to write.
+    written: Pages,
 }
 
 /// A file holds the samples so far, or else the finished set.
@@ -83,23 +86,33 @@ pub(crate) fn choose(
         folder.join(Digest::of_parts(&[layers.as_flattened(), &[with_mounts.into()], command]).to_string())
     };
     let own = file(command.argv.as_ref().map_or(b"unknown", |digest| &digest.0));
-    if let Ok(set) = read(&own) {
-        return (set, None);
-    }
+    let mut samples = match read(&own) {
+        Ok(set) => return (set, None),
+        Err(samples) => samples,
+    };
+    samples.push(recorded.clone());
     let mut files = vec![own];
     // A snapshot with more layers than its base has other pages free, and so writes to others than the base did.
     if origin.len() > 1 || snapshot.manifest.working_sets.is_empty() {
         let general = file(b"general");
-        recorded = read(&general).unwrap_or_else(|_| {
+        recorded = read(&general).unwrap_or_else(|others| {
+            samples.extend(others);
             files.push(general);
             WorkingSet { written: Pages::default(), ..recorded }
         });
     }
+    let written = samples.iter().fold(recorded.written.clone(), |all, set| all.union(&set.written));
     // A fork or a resumed guest is no sample of what it has grown from.
-    (recorded, (origin.len() == snapshot.memory.len()).then_some(Lesson { files }))
+    (recorded, (origin.len() == snapshot.memory.len()).then_some(Lesson { files, written }))
 }
 
 impl Lesson {
+    /// Only a block that is written loses its huge page, and so needs its pages listed one by one. Tracing the
+    /// others would cost a guest that reads its heap a fault for every page.
+    pub fn tracing(&self) -> Tracing {
+        Tracing::Blocks(self.written.blocks().runs().collect())
+    }
+
     /// Adds what a guest with `bytes` of memory has `touched`. It blocks. Of starts that do so at once, one may not count.
     pub fn learn(self, touched: &WorkingSet, bytes: u64) -> Result<(), thawbox_store::Error> {
         let end = bytes / PAGE as u64;
@@ -207,7 +220,7 @@ mod tests {
                 written: Pages::from_iter(Some(0..written_end)),
                 ..WorkingSet::default()
             };
-            Lesson { files: vec![path.clone()] }.learn(&touched, 1 << 30).unwrap();
+            Lesson { files: vec![path.clone()], written: Pages::default() }.learn(&touched, 1 << 30).unwrap();
         }
         let set = read(&path).unwrap();
         assert_eq!([set.written, set.read], [0..3, 3..30].map(|run| Pages::from_iter(Some(run))));
