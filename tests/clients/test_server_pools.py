@@ -40,7 +40,8 @@ def test_a_snapshots_pool_follows_the_snapshot_and_runs_nothing_until_a_guest_is
     (tmp_path / "out").mkdir()
     (tmp_path / "keys").write_text(f"red {RED}")
     user = {"user": "u1"}
-    with store.minio() as minio, loopback.serve(answer) as port:
+    tls, root = loopback.certify("api.test", tmp_path)
+    with store.minio() as minio, loopback.serve(answer, tls) as port:
         own = {
             "volumes": [{"source": tmp_path / "out", "target": "/out"}],
             "secrets": [f"TOKEN@api.test:{port}"],
@@ -50,7 +51,8 @@ def test_a_snapshots_pool_follows_the_snapshot_and_runs_nothing_until_a_guest_is
             "on_shutdown": "remove",
             "tenants": {"red": {"pools": {"warm": 1}, "sandbox": own}},
         }
-        config = {**SMALL, "s3": minio.settings, "network": {"hosts": {"api.test": "127.0.0.1"}}}
+        network = {"hosts": {"api.test": "127.0.0.1"}, "roots": [root]}
+        config = {**SMALL, "s3": minio.settings, "network": network}
         variables = {**store.CREDENTIALS, "TOKEN": "the-real-token"}
         with Server({**config, "serve": serve}, env=variables) as server:
             server.wait_until_ready()
@@ -79,7 +81,7 @@ def test_a_snapshots_pool_follows_the_snapshot_and_runs_nothing_until_a_guest_is
             assert earliest < int(seconds) < time.time() + CLOCK_SLACK
             assert (kept, edition) == ("inherited", "first") and placeholder != variables["TOKEN"]
             assert minio.request("GET", "tenants/red/users/u1/note") == "one\n"
-            run(copy, f'curl -fsS -H "Authorization: $TOKEN" http://api.test:{port}/')
+            run(copy, f'curl -fsS -H "Authorization: $TOKEN" https://api.test:{port}/')
             assert tokens == [variables["TOKEN"]]
 
             server.cli("kill", copy.sandbox_id, pid)
@@ -106,14 +108,14 @@ def test_a_shared_pool_keeps_guests_for_each_tenant_and_for_the_volumes_that_it_
     (tmp_path / "keys").write_text(f"red {RED}\nblue {BLUE}")
     serve = {"keys": tmp_path / "keys", "pools": {"default": 1}, "on_shutdown": "remove"}
     config = {**SMALL, "volumes": [f"{tmp_path / 'input'}:/input:ro"], "serve": serve}
-    with Server(config, env={"THAWBOX_API_KEY": None}) as server:
+    with Server(config) as server:
         server.wait_until_ready()
-        assert figure(server, 'sandboxes{state="pooled"}') == 2
+        assert figure(server, 'sandboxes{state="pooled"}') == 3, "the default tenant has one too"
         assert [source(server, create(server, key=key)) for key in [RED, BLUE]] == ["pool", "pool"]
 
         bare = {"thawbox.mounts": ""}
         assert source(server, create(server, key=RED, metadata=bare)) == "restore"
-        await_pooled(server, 3)
+        await_pooled(server, 4)
         assert source(server, create(server, key=BLUE, metadata=bare)) == "restore", "that guest is red's"
         sandbox = create(server, key=RED, metadata=bare)
         assert source(server, sandbox) == "pool" and " /input " not in sandbox.files.read("/proc/mounts")

@@ -179,7 +179,7 @@ fn a_users_snapshot_is_timed_with_their_command_and_stays_as_it_was() {
     let original = host.create(SMALL);
     original.sh("echo kept > /tmp/note");
     original.save("mine");
-    original.call("rm").succeeds();
+    original.call("rm ID").succeeds();
     let stored = || {
         let blobs = fs::read_dir(host.state("blobs")).unwrap().map(|blob| blob.unwrap().file_name());
         (fs::read(host.state("snapshots/mine")).unwrap(), blobs.collect::<BTreeSet<_>>())

@@ -50,3 +50,12 @@ fn sigterm_ends_a_run_whose_guest_has_hung() {
     run.exits(143).says("cannot pass on the signal");
     host.assert_no_sandboxes();
 }
+
+#[test]
+fn a_first_pause_whose_commands_were_not_frozen_is_not_forked() {
+    let host = Host::new();
+    let vm = host.create(SMALL);
+    let _attached = hang(&host, vm.exec("-i -u root"));
+    vm.call("pause ID").succeeds();
+    vm.call("fork ID").fails("its guest had hung when it was paused");
+}

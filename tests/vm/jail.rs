@@ -11,7 +11,7 @@ fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
     let host = Host::new();
     host.write("share/file", "shared");
     for (options, threads) in
-        [("", "pager stream vcpu"), ("-v share:/share", "retry-timer pager stream vcpu")]
+        [("--no-shared-pages", "pager stream vcpu"), ("-v share:/share", "retry-timer stream vcpu")]
     {
         let vm = host.create(&format!("--jail strict --memory-backend uffd {options}"));
         vm.record(json!({ "event": "start", "jail": "strict", "jail_lacks": null }));

@@ -52,7 +52,8 @@ impl MemoryFile {
     /// Empties its page tables, which would keep the pages in the page cache.
     pub fn release(&self) -> io::Result<()> {
         // SAFETY: the range is this mapping, whose pages come back from the file.
-        Ok(unsafe { madvise(self.start, self.length, Advice::LinuxDontNeed)? })
+        unsafe { madvise(self.start, self.length, Advice::LinuxDontNeed) }?;
+        Ok(())
     }
 }
 

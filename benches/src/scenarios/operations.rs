@@ -62,7 +62,7 @@ impl Bench<'_> {
     }
 
     async fn streams(&self) -> Result<Vec<Row>, Error> {
-        let original = &self.folder.path().join("original");
+        let original = &self.folder.path().join("streamed");
         let copy = &self.folder.path().join("copy");
         fs::write(original, vec![b'x'; STREAMED_MIB << 20]).io_context("write", original)?;
         let sandbox = &self.used_sandbox().await?;
