@@ -34,6 +34,7 @@ pub struct Agent {
     pub is_stopped: AtomicBool,
     /// Whether the guest has missed a thaw, which it gets once it answers again.
     owes_thaw: AtomicBool,
+    is_frozen: AtomicBool,
     /// From asking for the latest freeze until it was thawed.
     frozen: Mutex<Range<Instant>>,
 }
@@ -47,6 +48,7 @@ impl Agent {
             has_waiter: Notify::new(),
             is_stopped: AtomicBool::new(false),
             owes_thaw: AtomicBool::new(false),
+            is_frozen: AtomicBool::new(false),
             frozen: Mutex::new(now..now),
         }
     }
@@ -60,7 +62,15 @@ impl Agent {
     pub async fn freeze(&self) -> Result<(), Error> {
         self.owes_thaw.store(false, Ordering::SeqCst);
         lock(&self.frozen).start = Instant::now();
-        self.ask(Op::Freeze, SHORT_SILENCE).await.map(drop)
+        self.is_frozen.store(false, Ordering::SeqCst);
+        self.ask(Op::Freeze, SHORT_SILENCE).await?;
+        self.is_frozen.store(true, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Whether the latest [`Self::freeze`] has succeeded.
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen.load(Ordering::SeqCst)
     }
 
     /// Lets them run again.

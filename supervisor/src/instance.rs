@@ -125,6 +125,7 @@ impl Instance {
                 cause: pause.cause,
                 lease_left_ms: self.lease.remaining().map(|left| left.as_millis() as u64),
                 replaces_removal: pause.replaces_removal,
+                is_unfrozen: !self.agent.is_frozen(),
             }),
             sandbox: Some(self.id.clone()),
             tenant: config.tenant.clone(),

@@ -133,8 +133,9 @@ async fn start(node: &Node, caller: &mut Caller) -> Result<Option<(OwnedSupervis
     let timeout = request.options.timeout;
     let is_resume = matches!(request.source, StartSource::Resume(_));
     // A resumed guest has been woken by its start. So has a pooled one of an image, but for its S3 mounts.
-    let has_s3 = matches!(&request.source, StartSource::New(spec) if !spec.config().s3.mounts.is_empty());
-    let must_wake = !is_resume && (!idle.as_ref().is_some_and(IdleVm::is_awake) || has_s3);
+    let is_awake = matches!((&request.source, &idle), (StartSource::New(spec), Some(idle))
+        if idle.is_awake_for(spec) && spec.config().s3.mounts.is_empty());
+    let must_wake = !is_resume && !is_awake;
     let starting = async {
         let supervisor = OwnedSupervisor::start_with(node, request, idle, &FirstCommand::default()).await?;
         if must_wake {

@@ -45,9 +45,9 @@ pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer)
         _ => ImageMapping::under(&confinement.isolation),
     };
     // The jail would not allow this. A guest whose copies cannot be made gets its pages privately.
-    let folder = shared_copies()?;
-    let _ = plan.copies.iter().try_for_each(|name| folder.create(name));
-    let open = || Ok(plan.copies.iter().map(|name| folder.open(name)).collect());
+    let folder = shared_copies().ok();
+    let _ = plan.copies.iter().try_for_each(|name| folder.as_ref()?.create(name).ok());
+    let open = || Ok(plan.copies.iter().map(|name| folder.as_ref()?.open(name)).collect());
     let spec = ResourceSpec { confinement: &confinement, storage: &storage, disk_bytes: disk, image_mapping };
     let (HostResources { kvm, image, backends, usage, missing }, copies) =
         HostResources::open_and_jail(supervisor, spec, open)?;

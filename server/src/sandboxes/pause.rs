@@ -111,7 +111,12 @@ mod tests {
         PauseTimer { since: 1000, is_forced: true, left: Some(500), is_kept: false, applies_to: None };
 
     fn paused_by(cause: Option<Cause>) -> SnapshotMeta {
-        let pause = cause.map(|cause| PauseMeta { cause, lease_left_ms: Some(500), replaces_removal: false });
+        let pause = cause.map(|cause| PauseMeta {
+            cause,
+            lease_left_ms: Some(500),
+            replaces_removal: false,
+            is_unfrozen: false,
+        });
         let meta = json!({
             "created": time::rfc3339(1000), "image": "default", "size": 0, "config": {}, "commands": [], "pause": pause
         });

@@ -10,9 +10,11 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
+use std::sync::LazyLock;
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use thawbox_snapshot::{BLOCK_PAGES, ChangeSink, Page, Pages, is_zero};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::xxh3_64_with_secret;
 
 use crate::{Error, Mapping, Pager};
 
@@ -39,8 +41,15 @@ struct Uncommitted {
     fingerprints: Vec<(u64, u64)>,
 }
 
+/// With XXH3's public secret, anybody could write two pages that have one fingerprint.
+pub(crate) static SECRET: LazyLock<[u8; 192]> = LazyLock::new(|| {
+    let mut secret = [0; 192];
+    getrandom(&mut secret, GetRandomFlags::empty()).expect("it does not fail for up to 256 bytes");
+    secret
+});
+
 pub(crate) fn fingerprint(content: &Page) -> u64 {
-    xxh3_64(content)
+    xxh3_64_with_secret(content, &*SECRET)
 }
 
 impl DirtyTracker {

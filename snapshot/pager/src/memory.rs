@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use thawbox_protocol::lock;
 use thawbox_protocol::monitor::{BlockPlan, Tracing};
 use thawbox_snapshot::{BLOCK_PAGES, ChangeSink, PAGE, Pages};
 
-use crate::dirty::DirtyTracker;
+use crate::dirty::{DirtyTracker, SECRET};
 use crate::{Error, Mapping, Pager};
 
 /// A guest's memory, as one range of pages from zero. Clones refer to the same memory.
@@ -32,6 +32,8 @@ pub(crate) struct State {
 impl Memory {
     /// Memory that holds only zeros. Without a `pager`, nothing is loaded lazily, and a save reads every private page.
     pub fn blank(bytes: u64, pager: Option<Pager>) -> Result<Self, Error> {
+        // The seccomp filters would not allow it later.
+        LazyLock::force(&SECRET);
         let mapping = Mapping::new(bytes / PAGE as u64)?;
         mapping.use_huge_pages(0..mapping.pages(), true);
         Ok(Self { mapping: Arc::new(mapping), pager, state: Arc::default() })

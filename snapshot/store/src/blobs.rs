@@ -207,7 +207,13 @@ impl Blob {
 
     /// Makes it and its name survive a power cut.
     pub fn sync(&self) -> Result<(), Error> {
-        self.file.sync_all().io_context("sync", &self.path)?;
+        if let Err(cause) = self.file.sync_all() {
+            // Linux reports a failed write once, and keeps the pages as if they were on the disk. So its next
+            // user must read what is really there.
+            let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
+            self.break_seal();
+            return Err(cause).io_context("sync", &self.path);
+        }
         sync_parent(&self.path)
     }
 

@@ -56,7 +56,7 @@ fn read_pause(node: &Node, id: &str) -> Result<Option<SnapshotRecord>, Error> {
     let dir = node.sandboxes().dir(id);
     let Some(record) = dir.paused_record()? else { return Ok(None) };
     // Only the pause of a guest that hangs keeps the one before it.
-    let has_hung = dir.has_last_pause();
+    let has_hung = dir.has_last_pause() || record.meta.pause.is_some_and(|pause| pause.is_unfrozen);
     let is_paused = matches!(node.sandboxes().get(id)?, Some((_, Status::Paused)));
     let rollback = dir.rollback();
     // A resume or a removal may have changed the folder between those looks.

@@ -73,9 +73,9 @@ impl IdleVm {
         &self.started.vm
     }
 
-    /// Whether its agent has had its first request.
-    pub fn is_awake(&self) -> bool {
-        self.saved.is_none()
+    /// Whether it will serve `spec`, and its agent has had its first request.
+    pub fn is_awake_for(&self, spec: &SandboxSpec) -> bool {
+        spec.config().from.is_none() && self.fits(spec, None)
     }
 
     /// Whether it is what a start with `spec` from `saved` would restore. A snapshot can be replaced at any time.

@@ -39,6 +39,9 @@ pub struct PauseMeta {
     pub lease_left_ms: Option<u64>,
     /// Whether it was to be removed, and is paused only for its unsent writes.
     pub replaces_removal: bool,
+    /// Whether its commands could not be frozen, so that they would run in a copy before that has its own entropy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unfrozen: bool,
 }
 
 /// What the supervisor knows about a snapshot, and the monitor need not.

@@ -70,11 +70,19 @@ impl PageClient {
                     std::future::pending().await
                 } => never,
             };
+            let (Self::Guest(server) | Self::Filler(server)) = self;
+            let count = match &request {
+                PageRequest::Send(parts) => parts.len(),
+                PageRequest::Share(blocks) => blocks.len(),
+            };
+            if count > server.source.plan().blocks.len() {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
             match (self, request) {
-                (Self::Guest(server) | Self::Filler(server), PageRequest::Send(parts)) => {
+                (_, PageRequest::Send(parts)) => {
                     server.send_parts(parts, &mut channel).await?;
                 }
-                (Self::Guest(server), PageRequest::Share(blocks)) => {
+                (Self::Guest(_), PageRequest::Share(blocks)) => {
                     // The monitor then asks for the pages themselves, and hears of any damage.
                     if let Err(error) = server.share(&blocks, &mut filler).await {
                         warn!(%error, "cannot share pages of memory, so the guest gets copies of its own");

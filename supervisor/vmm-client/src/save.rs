@@ -185,8 +185,14 @@ impl Save {
         // If the origin leaves little room for layers, the next merge would come too soon.
         let forced = is_too_long.then_some(if *shared > MAX_LAYERS / 2 { 0 } else { *shared });
         if let Some(start) = forced.or_else(|| indexed.merge_start(*shared)) {
-            chain.splice(start.., indexed.merge(start, &self.blobs, self.durability())?.map(Arc::new));
-            *shared = start.min(*shared);
+            match indexed.merge(start, &self.blobs, self.durability()) {
+                Ok(merged) => {
+                    chain.splice(start.., merged.map(Arc::new));
+                    *shared = start.min(*shared);
+                }
+                Err(error) if is_too_long || error.is_bad_snapshot() => return Err(error.into()),
+                Err(error) => tracing::warn!(%error, "the layers stay unmerged until the next pause"),
+            }
         }
         Ok(chain)
     }
