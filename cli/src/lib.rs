@@ -7,6 +7,7 @@ mod args;
 mod attach;
 mod audit;
 mod bench;
+mod build;
 mod copy;
 mod cow;
 mod doctor;
@@ -125,6 +126,7 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
         Action::Exec { exec, id, command } => return run::exec(&host, &id, &exec, &command.argv).await,
         Action::Attach { interactive, id, pid } => return run::attach(&host, &id, pid, interactive).await,
         Action::Serve(options) => return serve::serve(host, options).await,
+        Action::Build(options) => return build::build(&host, options).await,
         Action::Bench(options) => return bench::bench(&host, options).await,
         Action::Emulate(options) => return emulate::emulate(&host, options).await,
         Action::Doctor(format) => return listings::checks(&doctor::check(host.as_ref()).await, format),
@@ -140,10 +142,10 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
             let copy = copy::copy(&host, &source, &destination, user.as_deref());
             return Signals::catch()?.interrupt(copy).await.map_or_else(Ok, |copied| copied.map(|()| 0));
         }
-        Action::Setup { kernel_config, kernel_source, default_kernel, sandbox } => {
+        Action::Setup { kernel_config, kernel_source, default_kernel, code_interpreter, sandbox } => {
             let recipe = Recipe { source: kernel_source, fragment: kernel_config };
             let recipe = (default_kernel || recipe != Recipe::default()).then_some(recipe);
-            setup::setup(&host, recipe, &sandbox.into_config()?).await?;
+            setup::setup(&host, recipe, code_interpreter, &sandbox.into_config()?).await?;
         }
         Action::Create { foreground: true, sandbox } => {
             stdio::queue_messages();
@@ -167,17 +169,16 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
         Action::Policy(options) => policy::policy(&host, options).await?,
         Action::Audit(options) => audit::audit(&host, options).await?,
         Action::Stats { ids, format } => stats::stats(&host, ids, format).await?,
-        Action::Pause { id } => host.open(&id).await?.pause().await?,
+        Action::Pause { id, disk_only: false } => host.open(&id).await?.pause().await?,
+        Action::Pause { id, disk_only: true } => host.open(&id).await?.pause_disk().await?,
         Action::Resume { id } => drop(host.resume(&id).await?),
         Action::Fork { id, count, share_writes } => {
             let forks = host.fork_by_id(&id, count.into(), share_writes).await?;
             forks.iter().try_for_each(|fork| print_line(fork.id()))?;
         }
-        Action::Snapshot(SnapshotAction::Save { id, name, force, publish: true }) => {
-            host.publish(&host.open(&id).await?, &name, force).await?
-        }
-        Action::Snapshot(SnapshotAction::Save { id, name, force, publish: false }) => {
-            host.save(&host.open(&id).await?, &name, force).await?
+        Action::Snapshot(SnapshotAction::Save(options)) => build::save(&host, options).await?,
+        Action::Snapshot(SnapshotAction::Publish { source, name, force }) => {
+            host.publish_snapshot(&source, name.as_ref().unwrap_or(&source), force).await?
         }
         Action::Snapshot(SnapshotAction::Push { name, url, options }) => {
             say_moved("uploaded", host.push_snapshot(&name, &url, &options.into_settings()?).await?)

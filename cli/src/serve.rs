@@ -44,6 +44,12 @@ pub struct ServeOptions {
     /// The certificate's private key
     #[arg(long, value_name = "FILE", requires = "tls_certificate")]
     tls_key: Option<PathBuf>,
+    /// Speak HTTPS, with a certificate for the domain from an authority that the server makes and keeps
+    #[arg(long, conflicts_with = "tls_key")]
+    generate_certificate: bool,
+    /// A registry from which the tenants' builds may pull, such as docker.io
+    #[arg(long, value_name = "HOST[:PORT]")]
+    registry: Vec<String>,
     #[command(flatten)]
     sandbox: SandboxOptions,
 }
@@ -68,6 +74,8 @@ async fn run(node: Node, options: ServeOptions) -> anyhow::Result<()> {
         domain,
         tls_certificate,
         tls_key,
+        generate_certificate,
+        registry,
         sandbox,
     } = options;
     if pause_all {
@@ -83,6 +91,8 @@ async fn run(node: Node, options: ServeOptions) -> anyhow::Result<()> {
     settings.pools.extend(pool);
     settings.max_sandboxes = max_sandboxes.or(settings.max_sandboxes);
     settings.on_shutdown = on_shutdown.or(settings.on_shutdown).or(default_on_shutdown);
+    settings.generate_certificate |= generate_certificate;
+    settings.registries.extend(registry);
     settings.domain = domain.or(settings.domain);
     settings.tls =
         tls_certificate.zip(tls_key).map(|(certificate, key)| Tls { certificate, key }).or(settings.tls);

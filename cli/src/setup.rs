@@ -10,7 +10,12 @@ use crate::stdio::say;
 
 /// Builds what the first sandbox would have to wait for, and starts one to prove it.
 /// With a `recipe`, the kernel that it describes is the one that sandboxes use from then on.
-pub async fn setup(host: &Host, recipe: Option<Recipe>, config: &Config) -> anyhow::Result<()> {
+pub async fn setup(
+    host: &Host,
+    recipe: Option<Recipe>,
+    with_interpreter: bool,
+    config: &Config,
+) -> anyhow::Result<()> {
     let node: &Node = host.as_ref();
     let spec = node.resolve(config)?;
     if let Some(recipe) = recipe {
@@ -18,6 +23,9 @@ pub async fn setup(host: &Host, recipe: Option<Recipe>, config: &Config) -> anyh
         spawn_blocking(move || thawbox_kernel::setup(&cache, &recipe, &say)).await?;
     }
     host.start(spec.config()).await?.remove().await?;
+    if with_interpreter {
+        thawbox_builder::code_interpreter::build(node, config).await?;
+    }
     for check in doctor::check(node).await {
         if check.name != "kvm" && check.health != Health::Ok {
             say(&check.detail);

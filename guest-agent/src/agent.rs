@@ -85,6 +85,7 @@ impl Agent {
             }
             Op::Thaw => cgroups.set_frozen(false)?,
             Op::PrepareSnapshot => self.prepare_snapshot()?,
+            Op::Sync => rustix::fs::sync(),
             Op::Flush => self.s3_mounts.flush()?,
             Op::CheckWrites(pid) => {
                 self.s3_mounts.check(self.commands.start_time(pid).unwrap_or_else(Instant::now))?;

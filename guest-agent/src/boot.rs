@@ -44,6 +44,9 @@ pub fn run() -> io::Result<()> {
     if let Err(error) = network::start() {
         eprintln!("thawbox-agent: there will be no network: {error}");
     }
+    if let Err(error) = network::info_server::start() {
+        eprintln!("thawbox-agent: {error}");
+    }
     Listener::start(agent)?;
     // A host that does not wait for this refuses it.
     let _ = sys::vsock::connect_to_host(READY_PORT);

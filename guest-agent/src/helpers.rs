@@ -28,11 +28,16 @@ pub fn start(name: &CStr, input: BorrowedFd, folder: CString) -> io::Result<()> 
 pub fn run_if_called(helpers: &[Helper]) -> Option<io::Result<()>> {
     let called = env::args_os().next()?;
     let (name, work) = helpers.iter().find(|(name, _)| name.to_bytes() == called.as_bytes())?;
-    let program =
-        |pid: &str| fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()));
-    (program("1")? == program("self")?).then(|| {
+    is_process_1_the_same().then(|| {
         fs::write("/proc/self/oom_score_adj", "-1000")?;
         rustix::thread::set_name(name)?;
         work()
     })
+}
+
+/// Whether process 1 runs this same program, as it does only in a guest.
+pub fn is_process_1_the_same() -> bool {
+    let program =
+        |pid: &str| fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()));
+    program("1").is_some_and(|first| Some(first) == program("self"))
 }

@@ -8,6 +8,7 @@ mod accounts;
 mod agent;
 mod boot;
 mod boot_id;
+mod build_tool;
 mod cgroup;
 mod command;
 mod connection;
@@ -42,8 +43,11 @@ pub use sys::spawn::SpawnPlan;
 const HELPERS: [helpers::Helper; 2] =
     [(network::capture::NAME, network::capture::run), (s3fs::server::NAME, s3fs::server::run)];
 
-/// The agent's program: a sandbox's init, or one of the helpers that it starts.
+/// The agent's program: a sandbox's init, one of the helpers that it starts, or the tool of a build.
 pub fn run() -> ExitCode {
+    if let Some(status) = build_tool::run_if_called() {
+        return status;
+    }
     match helpers::run_if_called(&HELPERS) {
         None => system::run_as_init("thawbox-agent", boot::run),
         Some(Ok(())) => ExitCode::SUCCESS,

@@ -1,10 +1,12 @@
 //! The protocol's side of the tools.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ServerCapabilities, ServerConfig,
+    PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
@@ -20,6 +22,8 @@ const INSTRUCTIONS: &str = "These tools act on one disposable Linux virtual mach
 
 /// How many tool calls may be under way. Each holds its arguments, and a connection to the guest.
 const MAX_CALLS: usize = 128;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Server {
     workspace: Arc<Workspace>,
@@ -57,11 +61,29 @@ impl ServerHandler for Server {
             Kind::ALL.into_iter().find(|kind| kind.describe().name == request.name).ok_or_else(unknown)?;
         let arguments = request.arguments.unwrap_or_default();
         let result = match self.calls.try_acquire() {
-            Ok(_permit) => kind.call(&self.workspace, arguments, context.ct.cancelled()).await,
+            Ok(_permit) => tokio::select! {
+                result = kind.call(&self.workspace, arguments, context.ct.cancelled()) => result,
+                never = report_progress(&context) => match never {},
+            },
             Err(_) => Err(Error::TooManyCalls(MAX_CALLS)),
         };
         Ok(result
             .unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error.to_string())]))
             .into())
     }
+}
+
+/// Tells a client that has asked for it how long its call has run, which can keep it from giving up.
+async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
+    let began = Instant::now();
+    while let Some(token) = context.meta.get_progress_token() {
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+        let seconds = began.elapsed().as_secs();
+        let mut progress = ProgressNotificationParam::new(token, seconds as f64);
+        progress.message = Some(format!("running for {seconds} s"));
+        if context.peer.notify_progress(progress).await.is_err() {
+            break;
+        }
+    }
+    std::future::pending().await
 }

@@ -17,12 +17,12 @@ use std::path::PathBuf;
 
 pub use archive::image_from_tar;
 pub use budget::Limit;
-pub use debian::{cached_default_image, default_image};
+pub use debian::{cached_default_image, code_interpreter_image, default_image};
 pub use disk::{DISK_BYTES, format_disk};
-pub use import::{ImageConfig, ImportError, Imported, import, pull};
-pub use oci::is_reference;
+pub use import::{ImageConfig, ImportError, Imported, StartCommand, decompress, import, pull};
+pub use oci::{is_reference, registry_of};
 pub use programs::{missing_for_disk, missing_for_image};
-pub use registry::RegistryError;
+pub use registry::{Login, RegistryError};
 use thawbox_protocol::text::printable;
 
 /// Why an image or a disk could not be made.

@@ -3,13 +3,14 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use thawbox_api::Cause;
 use thawbox_api::config::forbid_writes;
 use thawbox_api::exec_limits::check_exec;
 use thawbox_api::id::new_id;
+use thawbox_api::{Cause, SandboxSpec};
+use thawbox_builder::code_interpreter;
 use thawbox_client::FirstCommand;
 use thawbox_client::fork::ForkPoint;
-use thawbox_client::snapshots::{self, Visibility};
+use thawbox_client::snapshots::{self, Contents, HeldSnapshot, Visibility};
 use thawbox_client::{Client, LocalSandbox, removal, spawn};
 use thawbox_protocol::guest::agent::{Exec, Op};
 use thawbox_state::{ServerNetwork, SnapshotMeta};
@@ -18,8 +19,8 @@ use thawbox_vmm_client::spawn_blocking;
 use tokio::task::JoinSet;
 
 use crate::{
-    AuditInfo, AuditReader, AuditVerdict, Command, Config, Error, ImageInfo, Moved, Process, S3, Sandbox,
-    SandboxInfo, SnapshotInfo,
+    AuditInfo, AuditReader, AuditVerdict, BuildOptions, Command, Config, Error, ImageInfo, Moved, Process,
+    S3, Sandbox, SandboxInfo, SaveOptions, SnapshotInfo, template,
 };
 
 /// This machine, with one user's state and cache folders.
@@ -65,10 +66,18 @@ impl Host {
         Self(self.0.with_progress(report))
     }
 
+    /// It first builds the code interpreter's template, if that is asked for and missing.
+    async fn resolve(&self, config: &Config) -> Result<SandboxSpec, Error> {
+        if config.from.as_deref() == Some(code_interpreter::NAME) {
+            code_interpreter::provide(&self.0, config).await?;
+        }
+        self.0.resolve(config)
+    }
+
     /// Starts a sandbox that this process supervises. It ends with the process, or when it is dropped.
     pub async fn start(&self, config: &Config) -> Result<Sandbox, Error> {
         let (client, owner) =
-            LocalSandbox::start(&self.0, self.0.resolve(config)?, FirstCommand::default()).await?;
+            LocalSandbox::start(&self.0, self.resolve(config).await?, FirstCommand::default()).await?;
         client.agent().ask(Op::Ping).await?;
         Ok(Sandbox::new(client, Some(owner)))
     }
@@ -78,14 +87,14 @@ impl Host {
         let exec: &Exec = command.as_ref();
         check_exec(exec)?;
         let (client, owner) =
-            LocalSandbox::start(&self.0, self.0.resolve(config)?, FirstCommand::of(&exec.argv)).await?;
+            LocalSandbox::start(&self.0, self.resolve(config).await?, FirstCommand::of(&exec.argv)).await?;
         let process = client.exec(command).await?;
         Ok((Sandbox::new(client, Some(owner)), process))
     }
 
     /// Starts a sandbox with a supervisor process of its own. It lives until it is removed or its lease ends.
     pub async fn create(&self, config: &Config) -> Result<Sandbox, Error> {
-        spawn_sandbox(self.0.clone(), new_id()?, StartSource::New(self.0.resolve(config)?.into())).await
+        spawn_sandbox(self.0.clone(), new_id()?, StartSource::New(self.resolve(config).await?.into())).await
     }
 
     /// Starts a paused sandbox again, with a supervisor process of its own and a new lease. Its pause is kept, and
@@ -199,12 +208,29 @@ impl Host {
     ///
     /// If the sandbox has an S3 user or organization, only the same can start from the snapshot.
     pub async fn save(&self, sandbox: &Sandbox, name: &str, replace: bool) -> Result<(), Error> {
-        snapshots::save(&self.0, sandbox.as_ref(), name, replace, Visibility::Private).await
+        snapshots::save(sandbox.as_ref(), name, replace, Visibility::Private, Contents::Whole).await
     }
 
     /// As [`Self::save`], but any S3 user can start from the snapshot, and read all that the guest had in it.
     pub async fn publish(&self, sandbox: &Sandbox, name: &str, replace: bool) -> Result<(), Error> {
-        snapshots::save(&self.0, sandbox.as_ref(), name, replace, Visibility::Published).await
+        snapshots::save(sandbox.as_ref(), name, replace, Visibility::Published, Contents::Whole).await
+    }
+
+    /// As [`Self::save`], as a template with a user, a folder, variables or a start command, or without the memory.
+    pub async fn save_with(&self, sandbox: &Sandbox, name: &str, options: &SaveOptions) -> Result<(), Error> {
+        template::save(sandbox, name, options).await
+    }
+
+    /// Publishes the saved snapshot `source` under `name`, which may be the same.
+    pub async fn publish_snapshot(&self, source: &str, name: &str, replace: bool) -> Result<(), Error> {
+        let snapshot = HeldSnapshot::load(&self.0, source).await?;
+        snapshot.store(&self.0, &[name.into()], replace || source == name, Visibility::Published).await
+    }
+
+    /// Builds a template from a Dockerfile, and saves it under `name`, in the place of an earlier one. `config` gives
+    /// its size, and the network of its steps. Its log goes to [`Self::with_progress`].
+    pub async fn build(&self, name: &str, config: &Config, options: &BuildOptions) -> Result<(), Error> {
+        template::build(&self.0, name, config, options).await
     }
 
     /// All saved snapshots, oldest first.

@@ -5,6 +5,7 @@ mod diff;
 mod fetch;
 mod host;
 mod sandbox;
+mod template;
 mod transfer;
 
 pub use audit::{AuditReader, AuditVerdict};
@@ -12,6 +13,7 @@ pub use diff::DiffOptions;
 pub use fetch::FetchOptions;
 pub use host::Host;
 pub use sandbox::Sandbox;
+pub use template::{BuildOptions, SaveOptions};
 pub use thawbox_api::config::{
     Accel, Alerts, Allow, Audit, Config, Egress, Jail, Limits, MemoryBackend, Narrow, Network, OnExpiry,
     OrNone, Percent, Port, S3, S3Mount, Secret, Size, Time, Volume,

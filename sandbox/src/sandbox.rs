@@ -156,6 +156,11 @@ impl Sandbox {
         self.client.pause(Cause::Requested).await
     }
 
+    /// As [`Self::pause`], without the memory: the resume boots from the disk, with no processes.
+    pub async fn pause_disk(&self) -> Result<(), Error> {
+        self.client.pause_disk().await
+    }
+
     /// Uploads the unsent writes to S3 mounts, removes the sandbox even if it has been paused meanwhile, and waits
     /// until its VM is gone. If an upload fails, the sandbox is paused instead, and the error is [`Error::Unsent`].
     pub async fn remove(&self) -> Result<(), Error> {

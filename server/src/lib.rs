@@ -6,6 +6,7 @@
 //! | `api` | the routes that need a tenant's key |
 //! | `envd` | the routes into one sandbox |
 //! | `state` | what all requests share |
+//! | `builds` | the tenants' builds of templates |
 //! | `sandboxes` | starting, adopting, pausing, counting and finding sandboxes |
 //! | `tenants` | who has a key, and what they may ask for |
 //! | `http`, `limits` | what all requests have in common, and what they may take of the server |
@@ -13,6 +14,7 @@
 //! Each module uses only those below it.
 
 mod api;
+mod builds;
 mod envd;
 mod error;
 mod http;
@@ -60,7 +62,7 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
         warn!(%error, "descriptor_limit_not_raised");
     }
 
-    let listener = Listener::bind(&settings).await?;
+    let listener = Listener::bind(&settings, &node.home).await?;
     let server = Arc::new(Server::new(node, tenants, &settings)?);
     adoption::adopt_all(&server.sandboxes)?;
     let registry = &server.sandboxes.tracker.registry;
@@ -71,7 +73,7 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
     info!(url = listener.url(), accel = accel.as_str(), pid = std::process::id(), "listening");
     let requests = listener.requests();
     let tls = listener.tls();
-    let answering = tokio::spawn(listener.run(server.clone(), settings.clone()));
+    let answering = tokio::spawn(listener.run(server.clone()));
 
     let reload = || {
         let keys = server.tenants.reload_keys().map(|()| tokens::review_all(&server.tenants, registry));
@@ -100,6 +102,7 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
     }
     // A server that cannot start must not take down the sandboxes that it has adopted.
     let action = if outcome.is_ok() { settings.on_shutdown() } else { OnShutdown::Keep };
+    server.builds.cancel_all().await;
     let closed = shutdown::run(&server.sandboxes, action).await;
     answering.abort();
     info!("stopped");

@@ -13,8 +13,9 @@ use thawbox_protocol::lock;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
+use crate::builds::uploads::UPLOADS;
 use crate::error::ApiError;
-use crate::http::{Caller, PublicCaller, PublicOrigin, SkipDrain, body};
+use crate::http::{Caller, PublicCaller, PublicOrigin, SkipDrain, body, cors};
 use crate::limits::TokenBucket;
 use crate::state::Server;
 use crate::{api, envd, log};
@@ -44,27 +45,42 @@ impl Router {
     pub async fn answer(self: Arc<Self>, mut request: Request, peer: SocketAddr, socket: Socket) -> Response {
         let began = Instant::now();
         let method = request.method().clone();
-        let path: String = request.uri().path().chars().take(MAX_LOGGED_PATH).collect();
+        // The rest of an upload's path is its authority.
+        let path = if request.uri().path().starts_with(UPLOADS) { UPLOADS } else { request.uri().path() };
+        let path: String = path.chars().take(MAX_LOGGED_PATH).collect();
         request.extensions_mut().insert(self.origin.clone());
+        // HTTP/2 has the host in the address.
+        if let Some(host) = request.uri().authority().and_then(|host| host.as_str().parse().ok()) {
+            request.headers_mut().entry(header::HOST).or_insert(host);
+        }
         let (plane, sandbox, answer) = match target(&request) {
             Err(error) => ("port", None, Err(error)),
             Ok(Some((id, port))) if port != AGENT_PORT => {
                 let answer = envd::forward(&self.server, &id, port, request, socket).await;
                 ("port", Some(id), answer)
             }
-            Ok(None) if path != envd::FILES => {
+            Ok(None) if !envd::is_own_path(&path) => {
                 let answer = self.to_the_end(call(self.api.clone(), request)).await;
                 ("api", None, answer)
             }
             Ok(target) => {
                 let id = target.map(|(id, _)| id);
                 let route = |request| call(self.envd.clone(), request);
-                let answer =
-                    self.requests.track_future(envd::enter(&self.server, id.clone(), request, route)).await;
+                let answer = match cors::preflight(&request) {
+                    Some(response) => Ok(response),
+                    None => {
+                        self.requests
+                            .track_future(envd::enter(&self.server, id.clone(), request, route))
+                            .await
+                    }
+                };
                 ("sandbox", id, answer)
             }
         };
-        let response = answer.into_response();
+        let mut response = answer.into_response();
+        if plane == "sandbox" {
+            cors::allow(&mut response);
+        }
         let status = response.status().as_u16();
         self.server.metrics.note_request(plane, status);
         if (plane != "api" || !api::PROBES.contains(&path.as_str())) && self.may_log(&response) {

@@ -30,6 +30,11 @@ pub struct Settings {
     pub domain: Option<String>,
     /// Makes it speak HTTPS.
     pub tls: Option<Tls>,
+    /// Makes it speak HTTPS, with a certificate from an authority of its own.
+    pub generate_certificate: bool,
+    /// The registries from which builds may pull, as `HOST` or `HOST:PORT`.
+    #[serde(deserialize_with = "or_empty")]
+    pub registries: Vec<String>,
     /// A file with a line `TENANT KEY` for each key.
     pub keys: Option<PathBuf>,
     /// How many guests to keep ready, by template: an image or a snapshot.
@@ -92,6 +97,9 @@ pub struct Ceiling {
     pub paused: Option<usize>,
     pub snapshots: Option<usize>,
     pub requests_per_second: Option<u32>,
+    pub builds: Option<usize>,
+    pub build_time: Option<Time>,
+    pub build_cache: Option<Size>,
 }
 
 /// What is different for one tenant.
@@ -102,6 +110,8 @@ pub struct Tenant {
     pub ceiling: Ceiling,
     #[serde(deserialize_with = "or_empty")]
     pub pools: BTreeMap<String, usize>,
+    /// In the place of the server's.
+    pub registries: Option<Vec<String>>,
     #[serde(deserialize_with = "or_empty")]
     pub sandbox: Config,
 }
@@ -155,6 +165,19 @@ impl Settings {
             && (domain.is_empty() || !domain.chars().all(is_in_host))
         {
             return invalid(format!("domain must be a host name, with or without a port, not {domain:?}"));
+        }
+        if self.generate_certificate && self.tls.is_some() {
+            return invalid("generate_certificate cannot be used beside a certificate of your own".into());
+        }
+        let own_registries = self.tenants.values().filter_map(|tenant| tenant.registries.as_ref());
+        for host in own_registries.chain([&self.registries]).flatten() {
+            if thawbox_rootfs::registry_of(&format!("{host}/a/b"))
+                .is_none_or(|known| !known.eq_ignore_ascii_case(host))
+            {
+                return invalid(format!(
+                    "registries must be hosts such as docker.io or localhost:5000, not {host:?}"
+                ));
+            }
         }
         let own = self.tenants.iter().map(|(name, tenant)| (format!("tenants.{name}."), tenant.ceiling));
         for (section, ceiling) in [(String::new(), self.ceiling)].into_iter().chain(own) {
@@ -213,6 +236,9 @@ impl Ceiling {
             paused: self.paused.or(fallback.paused),
             snapshots: self.snapshots.or(fallback.snapshots),
             requests_per_second: self.requests_per_second.or(fallback.requests_per_second),
+            builds: self.builds.or(fallback.builds),
+            build_time: self.build_time.or(fallback.build_time),
+            build_cache: self.build_cache.or(fallback.build_cache),
         }
     }
 
@@ -222,6 +248,18 @@ impl Ceiling {
 
     pub fn snapshots(&self) -> usize {
         self.snapshots.unwrap_or(64)
+    }
+
+    pub fn builds(&self) -> usize {
+        self.builds.unwrap_or(4)
+    }
+
+    pub fn build_time(&self) -> Duration {
+        self.build_time.map_or(Duration::from_secs(3600), |time| time.0)
+    }
+
+    pub fn build_cache(&self) -> u64 {
+        self.build_cache.map_or(thawbox_builder::DEFAULT_CACHE_BYTES, |size| size.0)
     }
 
     pub fn requests_per_second(&self) -> u32 {

@@ -9,7 +9,9 @@ use axum::http::Method;
 use axum::response::{IntoResponse, Response};
 use thawbox_supervisor::Node;
 
+use crate::builds::Builds;
 use crate::error::{ApiError, Error};
+use crate::http::replay::Replays;
 use crate::http::{Caller, PublicCaller, body};
 use crate::limits::{Access, ConnectionPermit, Limits};
 use crate::metrics::Metrics;
@@ -28,6 +30,8 @@ pub struct Server {
     pub public_ports: PublicPorts,
     pub sandboxes: Arc<SandboxManager>,
     pub bindings: Arc<KeyBindings>,
+    pub builds: Arc<Builds>,
+    pub replays: Replays,
     is_warm: AtomicBool,
 }
 
@@ -40,6 +44,8 @@ impl Server {
             limits: Limits::new(settings, &metrics),
             public_ports: settings.public_ports(),
             bindings: Arc::new(KeyBindings::new(&sandboxes)),
+            builds: Arc::new(Builds::new(&sandboxes)?),
+            replays: Replays::default(),
             is_warm: AtomicBool::new(false),
             node,
             tenants,

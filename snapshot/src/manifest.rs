@@ -21,7 +21,7 @@ pub struct Manifest {
     pub memory: Vec<Digest>,
     /// The layers of its disk, oldest first.
     pub disk: Vec<Digest>,
-    /// The state of its vCPUs and devices, which only the monitor reads.
+    /// The state of its vCPUs and devices, which only the monitor reads. It is empty if only the disk was saved.
     #[serde(with = "serde_bytes")]
     pub vm_state: Vec<u8>,
     /// The version of the protocol that its guest agent speaks.
@@ -94,6 +94,17 @@ impl Manifest {
         };
         let suitable = self.working_sets.iter().filter(|set| suits(&set.workload));
         suitable.max_by_key(|set| (set.workload.with_mounts, set.workload.program.len()))
+    }
+
+    /// Whether it has only a disk, so that a start from it is a boot.
+    pub fn is_disk_only(&self) -> bool {
+        self.vm_state.is_empty()
+    }
+
+    /// A VM of `size` that has never run, and so has an empty disk.
+    pub fn of_image(size: VmSize, image: Digest, agent_version: u16) -> Self {
+        let (memory, disk, vm_state, working_sets) = Default::default();
+        Self { size, image, memory, disk, vm_state, agent_version, working_sets }
     }
 
     /// The image and every layer.

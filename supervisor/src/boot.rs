@@ -16,17 +16,24 @@ pub async fn resolve_boot_inputs(
     machine: &MachineSpec,
 ) -> Result<(BootSpec, ImageConfig), Error> {
     let (image, settings) = images::open(node, &machine.image).await?;
+    Ok((boot_spec(node, machine, Arc::new(image)).await?, settings))
+}
+
+pub(crate) async fn boot_spec(
+    node: &Node,
+    machine: &MachineSpec,
+    image: Arc<Blob>,
+) -> Result<BootSpec, Error> {
     // Somebody who watches a boot wants to see it.
     let verbose = (machine.cold && machine.console.is_some()).then_some("loglevel=7");
     let arguments = [verbose, Node::kernel_args_for(machine.accel), machine.kernel_args.as_deref()];
-    let boot = BootSpec {
+    Ok(BootSpec {
         size: machine.size,
         kernel: Arc::new(kernel(node, machine).await?),
-        image: Arc::new(image),
+        image,
         arguments: arguments.into_iter().flatten().collect::<Vec<_>>().join(" "),
         boot_timeout: machine.boot_timeout,
-    };
-    Ok((boot, settings))
+    })
 }
 
 async fn kernel(node: &Node, machine: &MachineSpec) -> Result<Blob, Error> {

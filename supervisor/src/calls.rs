@@ -70,6 +70,8 @@ async fn answer(
         ControlRequest::AuditHead => return Ok(ControlResponse::AuditHead(audit.log().head())),
         ControlRequest::Save => return save(lifecycle, SaveKind::Snapshot).await,
         ControlRequest::SaveForFork => return save(lifecycle, SaveKind::Fork).await,
+        ControlRequest::SaveDisk => return save(lifecycle, SaveKind::Disk).await,
+        ControlRequest::Blocked => return Ok(ControlResponse::Blocked(audit.blocked.list())),
         ControlRequest::Config => {
             let json = serde_json::to_string(&network.config()).map_err(system_error("pass on the settings"));
             return json.map(ControlResponse::Config);
@@ -115,6 +117,7 @@ async fn answer(
         ControlRequest::RemoveBecause(cause) => wait_for_vm(lifecycle, lifecycle.remove(cause).await).await?,
         ControlRequest::Pause => wait_for_vm(lifecycle, lifecycle.pause(Cause::Requested).await).await?,
         ControlRequest::PauseBecause(cause) => wait_for_vm(lifecycle, lifecycle.pause(cause).await).await?,
+        ControlRequest::PauseDisk => wait_for_vm(lifecycle, lifecycle.pause_disk().await).await?,
         ControlRequest::RemoveAfter(pid) => expiry::remove_after(lifecycle, pid),
         ControlRequest::Diagnose => lifecycle.check_running().and_then(|()| agent.check_responsive())?,
         ControlRequest::FetchCredentials => s3.fetch_credentials().await?,

@@ -69,8 +69,14 @@ mod tests {
         let env = vec!["A=1=2".into()];
         let entrypoint = vec!["serve".into()];
         let cmd = vec!["--fast".into()];
-        let image =
-            ImageConfig { env, workdir: Some("/app".into()), user: Some("web".into()), entrypoint, cmd };
+        let image = ImageConfig {
+            env,
+            workdir: Some("/app".into()),
+            user: Some("web".into()),
+            entrypoint,
+            cmd,
+            start: None,
+        };
         let bare = complete(&image, Exec::default()).unwrap();
         assert_eq!(
             (bare.argv, bare.dir),

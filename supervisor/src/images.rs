@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use serde::Serialize;
 use thawbox_api::Error;
 use thawbox_api::config::DEFAULT_IMAGE;
-use thawbox_rootfs::{ImageConfig, Imported};
+use thawbox_rootfs::{ImageConfig, Imported, Login};
 use thawbox_state::{ImageMeta, ImageRecord};
 use thawbox_store::{Blob, Blobs, Digest, Progress};
 use thawbox_vmm_client::{BaseSnapshot, spawn_blocking};
@@ -104,7 +104,7 @@ async fn release(node: &Node, digest: Digest) -> Result<(), Error> {
 }
 
 /// Opens an image, and builds or pulls it if need be.
-pub(crate) async fn open(node: &Node, name: &str) -> Result<(Blob, ImageConfig), Error> {
+pub async fn open(node: &Node, name: &str) -> Result<(Blob, ImageConfig), Error> {
     if name == DEFAULT_IMAGE {
         return Ok((default_image(node).await?, ImageConfig::default()));
     }
@@ -132,7 +132,10 @@ async fn pull(node: &Node, name: &str) -> Result<ImageRecord, Error> {
     }
     (node.progress)(&format!("there is no image {name:?} here, so it is pulled from its registry"));
     let reference = name.to_owned();
-    store(node, name, name, move |blobs, progress| thawbox_rootfs::pull(&reference, blobs, progress)).await
+    store(node, name, name, move |blobs, progress| {
+        thawbox_rootfs::pull(&reference, &Login::Stored, blobs, progress)
+    })
+    .await
 }
 
 async fn default_image(node: &Node) -> Result<Blob, Error> {

@@ -8,11 +8,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde_json::json;
-use thawbox_api::{EndReason, Error, SandboxSpec};
+use thawbox_api::{Cause, EndReason, Error, SandboxSpec};
 use thawbox_audit::{END, PAUSE, ROLLBACK, Source};
+use thawbox_protocol::guest::agent::Op;
 use thawbox_rootfs::ImageConfig;
 use thawbox_state::{PauseMeta, SnapshotMeta, SnapshotRecord};
-use thawbox_vmm_client::{SaveKind, Snapshot};
+use thawbox_vmm_client::{Error as VmError, SaveKind, Snapshot};
 use tokio::sync::oneshot;
 
 use crate::agent::Agent;
@@ -28,6 +29,8 @@ use crate::{Node, holds};
 const NO_COMMAND: u32 = 0;
 /// How long a removal waits to learn a working set.
 const LEARN_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a guest may take to write its dirty data to its disk.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The image that a sandbox was started from.
 pub struct Image {
@@ -58,7 +61,7 @@ impl Instance {
     pub async fn serve(&self) -> Infallible {
         tokio::select! {
             never = self.agent.ping_while_awaited() => never,
-            never = self.network.serve(&self.agent, &self.s3) => never,
+            never = self.network.serve(&self.agent, &self.s3, &self.image.settings) => never,
             never = self.volumes.block_while_unaudited() => never,
             never = holds::raise_alerts(&self.agent, &self.audit, self.spec.alerts.interval) => never,
             never = self.metrics.raise_alerts() => never,
@@ -78,6 +81,37 @@ impl Instance {
         }
     }
 
+    /// Puts on the disk all that a save without the memory must hold. The commands are frozen.
+    async fn sync_disk(&self) -> Result<(), Error> {
+        if self.spec.machine.volumes.iter().any(|volume| volume.cow) {
+            return Err(Error::Invalid(
+                "the disk alone cannot be saved, because the changes to a :cow volume would be lost".into(),
+            ));
+        }
+        match self.agent.vm.ask_within(Op::Sync, SYNC_TIMEOUT).await {
+            // The agents in older snapshots sync only as a part of this.
+            Err(VmError::Refused(_)) => self.agent.vm.ask_within(Op::PrepareSnapshot, SYNC_TIMEOUT).await?,
+            synced => synced?,
+        };
+        Ok(())
+    }
+
+    /// A pause keeps its memory, whatever was asked, if that holds unsent writes.
+    async fn choose_pause(&self, pause: &PauseRequest) -> Result<SaveKind, Error> {
+        let is_configured = pause.cause == Cause::Expired && self.spec.config().pause_memory == Some(false);
+        if pause.unsent.is_some() || !(pause.is_disk_only || is_configured) {
+            return Ok(SaveKind::Pause);
+        }
+        match self.sync_disk().await {
+            Ok(()) => Ok(SaveKind::DiskPause),
+            Err(error) if pause.is_disk_only => Err(error),
+            Err(error) => {
+                tracing::warn!(%error, "the pause keeps the memory after all");
+                Ok(SaveKind::Pause)
+            }
+        }
+    }
+
     async fn save_vm(&self, kind: SaveKind, captured: oneshot::Sender<()>) -> Result<Snapshot, Error> {
         self.agent.is_stopped.store(true, Ordering::Relaxed);
         let blobs = self.node.home.blobs();
@@ -85,7 +119,7 @@ impl Instance {
         let pass_on = async {
             // It is dropped, and never sent.
             let _ = is_captured.await;
-            self.agent.is_stopped.store(kind == SaveKind::Pause, Ordering::Relaxed);
+            self.agent.is_stopped.store(kind.is_pause(), Ordering::Relaxed);
             drop(captured);
         };
         let mut saving = pin!(self.agent.vm.save_and_tell(&blobs, kind, on_capture));
@@ -94,7 +128,7 @@ impl Instance {
             saved = &mut saving => saved,
             () = pass_on => saving.await,
         };
-        if kind != SaveKind::Pause {
+        if !kind.is_pause() {
             self.agent.is_stopped.store(false, Ordering::Relaxed);
         } else if saved.is_err() {
             self.resume().await;
@@ -133,9 +167,10 @@ impl Instance {
             s3_user: config.s3.user.clone(),
             s3_org: config.s3.org.clone(),
             origin: Some(snapshot.origin),
+            build: None,
             config,
         };
-        SnapshotRecord { manifest: snapshot.manifest, meta }
+        SnapshotRecord { manifest: snapshot.manifest, meta }.without_unsaved_memory()
     }
 }
 
@@ -173,6 +208,9 @@ impl Guest for Instance {
     }
 
     async fn save(&self, kind: SaveKind, captured: oneshot::Sender<()>) -> Result<SnapshotRecord, Error> {
+        if !kind.has_memory() {
+            self.sync_disk().await?;
+        }
         let commands = self.commands.running();
         let record = self.record(self.save_vm(kind, captured).await?, commands, None);
         self.audit.record(Source::Supervisor, "save", json!({ "bytes": record.meta.size }));
@@ -185,12 +223,14 @@ impl Guest for Instance {
             self.audit.alert(Source::Supervisor, "unsent", &message);
         }
         // A pause resets the connections. So that one which fails does not, nearly all of it is stored before that.
+        let kind = self.choose_pause(&pause).await?;
         if self.network.has_connections() {
-            self.save_vm(SaveKind::Snapshot, oneshot::channel().0).await?;
+            let first = if kind.has_memory() { SaveKind::Snapshot } else { SaveKind::Disk };
+            self.save_vm(first, oneshot::channel().0).await?;
         }
         self.network.drain().await;
         // It must not run again, or it could confirm an upload that the snapshot does not hold.
-        let snapshot = self.save_vm(SaveKind::Pause, oneshot::channel().0).await?;
+        let snapshot = self.save_vm(kind, oneshot::channel().0).await?;
         Ok(self.record(snapshot, self.commands.running(), Some(&pause)))
     }
 

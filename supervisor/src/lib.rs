@@ -22,6 +22,7 @@ pub mod images;
 mod instance;
 mod lease;
 mod lifecycle;
+mod login_shell;
 mod metrics;
 mod network;
 mod node;

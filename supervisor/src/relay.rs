@@ -18,9 +18,9 @@ use tokio::net::UnixStream;
 
 use crate::agent::{LONG_SILENCE, SHORT_SILENCE};
 use crate::audit::{Transfer, TransferCounter};
-use crate::defaults;
 use crate::instance::Instance;
 use crate::lifecycle::Lifecycle;
+use crate::{defaults, login_shell};
 
 /// The longest reply of an agent that is no list. A server holds one for each request, so it has to be small.
 pub const MAX_REPLY: usize = 2 * CHUNK;
@@ -41,6 +41,7 @@ enum RelayKind {
     Command(u32),
     Transfer(Transfer),
     Question,
+    Port,
     Other,
 }
 
@@ -71,7 +72,7 @@ pub async fn open(lifecycle: &Lifecycle<Instance>, mut op: Op) -> Result<Relay, 
         own_env.clone_from(&exec.env);
         network.add_variables(exec, &image.settings);
     }
-    let op = defaults::apply(&image.settings, op)?;
+    let mut op = defaults::apply(&image.settings, op)?;
     let max_silence =
         if matches!(op, Op::Signal { .. } | Op::Resize { .. }) { SHORT_SILENCE } else { LONG_SILENCE };
     let kind = match &op {
@@ -88,11 +89,15 @@ pub async fn open(lifecycle: &Lifecycle<Instance>, mut op: Op) -> Result<Relay, 
         }
         Op::Ping | Op::List | Op::Resize { .. } => RelayKind::Question,
         Op::Connect(port) | Op::ConnectFramed(port) => {
-            audit.record_inbound(json!({ "port": port })).map(|()| RelayKind::Other)?
+            commands.note_visit(false);
+            audit.record_inbound(json!({ "port": port })).map(|()| RelayKind::Port)?
         }
         other => Transfer::begin(other, &spec.machine.volumes, audit)?
             .map_or(RelayKind::Other, RelayKind::Transfer),
     };
+    if let Op::Exec(exec) = &mut op {
+        login_shell::keep_path(exec);
+    }
     let guest = agent.unless_silent(max_silence, agent.vm.request(op)).await.and_then(|sent| Ok(sent?));
     if let (RelayKind::NewCommand(key), Err(error)) = (&kind, &guest) {
         commands.conclude(*key, Source::Supervisor, Err(&error.to_string()));
@@ -145,6 +150,7 @@ impl Relay {
                 instance.volumes.catch_up();
                 transfer.finish(&sent, &received, &instance.audit);
             }
+            RelayKind::Port => instance.commands.note_visit(true),
             RelayKind::Command(_) | RelayKind::Question | RelayKind::Other => {}
         }
         accepted

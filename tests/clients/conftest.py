@@ -1,3 +1,8 @@
+import json
+import os
+from importlib.metadata import distributions
+from pathlib import Path
+
 import pytest
 
 import loopback
@@ -6,6 +11,14 @@ from harness import Server, forget_foreign_variables, scratch_home
 SHOWN_LOG_LINES = 60
 
 forget_foreign_variables()
+
+
+def pytest_report_header():
+    versions = [f"{each.name} {each.version}" for each in distributions() if "e2b" in each.name]
+    modules = Path(os.environ.get("NODE_PATH", ""))
+    for path in [*modules.glob("e2b*/package.json"), *modules.glob("@e2b/*/package.json")]:
+        versions.append("{name} {version} from npm".format_map(json.loads(path.read_text())))
+    return "SDKs: " + ", ".join(sorted(versions))
 
 
 @pytest.fixture(scope="session")

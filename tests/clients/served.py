@@ -77,6 +77,10 @@ def figure(server, name):
     return float(found[1]) if found else 0
 
 
+def await_pooled(server, count):
+    eventually(f"{count} guests wait", lambda: figure(server, 'sandboxes{state="pooled"}') == count)
+
+
 def kill_monitor(server, pid):
     if ACCEL == "kvm":
         os.kill(pid, signal.SIGKILL)

@@ -1,12 +1,17 @@
-"""`run_code` of E2B's code interpreter SDK, unmodified. All tests but the last two share one sandbox."""
+"""`run_code` of E2B's code interpreter SDK, unmodified. Most tests share one sandbox."""
 
+import asyncio
 import base64
+import os
+import subprocess
+import sys
 
 import pytest
 from e2b import SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
+from mcp import Client, StdioServerParameters
 
-from harness import TIMEOUT, Server
+from harness import PROGRAM, ROOT, TIMEOUT, Server
 
 HOUR = 3600
 
@@ -17,9 +22,14 @@ DRAW = "import random, numpy; [random.random(), numpy.random.rand()]"
 
 
 @pytest.fixture(scope="module")
-def options():
-    with Server() as server:
-        yield {**server.sdk, "request_timeout": CREATE_TIMEOUT}
+def server():
+    with Server({"memory": "1g"}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def options(server):
+    return {**server.sdk, "request_timeout": CREATE_TIMEOUT}
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +129,48 @@ def test_two_sandboxes_draw_different_random_numbers(options):
         with Sandbox.create(timeout=HOUR, **options) as fresh:
             numbers += run(fresh, DRAW).results[0].json
     assert len(set(numbers)) == 4
+
+
+def run_client(server, *command):
+    variables = {**os.environ, **server.client_variables}
+    return subprocess.check_output(command, env=variables, text=True, timeout=TIMEOUT)
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_the_javascript_sdk(server):
+    script = """require('@e2b/code-interpreter').Sandbox.create().then(async (sandbox) => {
+        console.log((await sandbox.runCode('6 * 7')).text)
+        await sandbox.kill()
+    })"""
+    assert run_client(server, "node", "--eval", script) == "42\n"
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_the_example_of_data_analysis(server, tmp_path):
+    files = [ROOT / "examples/data-analysis/analyse.py", ROOT / "examples/tool-backend/sales.csv"]
+    assert run_client(server, sys.executable, *files, tmp_path / "chart.png") == "north: 3650\nsouth: 3150\n"
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_mcp_returns_charts_and_pictures_as_images_and_reports_progress(server):
+    async def converse():
+        async def note(progress, *_):
+            reports.append(progress)
+
+        variables = {**os.environ, "THAWBOX_HOME": str(server.home)}
+        arguments = ["mcp", "--from", "code-interpreter-v1"]
+        program = StdioServerParameters(command=PROGRAM, args=arguments, env=variables)
+        async with Client(program, read_timeout_seconds=TIMEOUT) as client:
+            hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
+            assert hints["read_file"].read_only_hint and hints["run_code"].open_world_hint
+            code = "import time, pylab; time.sleep(3); pylab.plot([1]); pylab.savefig('a.png'); print(6)"
+            text, chart = (await client.call_tool("run_code", {"code": code}, progress_callback=note)).content
+            [picture] = (await client.call_tool("read_file", {"path": "a.png"})).content
+            assert text.text.startswith("6\n") and chart.mime_type == picture.mime_type == "image/png"
+            failed = await client.call_tool("run_code", {"code": "1 / 0"})
+            assert failed.is_error and "ZeroDivisionError" in failed.content[0].text
+
+    reports = []
+    asyncio.run(converse())
+    assert reports

@@ -243,10 +243,13 @@ def test_what_is_not_supported_is_refused_by_name(options, name, request_):
         Sandbox.create(**request_, **options)
 
 
-def test_a_pause_without_memory_is_refused(sandbox):
-    with pytest.raises(e2b.SandboxException, match="(400|501).*(memory|filesystem)"):
+def test_a_pause_without_memory_keeps_the_files_and_no_process(options):
+    with Sandbox.create(**options) as sandbox:
+        sandbox.files.write("note", "kept")
+        sandbox.commands.run("sleep 1000", background=True)
         sandbox.pause(keep_memory=False)
-    assert sandbox.is_running()
+        sandbox.connect()
+        assert (sandbox.files.read("note"), sandbox.commands.list()) == ("kept", [])
 
 
 def test_the_asynchronous_client_runs_commands_side_by_side_and_streams_a_watch(sandbox, options):

@@ -6,15 +6,11 @@ from pathlib import Path
 import loopback
 import store
 from harness import Server, eventually, new_key
-from served import SMALL, create, events, figure, refusal, run
+from served import SMALL, await_pooled, create, events, figure, refusal, run
 
 RED, BLUE = new_key(), new_key()
 # How far a guest's clock may be from the host's, in seconds.
 CLOCK_SLACK = 10
-
-
-def await_pooled(server, count):
-    eventually(f"{count} guests wait", lambda: figure(server, 'sandboxes{state="pooled"}') == count)
 
 
 def source(server, sandbox):

@@ -136,8 +136,8 @@ def test_what_is_malformed_or_too_large_is_refused(server):
         assert refusal(server.request("POST", "/sandboxes", content=content))[0] == 413
     assert exchange(server, b"\x16\x03\x01 nonsense\r\n\r\n").startswith(b"HTTP/1.1 400")
     assert exchange(server, b"GET / HTTP/1.1\r\nA: " + b"a" * (1 << 20)).startswith(b"HTTP/1.1 431")
-    status, message = refusal(server.request("POST", "/v3/templates", json={}))
-    assert status == 501 and "POST /v3/templates" in message
+    status, message = refusal(server.request("POST", "/volumes", json={}))
+    assert status == 501 and "POST /volumes" in message
     assert "`colour`" in refusal(server.request("PUT", "/v1/sessions/a", json={"colour": 1}))[1]
     assert '"colour"' in refusal(server.request("GET", "/v2/sandboxes?colour=1"))[1]
 

@@ -60,11 +60,11 @@ pub fn serve(
                 paused = false;
             }
             (Command::Pause, true) | (Command::Resume, false) => {}
-            (Command::Save { resumes, buffer_pages }, _) => {
+            (Command::Save { resumes, buffer_pages, with_memory }, _) => {
                 if !std::mem::replace(&mut paused, !resumes) {
                     vm.vcpus.pause()?;
                 }
-                let mut capture = Capture::new(&vm, control, buffer_pages)?;
+                let mut capture = Capture::new(&vm, control, buffer_pages, with_memory)?;
                 let sent = if resumes {
                     vm.vcpus.resume();
                     capture.send(ServingWriter { control, events: &mut events, waker: &waker })
@@ -74,8 +74,10 @@ pub fn serve(
                 sent.host("send the guest's changes")?;
                 supervisor.answer(&Answer::Done)?;
             }
-            (Command::CommitSave, _) => {
-                vm.space.ram.commit_save();
+            (Command::CommitSave { with_memory }, _) => {
+                if with_memory {
+                    vm.space.ram.commit_save();
+                }
                 vm.devices.disk().commit_save();
             }
             (Command::Usage, _) => supervisor.answer(&Answer::Usage(vm.usage.read(&vm.devices)?))?,

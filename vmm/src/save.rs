@@ -31,13 +31,15 @@ struct Run {
 
 impl<'a> Capture<'a> {
     /// Copies how `vm` has changed, and sends its state. Its vCPUs must be paused, and its devices idle.
-    pub fn new(vm: &Vm, control: &'a Channel, buffer_pages: u64) -> Result<Self, Error> {
+    pub fn new(vm: &Vm, control: &'a Channel, buffer_pages: u64, with_memory: bool) -> Result<Self, Error> {
         let state = vm.save()?;
         let buffer = PageBuffer::new(buffer_pages)?;
         let mut capture = Self { control, space: Space::Memory, runs: Vec::new(), buffer, used: 0 };
-        #[expect(unsafe_code, reason = "reads guest memory in place")]
-        // SAFETY: the vCPUs are paused, and devices run only on this thread and on theirs.
-        unsafe { vm.space.ram.save(&mut capture) }?;
+        if with_memory {
+            #[expect(unsafe_code, reason = "reads guest memory in place")]
+            // SAFETY: the vCPUs are paused, and devices run only on this thread and on theirs.
+            unsafe { vm.space.ram.save(&mut capture) }?;
+        }
         capture.space = Space::Disk;
         vm.devices.disk().save(&mut capture).host("send the guest's disk")?;
         message::send(&mut { control }, &Answer::State(state.into())).host("send the guest's state")?;

@@ -32,11 +32,16 @@ pub enum Action {
         /// Go back to thawbox's own kernel, and rebuild it if Debian has a newer source
         #[arg(long, conflicts_with_all = ["kernel_config", "kernel_source"])]
         default_kernel: bool,
+        /// Also build the template code-interpreter-v1, in the place of an earlier one
+        #[arg(long)]
+        code_interpreter: bool,
         #[command(flatten)]
         sandbox: SandboxOptions,
     },
     /// Check that this machine can run sandboxes, and say how to cure what it lacks
     Doctor(Format),
+    /// Build a template from a Dockerfile, for --from
+    Build(crate::build::Build),
     /// Start a sandbox, run a command in it, and remove it
     Run {
         #[command(flatten)]
@@ -137,6 +142,9 @@ pub enum Action {
     },
     /// Store a sandbox on disk, and free its memory
     Pause {
+        /// Leave out the memory and the processes, so that the resume boots from the disk
+        #[arg(long)]
+        disk_only: bool,
         /// A sandbox's id or name
         id: String,
     },
@@ -156,7 +164,7 @@ pub enum Action {
         #[arg(long)]
         share_writes: bool,
     },
-    /// Save, list, remove, push and pull snapshots
+    /// Save, list, remove, publish, push and pull snapshots
     #[command(subcommand)]
     Snapshot(SnapshotAction),
     /// Import, list and remove images
@@ -176,17 +184,16 @@ pub enum Action {
 #[derive(Subcommand)]
 pub enum SnapshotAction {
     /// Save a sandbox's memory, processes and disk, for --from. The sandbox carries on
-    Save {
-        /// A sandbox's id or name
-        id: String,
+    Save(crate::build::Save),
+    /// Let every tenant and S3 user start from a snapshot, and read all that is in it
+    Publish {
         /// The snapshot's name
-        name: String,
-        /// Replace a snapshot that has this name
+        source: String,
+        /// The name that all know it by [default: the same]
+        name: Option<String>,
+        /// Replace a snapshot that has that name
         #[arg(short, long)]
         force: bool,
-        /// Let any S3 user start from it, and read all that the guest had in its memory and on its disk
-        #[arg(long)]
-        publish: bool,
     },
     /// List snapshots
     Ls(Format),

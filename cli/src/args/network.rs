@@ -63,6 +63,13 @@ impl RuleOptions {
 }
 
 impl NetworkOptions {
+    /// Takes out the values of `--secret` that are in Docker's form, which has an `=` before any `@`.
+    pub fn take_build_secrets(&mut self) -> Vec<String> {
+        self.secret
+            .extract_if(.., |text| text.split('@').next().is_some_and(|start| start.contains('=')))
+            .collect()
+    }
+
     pub fn apply(self, config: &mut Config) -> anyhow::Result<()> {
         let network = &mut config.network;
         Self {

@@ -89,7 +89,7 @@ pub struct SandboxOptions {
     #[arg(long, value_name = "auto|kvm|emulated", value_parser = word::<Accel>)]
     accel: Option<Accel>,
     #[command(flatten)]
-    network: NetworkOptions,
+    pub network: NetworkOptions,
     #[command(flatten)]
     s3: MountOptions,
 }

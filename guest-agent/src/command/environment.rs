@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::io;
 
 use rustix::fs::{self, Access};
-use thawbox_protocol::guest::agent::Exec;
+use thawbox_protocol::guest::agent::{Exec, SPARE_DESCENDANTS};
 
 use crate::accounts::User;
 use crate::failure::invalid;
@@ -76,6 +76,9 @@ fn variables<'a>(exec: &'a Exec, user: &'a User, path: &'a str) -> io::Result<Ve
     for (name, value) in &exec.env {
         if name.is_empty() || name.contains(&b'=') {
             return Err(invalid(format!("{:?} cannot name a variable", String::from_utf8_lossy(name))));
+        }
+        if name == SPARE_DESCENDANTS.as_bytes() {
+            continue;
         }
         variables.retain(|(earlier, _)| *earlier != name.as_slice());
         variables.push((name, value));

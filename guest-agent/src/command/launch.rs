@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use rustix::event::{self, EventfdFlags};
 use rustix::io::Errno;
-use thawbox_protocol::guest::agent::{Bytes, Exec, FailureKind};
+use thawbox_protocol::guest::agent::{Bytes, Exec, FailureKind, SPARE_DESCENDANTS};
 use thawbox_protocol::lock;
 
 use super::environment::Invocation;
@@ -103,6 +103,7 @@ impl Launcher {
             pid: child.pid(),
             argv: truncate_argv(&exec.argv),
             user: user.name.clone(),
+            spares_descendants: exec.env.iter().any(|(name, _)| name == SPARE_DESCENDANTS.as_bytes()),
             began,
             ended: OnceLock::new(),
             cgroup: Arc::downgrade(&cgroup),

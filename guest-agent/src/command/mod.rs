@@ -32,6 +32,8 @@ pub struct Command {
     pid: u32,
     argv: Vec<Bytes>,
     user: String,
+    /// Whether its timeout kills only its first process.
+    spares_descendants: bool,
     began: Instant,
     ended: OnceLock<(Exit, Instant)>,
     /// Gone once the command's last process is.
@@ -74,6 +76,15 @@ impl Command {
                 cgroup.signal(signal)
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Call it only while the first process runs.
+    fn time_out(&self) {
+        match Pid::from_raw(self.pid as i32).filter(|_| self.spares_descendants) {
+            // It may have ended just now.
+            Some(first) => _ = process::kill_process(first, Signal::KILL),
+            None => self.kill(),
         }
     }
 

@@ -163,7 +163,7 @@ impl Pump {
         }
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
             self.timed_out = true;
-            command.kill();
+            command.time_out();
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod ca;
 pub mod capture;
+pub mod info_server;
 mod relay;
 mod socket_state;
 

@@ -1,6 +1,6 @@
 //! `checkpoint` and `rollback`.
 
-use rmcp::model::{Tool, ToolAnnotations};
+use rmcp::model::Tool;
 use serde_json::json;
 
 use super::arguments::{Arguments, invalid_argument};
@@ -25,7 +25,7 @@ pub fn describe_checkpoint() -> Tool {
             "description": "A checkpoint that has this name is replaced. The default is a new name",
         },
     });
-    tool("checkpoint", description, properties, &[]).annotate(ToolAnnotations::new().destructive(false))
+    tool("checkpoint", description, properties, &[])
 }
 
 pub fn describe_rollback() -> Tool {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use rmcp::model::{Tool, ToolAnnotations};
+use rmcp::model::Tool;
 use serde_json::json;
 use thawbox_sandbox::Sandbox;
 use thawbox_sandbox::files::{Info, Kind};
@@ -25,7 +25,7 @@ pub fn describe() -> Tool {
         "path": { "type": "string", "default": ".", "description": PATH },
         "depth": { "type": "integer", "minimum": 1, "default": 1, "description": "Levels of folders" },
     });
-    tool("list_files", description, properties, &[]).annotate(ToolAnnotations::new().read_only(true))
+    tool("list_files", description, properties, &[])
 }
 
 pub async fn call(

@@ -6,12 +6,13 @@ mod history;
 mod list;
 mod read;
 mod run;
+mod run_code;
 mod write;
 
 use std::sync::Arc;
 
 use arguments::Arguments;
-use rmcp::model::{CallToolResult, ContentBlock, JsonObject, Tool};
+use rmcp::model::{CallToolResult, ContentBlock, JsonObject, Tool, ToolAnnotations};
 use serde_json::{Value, json};
 use thawbox_sandbox::Sandbox;
 
@@ -23,6 +24,7 @@ const PATH: &str = "Absolute, or relative to the home folder";
 #[derive(Clone, Copy)]
 pub enum Kind {
     Run,
+    RunCode,
     Read,
     Write,
     Edit,
@@ -32,19 +34,35 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 7] =
-        [Self::Run, Self::Read, Self::Write, Self::Edit, Self::List, Self::Checkpoint, Self::Rollback];
+    pub const ALL: [Self; 8] = [
+        Self::Run,
+        Self::RunCode,
+        Self::Read,
+        Self::Write,
+        Self::Edit,
+        Self::List,
+        Self::Checkpoint,
+        Self::Rollback,
+    ];
 
     pub fn describe(self) -> Tool {
-        match self {
+        let tool = match self {
             Self::Run => run::describe(),
+            Self::RunCode => run_code::describe(),
             Self::Read => read::describe(),
             Self::Write => write::describe(),
             Self::Edit => edit::describe(),
             Self::List => list::describe(),
             Self::Checkpoint => history::describe_checkpoint(),
             Self::Rollback => history::describe_rollback(),
-        }
+        };
+        // Only code can reach beyond the sandbox and its folders.
+        let hints = ToolAnnotations::new()
+            .read_only(matches!(self, Self::Read | Self::List))
+            .destructive(!matches!(self, Self::Read | Self::List | Self::Checkpoint))
+            .idempotent(matches!(self, Self::Read | Self::List | Self::Write | Self::Rollback))
+            .open_world(matches!(self, Self::Run | Self::RunCode));
+        tool.annotate(hints)
     }
 
     /// `cancelled` is ready once the client no longer wants the result.
@@ -57,7 +75,8 @@ impl Kind {
         let arguments = Arguments::new(&self.describe(), arguments)?;
         let text = match self {
             Self::Run => return run::call(workspace, arguments, cancelled).await,
-            Self::Read => read::call(workspace, arguments, cancelled).await,
+            Self::RunCode => return run_code::call(workspace, arguments, cancelled).await,
+            Self::Read => return read::call(workspace, arguments, cancelled).await,
             Self::Write => write::call(workspace, arguments, cancelled).await,
             Self::Edit => edit::call(workspace, arguments, cancelled).await,
             Self::List => list::call(workspace, arguments, cancelled).await,

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use rmcp::model::{Tool, ToolAnnotations};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rmcp::model::{CallToolResult, ContentBlock, Tool};
 use serde_json::json;
 use thawbox_sandbox::Sandbox;
 
@@ -14,6 +15,7 @@ use crate::workspace::Workspace;
 
 const DEFAULT_LINES: u64 = 2000;
 const MAX_BYTES: usize = 64 << 10;
+const MAX_PICTURE_BYTES: usize = 5 << 20;
 /// A file is binary if it has a zero byte this early.
 const SNIFF_BYTES: usize = 8 << 10;
 
@@ -34,8 +36,10 @@ struct Page {
 pub fn describe() -> Tool {
     let description = format!(
         "Read a text file in the sandbox. It returns up to {} KiB, with no line numbers. If there is more, a \
-         notice in square brackets at the end gives the offset to continue from.",
-        MAX_BYTES >> 10
+         notice in square brackets at the end gives the offset to continue from. A PNG, JPEG, GIF or WebP file of \
+         up to {} MiB is returned as a picture.",
+        MAX_BYTES >> 10,
+        MAX_PICTURE_BYTES >> 20
     );
     let properties = json!({
         "path": { "type": "string", "description": PATH },
@@ -47,14 +51,14 @@ pub fn describe() -> Tool {
             "description": "The most lines to return",
         },
     });
-    tool("read_file", description, properties, &["path"]).annotate(ToolAnnotations::new().read_only(true))
+    tool("read_file", description, properties, &["path"])
 }
 
 pub async fn call(
     workspace: &Workspace,
     mut arguments: Arguments,
     cancelled: impl Future<Output = ()>,
-) -> Result<String, Error> {
+) -> Result<CallToolResult, Error> {
     let path = arguments.text("path")?;
     let first = arguments.count("offset")?.unwrap_or(1);
     let mut page = Page::new(first, arguments.count("limit")?.unwrap_or(DEFAULT_LINES));
@@ -67,6 +71,16 @@ pub async fn call(
         {
             start.extend(piece);
         }
+        if let Some(kind) = picture_type(&start).filter(|_| size <= MAX_PICTURE_BYTES as u64) {
+            while start.len() <= MAX_PICTURE_BYTES
+                && let Some(piece) = reader.next().await?
+            {
+                start.extend(piece);
+            }
+            if start.len() <= MAX_PICTURE_BYTES {
+                return Ok(ContentBlock::image(BASE64_STANDARD.encode(start), kind));
+            }
+        }
         if is_binary(&start) {
             return Err(Error::Binary(path, size.max(start.len() as u64)));
         }
@@ -76,9 +90,20 @@ pub async fn call(
         {
             page.push(&piece);
         }
-        page.into_text(size)
+        page.into_text(size).map(ContentBlock::text)
     };
-    with_sandbox(workspace, cancelled, work).await
+    Ok(CallToolResult::success(vec![with_sandbox(workspace, cancelled, work).await?]))
+}
+
+/// The kinds of picture that models take, by their first bytes.
+fn picture_type(start: &[u8]) -> Option<&'static str> {
+    match start {
+        [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
+        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
+        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some("image/gif"),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
+        _ => None,
+    }
 }
 
 pub fn is_binary(content: &[u8]) -> bool {

@@ -16,8 +16,8 @@ use crate::Error;
 use crate::clip::{Clip, END_BYTES};
 use crate::workspace::Workspace;
 
-const DEFAULT_SECONDS: f64 = 120.0;
-const MAX_SECONDS: f64 = 86_400.0;
+pub const DEFAULT_SECONDS: f64 = 120.0;
+pub const MAX_SECONDS: f64 = 86_400.0;
 const SIGKILL: u8 = 9;
 
 struct Script {
@@ -55,13 +55,7 @@ pub async fn call(
 ) -> Result<CallToolResult, Error> {
     let text = arguments.text("command")?;
     let folder = arguments.optional::<String>("cwd")?;
-    let seconds = arguments.optional("timeout")?.unwrap_or(DEFAULT_SECONDS);
-    if seconds <= 0.0 || seconds > MAX_SECONDS {
-        return Err(invalid_argument(
-            "timeout",
-            format!("it must be more than 0 and at most {MAX_SECONDS} seconds"),
-        ));
-    }
+    let seconds = timeout_seconds(&mut arguments)?;
     if text.len() > MAX_STRING {
         let hint = "put the text in a file with write_file";
         return Err(invalid_argument(
@@ -95,6 +89,17 @@ pub async fn call(
     result.structured_content =
         Some(json!({ "exit_code": exit.code, "reason": exit.reason, "stdout": stdout, "stderr": stderr }));
     Ok(result)
+}
+
+pub fn timeout_seconds(arguments: &mut Arguments) -> Result<f64, Error> {
+    let seconds = arguments.optional("timeout")?.unwrap_or(DEFAULT_SECONDS);
+    if seconds <= 0.0 || seconds > MAX_SECONDS {
+        return Err(invalid_argument(
+            "timeout",
+            format!("it must be more than 0 and at most {MAX_SECONDS} seconds"),
+        ));
+    }
+    Ok(seconds)
 }
 
 impl Script {

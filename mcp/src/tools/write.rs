@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rmcp::model::{Tool, ToolAnnotations};
+use rmcp::model::Tool;
 use serde_json::json;
 use thawbox_sandbox::Sandbox;
 
@@ -19,7 +19,6 @@ pub fn describe() -> Tool {
         "content": { "type": "string", "description": "All of the file's text" },
     });
     tool("write_file", description.into(), properties, &["path", "content"])
-        .annotate(ToolAnnotations::new().idempotent(true))
 }
 
 pub async fn call(

@@ -15,6 +15,17 @@ pub const VERSION: u16 = 1;
 pub const PORT: u32 = 1024;
 /// The vsock port to which a freshly booted agent connects once, to say that it is listening.
 pub const READY_PORT: u32 = 1025;
+/// On this vsock port the host sends the sandbox's variables, as a JSON object.
+pub const VARIABLES_PORT: u32 = 1028;
+/// On this one it sends the destinations that it has lately blocked, as a JSON list.
+pub const BLOCKED_PORT: u32 = 1029;
+/// With this variable in [`Exec::env`], a timeout kills only the command's first process. The command does not
+/// get the variable. An agent that does not know it passes it on, and kills the whole tree.
+pub const SPARE_DESCENDANTS: &str = "THAWBOX_SPARE_DESCENDANTS";
+/// Run as a command, this is the agent's tool for the steps of a build.
+pub const BUILD_TOOL: &str = "/proc/1/exe";
+/// The folder on the disk where that tool keeps what a step has mounted, until the step ends.
+pub const BUILD_STAGING: &str = "/.thawbox-build";
 
 /// The first message on a connection.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -130,6 +141,8 @@ pub enum Op {
     /// stored. Otherwise it fails with [`FailureKind::Other`] and a warning for the command's user.
     /// For an id that no command has, it reports only the conflicts that have not been reported yet.
     CheckWrites(u32),
+    /// Writes all dirty data to the disk, and answers [`Reply::Done`].
+    Sync,
 }
 
 /// A command to start.

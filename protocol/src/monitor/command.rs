@@ -24,9 +24,14 @@ pub enum Command {
         resumes: bool,
         /// The most pages that are copied. What does not fit is sent while the guest is paused.
         buffer_pages: u64,
+        /// Without it, only the disk is sent.
+        with_memory: bool,
     },
     /// Says that the last save was stored, and is the parent of the next. It has no answer.
-    CommitSave,
+    CommitSave {
+        /// As in that save.
+        with_memory: bool,
+    },
     /// Answered with [`Answer::Counters`]. A guest that is running is paused for a moment.
     Counters,
     /// Answered with [`Answer::WorkingSet`].

@@ -26,11 +26,12 @@ printf '%s\n' '127.0.0.1 localhost' '::1 localhost ip6-localhost ip6-loopback' >
 echo 'APT::Install-Recommends "false";' >/etc/apt/apt.conf.d/50thawbox
 echo 'Acquire::Languages "none";' >>/etc/apt/apt.conf.d/50thawbox
 
-rm -f /etc/*- /var/cache/debconf/*-old /var/lib/dpkg/*-old
+rm -f /usr/sbin/py3compile /etc/*- /var/cache/debconf/*-old /var/lib/dpkg/*-old
 find /var/log -type f -delete
 
 # A .pyc file is valid only while its source has the recorded time. mmdebstrap clamps later times to
 # SOURCE_DATE_EPOCH, so earlier ones are raised to it first. One time for all also halves the inodes' size.
 find / -xdev \( -path /dev -o -path /proc -o -path /sys \) -prune \
     -o -exec touch --no-dereference --date="@$SOURCE_DATE_EPOCH" {} +
-python3 -m compileall -q -f --invalidation-mode timestamp /usr/lib/python3*
+# Some packages hold .py files that are not valid Python.
+python3 -m compileall -q -f -j 0 --invalidation-mode timestamp /usr/lib/python3* /usr/share/python3 || true

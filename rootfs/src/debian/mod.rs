@@ -1,4 +1,4 @@
-//! The default image: a small Debian system, made by mmdebstrap.
+//! The built-in images, which mmdebstrap makes: a small Debian system, and the same with the code interpreter's libraries.
 
 mod isolation;
 
@@ -29,7 +29,7 @@ const ARGUMENTS: &[&str] = &[
     "--format=tar",
     "--variant=apt",
     "--architectures=amd64",
-    "--include=ca-certificates,curl,git,mount,netbase,passwd,procps,sudo",
+    "--include=ca-certificates,curl,git,iproute2,mount,netbase,passwd,procps,sudo",
     "--include=python-is-python3,python3,python3-pip,python3-venv",
     // apt still checks signatures. This only keeps the path of a host's keyring out of the sources list.
     "--skip=check/signed-by",
@@ -43,36 +43,71 @@ const ARGUMENTS: &[&str] = &[
     // Download as the host's apt does. mmdebstrap deletes this file at the end.
     "--setup-hook=apt-config dump Acquire::http Acquire::https Acquire::Check-Date \
      Acquire::Check-Valid-Until >>\"$MMDEBSTRAP_APT_CONFIG\"",
+    // `customize.sh` compiles all Python files at the end, so the packages need not.
+    "--essential-hook=ln -s /bin/true \"$1/usr/sbin/py3compile\"",
     "--customize-hook=chroot \"$1\" sh -c \"$CUSTOMIZE\"",
-    "trixie",
-    "-",
 ];
+const SUITE: &str = "trixie";
+
+/// What sets one image apart.
+struct Variant {
+    name: &'static str,
+    arguments: &'static [&'static str],
+}
+
+const DEFAULT: Variant = Variant { name: "default image", arguments: &[] };
+const CODE_INTERPRETER: Variant = Variant {
+    name: "code interpreter's image",
+    arguments: &[
+        "--include=jq,nodejs,python3-ipykernel,python3-matplotlib,python3-numpy,python3-pandas,python3-pil",
+        "--include=python3-bs4,python3-openpyxl,python3-plotly,python3-requests,python3-scipy,python3-seaborn",
+        "--include=python3-nbformat,python3-sklearn,python3-sympy,python3-yaml",
+        "--dpkgopt=path-exclude=/usr/lib/python3/dist-packages/pandas/tests/*",
+        "--dpkgopt=path-exclude=/usr/lib/python3/dist-packages/scipy/*/tests/*",
+        "--dpkgopt=path-exclude=/usr/lib/python3/dist-packages/sklearn/*/tests/*",
+        "--dpkgopt=path-exclude=/usr/lib/python3/dist-packages/sympy/*/tests/*",
+    ],
+};
 
 /// The default image, which is downloaded and built if the cache lacks it.
 pub fn default_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
-    cache.get_or_build(CACHE_KIND, &cache_key(), progress, |work| build(cache, work, progress))
+    cache.get_or_build(CACHE_KIND, &cache_key(&DEFAULT), progress, |work| {
+        build(&DEFAULT, cache, work, progress)
+    })
+}
+
+/// The same with IPython's kernel, the usual libraries for data analysis, and Node.
+pub fn code_interpreter_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
+    let variant = &CODE_INTERPRETER;
+    cache
+        .get_or_build(CACHE_KIND, &cache_key(variant), progress, |work| build(variant, cache, work, progress))
 }
 
 /// The default image, if it has been built.
 pub fn cached_default_image(cache: &Cache) -> Option<Blob> {
-    cache.get(CACHE_KIND, &cache_key())
+    cache.get(CACHE_KIND, &cache_key(&DEFAULT))
 }
 
-fn cache_key() -> Digest {
-    let mut parts = vec![&[WRITER_VERSION][..]];
+fn cache_key(variant: &Variant) -> Digest {
+    let mut parts = vec![&[WRITER_VERSION][..], SUITE.as_bytes()];
     parts.extend(VARIABLES.map(|(_, value)| value.as_bytes()));
-    parts.extend(ARGUMENTS.iter().map(|argument| argument.as_bytes()));
+    parts.extend(ARGUMENTS.iter().chain(variant.arguments).map(|argument| argument.as_bytes()));
     Digest::of_parts(&parts)
 }
 
-fn build(cache: &Cache, work: &Path, progress: Progress) -> Result<Blob, Error> {
+fn build(
+    Variant { name, arguments }: &Variant,
+    cache: &Cache,
+    work: &Path,
+    progress: Progress,
+) -> Result<Blob, Error> {
     programs::require(programs::missing_for_image())?;
     let mut command = isolation::mmdebstrap(work)?;
-    command.args(ARGUMENTS).envs(VARIABLES);
+    command.args(ARGUMENTS).args(*arguments).args([SUITE, "-"]).envs(VARIABLES);
     command.envs(PROXY_VARIABLES.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
-    progress("building the default image from Debian 13's packages");
+    progress(&format!("building the {name} from Debian 13's packages"));
     let output = cache.blobs().new_file()?;
-    convert_output(command, &output, progress)?;
+    convert_output(command, &output, &|step| progress(&format!("{name}: {step}")))?;
     Ok(cache.blobs().add(output)?)
 }
 
@@ -90,7 +125,7 @@ fn convert_output(mut command: Command, output: &AtomicFile, progress: Progress)
         // Then mmdebstrap failed only because its output was closed.
         Err(error @ Error::Store(_)) => Err(error),
         _ if !status.success() => Err(Error::Program {
-            action: "build the default image",
+            action: "build the image",
             program: "mmdebstrap",
             output: format!("{log_tail}({status})"),
         }),
@@ -105,7 +140,7 @@ fn follow(log: impl Read, progress: Progress) -> String {
         let line = String::from_utf8_lossy(&line);
         let step = line.strip_prefix("I: ").and_then(|text| text.strip_suffix("..."));
         if let Some(step) = step.filter(|step| !step.starts_with("removing tempdir")) {
-            progress(&format!("default image: {step}"));
+            progress(step);
         }
         if tail.len() == LOG_TAIL_LINES {
             tail.pop_front();
@@ -134,7 +169,7 @@ mod tests {
         let message = error.to_string();
         assert!(message.ends_with("100\nE: no mirror\n(exit status: 3)"), "{message}");
         assert!(!message.contains("fetching"), "{message}");
-        assert_eq!(*steps.lock().unwrap(), ["default image: fetching"]);
+        assert_eq!(*steps.lock().unwrap(), ["fetching"]);
     }
 
     #[test]
@@ -143,7 +178,7 @@ mod tests {
         let cache = Cache::new(folder.path().to_owned());
         assert!(cached_default_image(&cache).is_none());
         let stored = crate::image_from_tar(&[0; 1024][..], &cache.blobs()).unwrap().digest;
-        cache.set(CACHE_KIND, &cache_key(), &stored).unwrap();
+        cache.set(CACHE_KIND, &cache_key(&DEFAULT), &stored).unwrap();
         assert_eq!(cached_default_image(&cache).unwrap().digest, stored);
         assert_eq!(default_image(&cache, &|step| panic!("{step}")).unwrap().digest, stored);
     }

@@ -14,6 +14,7 @@ const BUFFER_BYTES: usize = 128 << 10;
 /// `ruzstd` limits the window, and so its memory, in every frame but the first. So this one goes first.
 const EMPTY_ZSTD_FRAME: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd, 0x20, 0, 1, 0, 0];
 
+/// The content of a stream that is in gzip or zstd, or is not compressed.
 pub fn decode<'a>(mut stream: impl Read + 'a) -> Result<Box<dyn Read + 'a>, Error> {
     let mut magic = Vec::new();
     (&mut stream).take(MAGIC_BYTES).read_to_end(&mut magic).map_err(Error::Archive)?;

@@ -133,6 +133,7 @@ impl From<RuntimeConfig> for ImageConfig {
             // This is how a Dockerfile drops the entry point of its base.
             entrypoint: entrypoint.filter(|words| words != &[""]).unwrap_or_default(),
             cmd: cmd.unwrap_or_default(),
+            start: None,
         }
     }
 }

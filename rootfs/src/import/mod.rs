@@ -23,9 +23,10 @@ use crate::Error;
 use crate::archive::TarKind;
 use crate::budget::Budget;
 use crate::oci::{Reference, is_reference};
-use crate::registry::Repository;
+use crate::registry::{Login, Repository};
 use builder::ImageBuilder;
 use bundle::Bundle;
+pub use compression::decode as decompress;
 pub use error::ImportError;
 use verify::verify;
 
@@ -46,6 +47,23 @@ pub struct ImageConfig {
     pub entrypoint: Vec<String>,
     /// The rest of that command.
     pub cmd: Vec<String>,
+    /// For a template: what was started before it was saved. A template that is built on it starts that again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<StartCommand>,
+}
+
+/// What a template has running.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StartCommand {
+    /// It runs in the background, unless it is empty.
+    pub argv: Vec<String>,
+    /// It is repeated until it succeeds, unless it is empty.
+    pub ready: Vec<String>,
+    /// Who runs both.
+    pub user: Option<String>,
+    /// Where.
+    pub workdir: Option<String>,
 }
 
 /// An image that has been stored.
@@ -67,16 +85,16 @@ pub fn import(source: &OsStr, blobs: &Blobs, progress: Progress) -> Result<Impor
     let names_archive =
         |text: &str| text.split(':').any(|part| ARCHIVE_ENDINGS.iter().any(|end| part.ends_with(end)));
     match source.to_str().filter(|text| is_reference(text) && !names_archive(text)) {
-        Some(reference) => pull(reference, blobs, progress),
+        Some(reference) => pull(reference, &Login::Stored, blobs, progress),
         None => Err(ImportError::NoSource(source.into()).into()),
     }
 }
 
 /// Imports from a registry. A failure leaves nothing in `blobs`.
-pub fn pull(reference: &str, blobs: &Blobs, progress: Progress) -> Result<Imported, Error> {
+pub fn pull(reference: &str, login: &Login, blobs: &Blobs, progress: Progress) -> Result<Imported, Error> {
     let reference = Reference::parse(reference).ok_or_else(|| ImportError::BadReference(reference.into()))?;
     progress(&format!("pulling {reference}"));
-    let repository = Repository::new(&reference, progress);
+    let repository = Repository::new(&reference, login, progress);
     let version = reference.version();
     let top = documents::read("the manifest", repository.manifest(&version)?)?;
     if let Some(digest) = &reference.digest {

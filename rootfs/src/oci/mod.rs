@@ -4,4 +4,4 @@ mod digest;
 mod reference;
 
 pub use digest::{Hasher, OciDigest};
-pub use reference::{DEFAULT_REGISTRY, Reference, is_reference};
+pub use reference::{DEFAULT_REGISTRY, Reference, is_reference, registry_of};

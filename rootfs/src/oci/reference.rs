@@ -14,6 +14,11 @@ pub fn is_reference(text: &str) -> bool {
     Reference::parse(text).is_some()
 }
 
+/// The host, and the port if there is one, of the registry that a reference names.
+pub fn registry_of(text: &str) -> Option<String> {
+    Reference::parse(text).map(|reference| reference.registry)
+}
+
 /// A reference with its defaults filled in.
 #[derive(Debug, PartialEq)]
 pub struct Reference {

@@ -4,12 +4,18 @@ use url::form_urlencoded::Serializer;
 
 use super::challenge::Challenge;
 use super::credentials::{self, Credentials};
-use super::{RegistryError, Repository};
+use super::{Login, RegistryError, Repository};
 
 impl Repository<'_> {
     /// The `Authorization` header for further requests, unless there is nothing to offer.
     pub(super) fn authenticate(&self, challenge: &Challenge) -> Result<Option<String>, RegistryError> {
-        let credentials = credentials::find(&self.reference.registry, self.progress)?;
+        let credentials = match self.login {
+            Login::Stored => credentials::find(&self.reference.registry, self.progress)?,
+            Login::Anonymous => None,
+            Login::Password(name, password) => {
+                Some(Credentials::Password(format!("{name}:{password}").into()))
+            }
+        };
         let basic = credentials.as_ref().and_then(Credentials::basic);
         let Challenge::Bearer { realm, service } = challenge else { return Ok(basic) };
 

@@ -51,9 +51,21 @@ fn hint(status: u16) -> &'static str {
     }
 }
 
+/// How to sign in to a registry that asks for it.
+#[derive(Clone)]
+pub enum Login {
+    /// With what `docker login` has stored for this user.
+    Stored,
+    /// Not at all.
+    Anonymous,
+    /// With this name and password.
+    Password(String, String),
+}
+
 /// One repository of a registry.
 pub struct Repository<'a> {
     reference: &'a Reference,
+    login: &'a Login,
     client: Client,
     /// The `Authorization` header obtained for the registry's latest challenge.
     authorization: RefCell<Option<String>>,
@@ -61,9 +73,10 @@ pub struct Repository<'a> {
 }
 
 impl<'a> Repository<'a> {
-    pub fn new(reference: &'a Reference, progress: Progress<'a>) -> Self {
+    pub fn new(reference: &'a Reference, login: &'a Login, progress: Progress<'a>) -> Self {
         Self {
             reference,
+            login,
             client: Client::new(reference.authority()),
             authorization: RefCell::default(),
             progress,

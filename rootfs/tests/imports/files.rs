@@ -39,6 +39,7 @@ fn the_tree_is_the_one_that_umoci_unpacks() {
     let bytes = fs::read(&imported.image.path).unwrap();
     assert!(!bytes.windows(REMOVED.len()).any(|window| window == REMOVED.as_bytes()));
     let settings = ImageConfig {
+        start: None,
         env: vec!["A=b=c".into()],
         workdir: Some("/srv/app".into()),
         user: Some("7:8".into()),

@@ -136,7 +136,12 @@ pub fn pull_with(shop: &Workshop, address: &str, variables: &[(&str, &str)]) -> 
 /// Does the work of a process that [`pull_with`] started, if this is one.
 pub fn is_puller() -> bool {
     let Ok(reference) = env::var(REFERENCE_VARIABLE) else { return false };
-    match thawbox_rootfs::pull(&reference, &Blobs::new("blobs".into()), &|line| eprintln!("{line}")) {
+    match thawbox_rootfs::pull(
+        &reference,
+        &thawbox_rootfs::Login::Stored,
+        &Blobs::new("blobs".into()),
+        &|line| eprintln!("{line}"),
+    ) {
         Ok(_) => eprintln!("pulled"),
         Err(error) => eprintln!("{error}"),
     }

@@ -51,6 +51,24 @@ pub async fn logs(
     Ok(Json(json!({ "logs": entries })).into_response())
 }
 
+/// What older clients call. It has the same entries, and a line of text for each.
+pub async fn older_logs(
+    State(server): Shared,
+    OwnedSandbox(sandbox): OwnedSandbox,
+    memory: Reservation,
+    mut query: Query,
+) -> Answer {
+    let start = query.number("start")?.map(|millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis));
+    let limit = query.number("limit")?.unwrap_or(MAX_ENTRIES).min(MAX_ENTRIES) as usize;
+    query.finish()?;
+    memory.grow(READER_BYTES)?;
+    let reader = Host::from(server.node.clone()).audit(&sandbox.id)?;
+    let entries = tokio::task::block_in_place(|| read(reader, start, Direction::Forward, limit, &memory))?;
+    let lines =
+        entries.iter().map(|entry| json!({ "timestamp": entry["timestamp"], "line": entry.to_string() }));
+    Ok(Json(json!({ "logs": Vec::from_iter(lines), "logEntries": entries })).into_response())
+}
+
 fn read(
     mut reader: AuditReader,
     cursor: Option<SystemTime>,

@@ -1,11 +1,13 @@
 //! The routes that are not into a sandbox: E2B's control plane, sessions, and those for orchestrators.
 
+mod builds;
 mod listings;
 mod logs;
 mod requests;
 mod sandboxes;
 mod sessions;
 mod snapshots;
+mod templates;
 mod views;
 
 use std::sync::Arc;
@@ -52,7 +54,22 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v2/sandboxes/{id}/logs", get(logs::logs))
         .route("/sandboxes/{id}/snapshots", post(snapshots::save))
         .route("/snapshots", get(snapshots::list))
-        .route("/templates/{id}", delete(snapshots::remove))
+        .route("/sandboxes/{id}/logs", get(logs::older_logs))
+        .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
+        .route("/sandboxes/metrics", get(sandboxes::latest_metrics))
+        .route("/v3/templates", post(builds::create))
+        .route("/templates/{id}/files/{hash}", get(builds::offer_upload))
+        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
+        .route("/templates/{id}/builds/{build}/status", get(builds::status))
+        .route("/templates/{id}/builds/{build}/logs", get(builds::logs))
+        .route("/templates", get(templates::list))
+        .route("/v2/templates", get(templates::list))
+        .route("/v2/templates/{id}", get(templates::describe))
+        .route("/templates/{id}", delete(templates::remove))
+        .route("/templates/{id}/builds", get(templates::builds))
+        .route("/templates/{id}/tags", get(templates::tags))
+        .route("/templates/aliases/{id}", get(templates::alias))
+        .route("/templates/tags", post(templates::assign_tags).delete(templates::remove_tags))
         .route("/v1/sessions/{key}", put(sessions::put).get(sessions::get).delete(sessions::delete))
         .route(
             "/metrics",
@@ -63,6 +80,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
         .layer(middleware::from_fn_with_state(server.clone(), authenticate))
+        .route("/uploads/{token}", put(builds::upload))
         .route(healthz, alive.clone())
         .route(health, alive)
         .route(readyz, get(ready))
@@ -94,12 +112,11 @@ async fn unknown(method: Method, uri: Uri) -> ApiError {
     let route = format!("{method} {}", uri.path());
     let (status, hint) = match uri.path().split('/').find(|part| !["", "v2", "v3", "unstable"].contains(part))
     {
-        Some("templates") => {
-            (StatusCode::NOT_IMPLEMENTED, ": its templates are imported images, and snapshots")
-        }
         Some("volumes") => (StatusCode::NOT_IMPLEMENTED, ": volumes are in the server's settings"),
         Some("secrets") => (StatusCode::NOT_IMPLEMENTED, ": secrets are in the server's settings"),
-        Some("sandboxes" | "snapshots" | "events" | "teams") => (StatusCode::NOT_IMPLEMENTED, ""),
+        Some("sandboxes" | "snapshots" | "templates" | "events" | "teams") => {
+            (StatusCode::NOT_IMPLEMENTED, "")
+        }
         _ => (StatusCode::NOT_FOUND, ""),
     };
     ApiError::new(status, format!("thawbox does not support {route}{hint}"))

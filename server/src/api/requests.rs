@@ -7,6 +7,7 @@ use axum::http::HeaderValue;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use thawbox_api::config::OnExpiry;
+use thawbox_client::snapshots::Contents;
 
 use crate::error::ApiError;
 use crate::sandboxes::ServerRecord;
@@ -37,21 +38,16 @@ impl UnknownFields {
     }
 }
 
-/// Fails if a client wants a sandbox's disk without its memory.
-pub fn refuse_disk_only(field: &str, memory: Option<bool>) -> Result<(), ApiError> {
-    match memory {
-        Some(false) => Err(ApiError::unsupported(&format!(
-            "`{field}: false`: it keeps no file system without its memory"
-        ))),
-        _ => Ok(()),
-    }
+/// What the field `memory` asks for.
+pub fn contents(memory: Option<bool>) -> Contents {
+    if memory == Some(false) { Contents::Disk } else { Contents::Whole }
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NewSandbox {
     #[serde(rename = "templateID")]
-    template: String,
+    pub template: String,
     timeout: Option<u64>,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
@@ -113,7 +109,10 @@ impl Rules {
 impl NewSandbox {
     pub fn into_record(self, server: &Server, tenant: &str) -> Result<ServerRecord, ApiError> {
         self.unknown.refuse("")?;
-        refuse_disk_only("autoPauseMemory", self.auto_pause_memory)?;
+        let resumes_itself = self.auto_resume.is_some_and(|resume| resume.enabled);
+        if resumes_itself && self.auto_pause_memory == Some(false) {
+            return Err(ApiError::invalid("autoResume needs a pause that keeps the memory"));
+        }
         let Network { allow_public_traffic, expose_localhost_ports, mask_request_host, rules } =
             self.network.unwrap_or_default();
         if expose_localhost_ports == Some(false) {
@@ -150,6 +149,7 @@ impl NewSandbox {
                 ..rules
             },
             on_expiry: self.auto_pause.map(|pauses| if pauses { OnExpiry::Pause } else { OnExpiry::Remove }),
+            pause_memory: self.auto_pause_memory,
         };
         Ok(ServerRecord {
             tenant: tenant.into(),
@@ -158,7 +158,7 @@ impl NewSandbox {
             metadata,
             has_public_ports: has_public_ports(server, allow_public_traffic)?,
             host_mask: mask_request_host.filter(|mask| !mask.is_empty()),
-            resumes_itself: self.auto_resume.is_some_and(|resume| resume.enabled),
+            resumes_itself,
             timeout: self.timeout,
             retention: self.paused_retention_seconds.map(NonZeroU64::get),
             ..ServerRecord::default()

@@ -1,16 +1,15 @@
 //! A tenant's snapshots. The id of one is its name, and serves as a template.
 
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use thawbox_api::id::random_hex;
 
 use super::listings::Page;
-use super::requests::{UnknownFields, refuse_disk_only};
-use super::{Answer, Name, OwnedSandbox, Tenant};
-use crate::error::ApiError;
+use super::requests::{UnknownFields, contents, fingerprint};
+use super::{Answer, OwnedSandbox, Tenant};
 use crate::http::body::{Fields, Query};
 use crate::json::Json;
 use crate::state::Shared;
@@ -27,12 +26,17 @@ pub struct Save {
 pub async fn save(
     State(server): Shared,
     OwnedSandbox(sandbox): OwnedSandbox,
+    headers: HeaderMap,
     Fields(wanted): Fields<Save>,
 ) -> Answer {
-    wanted.unknown.refuse("").and(refuse_disk_only("memory", wanted.memory))?;
-    let name = wanted.name.map_or_else(|| random_hex(10), |name| Ok(untagged(&name).into()))?;
-    server.sandboxes.save(&sandbox, &name).await?;
-    Ok((StatusCode::CREATED, Json(view(&name))).into_response())
+    wanted.unknown.refuse("")?;
+    let request = fingerprint(&("save", &sandbox.id, &wanted.name, wanted.memory));
+    let work = async {
+        let name = wanted.name.map_or_else(|| random_hex(10), |name| Ok(untagged(&name).into()))?;
+        server.sandboxes.save(&sandbox, &name, contents(wanted.memory)).await.map(|()| view(&name))
+    };
+    Ok((StatusCode::CREATED, Json(server.replays.once(&sandbox.tenant, &headers, request, work).await?))
+        .into_response())
 }
 
 pub async fn list(State(server): Shared, Tenant(tenant): Tenant, mut query: Query) -> Answer {
@@ -47,17 +51,6 @@ pub async fn list(State(server): Shared, Tenant(tenant): Tenant, mut query: Quer
             && Some(name) > page.after.as_ref()
     });
     Ok(page.respond(snapshots.into_iter().map(|(name, _)| (name.clone(), view(&name))).collect()))
-}
-
-pub async fn remove(
-    State(server): Shared,
-    Tenant(tenant): Tenant,
-    Name(name): Name,
-) -> Result<StatusCode, ApiError> {
-    let saved =
-        server.tenants.templates(&tenant).own(&name).ok_or_else(|| ApiError::missing("snapshot", &name))?;
-    thawbox_client::snapshots::remove(&server.node, &saved.name).await?;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 fn view(name: &str) -> Value {

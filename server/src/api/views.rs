@@ -8,7 +8,7 @@ use crate::sandboxes::ManagedSandbox;
 use crate::time::{UnixMillis, rfc3339};
 
 /// Clients choose by this version which features of a sandbox to use.
-const AGENT_VERSION: &str = "0.6.4";
+pub const AGENT_VERSION: &str = "0.6.4";
 
 /// What a client needs to use a sandbox.
 pub fn access(sandbox: &ManagedSandbox, origin: &PublicOrigin) -> Value {
@@ -54,6 +54,9 @@ pub async fn summary(sandbox: &ManagedSandbox) -> Value {
     let pause = sandbox.pause();
     let mut view = basics(sandbox);
     view["state"] = json!(if pause.is_some() { "paused" } else { "running" });
+    if let Some(pause) = &pause {
+        view["pauseMode"] = json!(if pause.is_disk_only { "filesystem" } else { "full" });
+    }
     view["endAt"] = json!(rfc3339(pause.map_or(end, |pause| pause.stopped)));
     view["expiresAt"] = json!(sandbox.expiry().map(rfc3339));
     let record = sandbox.record();

@@ -1,5 +1,7 @@
 //! Commands and terminals.
 
+use std::time::Instant;
+
 use axum::http::StatusCode;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,7 +10,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use thawbox_api::{Command, Exit, ProcessInfo, Reason};
 use thawbox_client::{Event, Process};
-use thawbox_protocol::guest::agent::{Scope, Stream, TerminalSize};
+use thawbox_protocol::guest::agent::{SPARE_DESCENDANTS, Scope, Stream, TerminalSize};
 
 use super::Guest;
 use super::rpc::{Answer, Call, Failure, Sink, Unary, out_of_time};
@@ -107,11 +109,13 @@ pub(super) async fn start(guest: Guest, Call(wanted, mut responder): Call<Start>
             command = command.terminal(terminal.into());
         }
         if let Some(limit) = limit {
-            command = command.timeout(limit);
+            // As at E2B, a server that the command has started lives on.
+            command = command.timeout(limit).env(SPARE_DESCENDANTS, "1");
         }
         if takes_input {
             command = command.stdin();
         }
+        let began = Instant::now();
         let process = guest.running.client.exec(&command).await?;
 
         let config = Some(config).filter(|config| json!(config).to_string().len() <= MAX_KEPT_BYTES);
@@ -120,7 +124,7 @@ pub(super) async fn start(guest: Guest, Call(wanted, mut responder): Call<Start>
             .commands
             .insert(process.pid(), &CommandMeta { config, tag, takes_input, delivered: [0; 2] });
         forget_excess(&guest).await;
-        follow(&guest, process, [0; 2], &sink).await
+        follow(&guest, process, [0; 2], began, &sink).await
     })
 }
 
@@ -178,7 +182,7 @@ pub(super) async fn connect(
             guest.running_pid(&process).await?;
         }
         let offsets = delivered.unwrap_or_default();
-        follow(&guest, guest.running.client.attach(pid, offsets).await?, offsets, &sink).await
+        follow(&guest, guest.running.client.attach(pid, offsets).await?, offsets, Instant::now(), &sink).await
     })
 }
 
@@ -186,6 +190,7 @@ async fn follow(
     guest: &Guest,
     mut process: Process,
     mut offsets: [u64; 2],
+    began: Instant,
     sink: &Sink,
 ) -> Result<(), Failure> {
     let pid = process.pid();
@@ -215,6 +220,12 @@ async fn follow(
         let message = json!({ "event": { "data": { name(shown_on): BASE64_STANDARD.encode(bytes) } } });
         sink.send_then(&message, move || sandbox.commands.note_delivered(pid, index, offsets[index])).await;
     };
+    let explanation = explain(guest, exit, began).await;
+    if !explanation.is_empty() {
+        let text = if is_on_terminal { explanation.replace('\n', "\r\n") } else { explanation };
+        sink.send(&json!({ "event": { "data": { name(Stream::Stderr): BASE64_STANDARD.encode(text) } } }))
+            .await;
+    }
     let sandbox = guest.sandbox.clone();
     let forget = move || sandbox.commands.remove(pid);
     if exit.reason == Reason::Timeout {
@@ -223,6 +234,24 @@ async fn follow(
     }
     sink.send_then(&json!({ "event": { "end": ending(exit) } }), forget).await;
     Ok(())
+}
+
+/// Last lines for the stderr of a command that has failed, since that is what the SDKs put in their errors.
+async fn explain(guest: &Guest, exit: Exit, began: Instant) -> String {
+    let mut lines = String::new();
+    if exit.code == 0 {
+        return lines;
+    }
+    if exit.oom_kills > 0 {
+        lines += &format!(
+            "thawbox: the sandbox ran out of memory, and killed {} of the command's processes\n",
+            exit.oom_kills
+        );
+    }
+    for destination in guest.running.client.blocked_since(began).await.unwrap_or_default() {
+        lines += &format!("thawbox: the sandbox's network rules blocked {destination}\n");
+    }
+    lines
 }
 
 /// As Go words it, since that is what clients have seen so far.

@@ -27,7 +27,7 @@ use crate::limits::{Access, Reservation};
 use crate::sandboxes::{ManagedSandbox, Resume, RunningSandbox, SandboxState};
 use crate::state::Server;
 
-pub const FILES: &str = "/files";
+const FILES: &str = "/files";
 const START: &str = "/process.Process/Start";
 const ACCESS_TOKEN: &str = "x-access-token";
 
@@ -39,6 +39,12 @@ struct Guest {
     user: Option<String>,
     /// The request's.
     memory: Reservation,
+}
+
+/// Whether a request that names no sandbox is for one all the same: a signed URL, or a browser's preflight.
+pub fn is_own_path(path: &str) -> bool {
+    path == FILES
+        || ["/process.Process/", "/filesystem.Filesystem/"].iter().any(|start| path.starts_with(start))
 }
 
 pub fn router() -> Router {

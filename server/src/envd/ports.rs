@@ -114,7 +114,11 @@ async fn relay(
     tokio::spawn(async move { drop((connection.with_upgrades().await, held)) });
 
     let visitor = upgrade::on(&mut request);
-    let has_chunks = request.version() == Version::HTTP_11;
+    let version = request.version();
+    let has_chunks = version >= Version::HTTP_11;
+    if version == Version::HTTP_2 {
+        join_cookies(request.headers_mut());
+    }
     *request.uri_mut() = request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
     *request.version_mut() = Version::HTTP_11;
     let is_upgrade = pass_hop(request.headers_mut(), true);
@@ -142,10 +146,22 @@ async fn relay(
     pass_hop(response.headers_mut(), switches);
     *response.version_mut() = Version::HTTP_11;
     let cut = move |error| {
-        socket.reset_on_close();
+        // HTTP/2 resets the one stream.
+        if version != Version::HTTP_2 {
+            socket.reset_on_close();
+        }
         error
     };
     Ok(response.map(|body| Body::new(body.map_err(cut))))
+}
+
+/// HTTP/2 may send each cookie by itself, which HTTP/1.1 does not allow.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies =
+        Vec::from_iter(headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes)).join(&b"; "[..]);
+    if let Some(joined) = HeaderValue::from_bytes(&cookies).ok().filter(|joined| !joined.is_empty()) {
+        headers.insert(header::COOKIE, joined);
+    }
 }
 
 /// Removes what was for the last hop, but for an upgrade if that may stay. Says whether one has.

@@ -2,32 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use async_compression::tokio::bufread::GzipDecoder;
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use thawbox_client::files::Files;
-use tokio::time::{Instant, timeout};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::Guest;
 use crate::error::ApiError;
-use crate::http::body::{Query, too_slow};
+use crate::http::body::Query;
+use crate::http::upload::{broken, paced};
 use crate::json::Json;
 
 const LABEL: &str = "x-metadata-";
 const CHUNK: usize = 64 << 10;
-/// How long a client may keep the server waiting for each `LEAST_BYTES` of an upload.
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
-const LEAST_BYTES: usize = 1024;
 /// How much of a form may arrive before any of it can be passed on.
 const MAX_UNPARSED: usize = 8 << 20;
 const MAX_PARTS: usize = 10_000;
@@ -35,8 +32,6 @@ const MAX_PARTS: usize = 10_000;
 const ANSWER_BYTES: usize = 2 << 10;
 /// The same for each of its labels.
 const LABEL_BYTES: usize = 128;
-
-type Chunks = BoxStream<'static, io::Result<Bytes>>;
 
 /// The files as the user whom the query names, and the path in it.
 fn locate(mut guest: Guest, mut query: Query) -> Result<(Files, Option<String>), ApiError> {
@@ -61,15 +56,31 @@ pub(super) async fn download(guest: Guest, query: Query) -> Result<Response, Api
         )));
     }
     let name = utf8_percent_encode(&reader.info().name, NON_ALPHANUMERIC).to_string();
+    let kind = mime_guess::from_path(&reader.info().name).first_or_octet_stream();
+    let size = reader.info().size;
     let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".into()),
+        (header::CONTENT_TYPE, kind.to_string()),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
-        (header::CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}")),
+        // A guest's page runs no script, and gets no access to the server's origin.
+        (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
+        (header::CONTENT_DISPOSITION, format!("inline; filename*=UTF-8''{name}")),
     ];
-    let chunks = stream::try_unfold(reader, |mut reader| async move {
-        reader.next().await.map(|chunk| chunk.map(|chunk| (chunk, reader)))
-    });
-    Ok((headers, Body::from_stream(chunks)).into_response())
+    // The kernel's own files state no true size. Any other is sent as long as it was when it was opened.
+    let is_sized = size > 0
+        && !["/proc/", "/sys/"].iter().any(|folder| Path::new(&reader.info().path).starts_with(folder));
+    let length = is_sized.then_some([(header::CONTENT_LENGTH, size)]);
+    let chunks = stream::try_unfold(
+        (reader, if is_sized { size } else { u64::MAX }),
+        |(mut reader, left)| async move {
+            let Some(mut chunk) = (if left > 0 { reader.next().await? } else { None }) else {
+                return Ok(None);
+            };
+            chunk.truncate(left.try_into().unwrap_or(usize::MAX));
+            let left = left - chunk.len() as u64;
+            Ok::<_, thawbox_api::Error>(Some((chunk, (reader, left))))
+        },
+    );
+    Ok((headers, length, Body::from_stream(chunks)).into_response())
 }
 
 pub(super) async fn upload(
@@ -177,30 +188,6 @@ fn labels(headers: &HeaderMap) -> Result<BTreeMap<String, String>, ApiError> {
         ))),
     };
     labels.map(check).collect()
-}
-
-/// Fails once the client is too slow. The time that the guest takes does not count.
-fn paced(body: Body) -> Chunks {
-    let next = |(mut body, time_left, bytes): (axum::body::BodyDataStream, Duration, usize)| async move {
-        let began = Instant::now();
-        let Some(chunk) = timeout(time_left, body.try_next()).await?.map_err(io::Error::other)? else {
-            return Ok(None);
-        };
-        let (time_left, bytes) = match bytes + chunk.len() {
-            LEAST_BYTES.. => (SILENCE_TIMEOUT, 0),
-            bytes => (time_left.saturating_sub(began.elapsed()), bytes),
-        };
-        Ok(Some((chunk, (body, time_left, bytes))))
-    };
-    stream::try_unfold((body.into_data_stream(), SILENCE_TIMEOUT, 0), next).boxed()
-}
-
-fn broken(cause: io::Error) -> ApiError {
-    match cause.downcast::<ApiError>() {
-        Ok(error) => error,
-        Err(cause) if cause.kind() == io::ErrorKind::TimedOut => too_slow(),
-        Err(cause) => ApiError::invalid(format!("the upload cannot be read: {cause}")),
-    }
 }
 
 fn malformed(cause: multer::Error) -> ApiError {

@@ -1,6 +1,9 @@
 //! What all requests have in common.
 
 pub mod body;
+pub mod cors;
+pub mod replay;
+pub mod upload;
 
 use std::sync::{Arc, Mutex};
 
@@ -32,13 +35,24 @@ pub type FlushHook = Box<dyn FnOnce() + Send>;
 /// Tells a response when its connection has handed all that it has had so far to the kernel, which delivers that
 /// even if the server is killed.
 #[derive(Clone, Default)]
-pub struct FlushHooks(Arc<Mutex<Vec<FlushHook>>>);
+pub struct FlushHooks {
+    waiting: Arc<Mutex<Vec<FlushHook>>>,
+    is_immediate: bool,
+}
 
 impl FlushHooks {
+    /// Hooks that wait for no flush.
+    pub fn immediate() -> Self {
+        Self { is_immediate: true, ..Self::default() }
+    }
+
     /// Waits until the connection's next flush has run `hook`. If the connection breaks first, it is never run.
     pub async fn run_after_flush(&self, hook: FlushHook) {
+        if self.is_immediate {
+            return hook();
+        }
         let (has_run, ran) = oneshot::channel::<()>();
-        lock(&self.0).push(Box::new(move || {
+        lock(&self.waiting).push(Box::new(move || {
             hook();
             drop(has_run);
         }));
@@ -47,7 +61,7 @@ impl FlushHooks {
     }
 
     pub fn note_flush(&self) {
-        let hooks = std::mem::take(&mut *lock(&self.0));
+        let hooks = std::mem::take(&mut *lock(&self.waiting));
         for hook in hooks {
             hook();
         }

@@ -1,5 +1,6 @@
 //! Accepts connections, with or without TLS.
 
+mod authority;
 mod connection;
 mod tls;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use connection::TimedConnection;
 use thawbox_egress::transport::Socket;
+use thawbox_state::Home;
 use tls::Identity;
 use tokio::net::TcpListener;
 use tokio_util::task::TaskTracker;
@@ -25,22 +27,28 @@ const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
+    domain: String,
     identity: Arc<Identity>,
     requests: TaskTracker,
 }
 
 impl Listener {
-    pub async fn bind(settings: &Settings) -> Result<Self, Error> {
-        let identity = Arc::new(Identity::load(settings.tls.clone())?);
+    pub async fn bind(settings: &Settings, home: &Home) -> Result<Self, Error> {
         let wanted = settings.listen();
         let failed = |cause| Error::Listen(wanted, cause);
         let socket = TcpListener::bind(wanted).await.map_err(failed)?;
-        Ok(Self {
-            address: socket.local_addr().map_err(failed)?,
-            socket,
-            identity,
-            requests: TaskTracker::new(),
-        })
+        let address = socket.local_addr().map_err(failed)?;
+        // Clients refuse a wildcard right below a top-level name.
+        let host = if settings.generate_certificate { "thawbox.localhost" } else { "localhost" };
+        let domain = settings.domain.clone().unwrap_or_else(|| format!("{host}:{}", address.port()));
+        let mut files = settings.tls.clone();
+        if settings.generate_certificate {
+            let (own, bundle) = authority::issue(home, domain.split(':').next().unwrap_or(&domain))?;
+            tracing::info!(domain, bundle = %bundle.display(), "certificate");
+            files = Some(own);
+        }
+        let identity = Arc::new(Identity::load(files)?);
+        Ok(Self { socket, address, domain, identity, requests: TaskTracker::new() })
     }
 
     pub fn url(&self) -> String {
@@ -60,9 +68,8 @@ impl Listener {
         self.identity.clone()
     }
 
-    pub async fn run(self, server: Arc<Server>, settings: Settings) {
-        let domain = settings.domain.unwrap_or_else(|| format!("localhost:{}", self.address.port()));
-        let origin = PublicOrigin { domain: domain.into(), scheme: self.scheme() };
+    pub async fn run(self, server: Arc<Server>) {
+        let origin = PublicOrigin { domain: self.domain.as_str().into(), scheme: self.scheme() };
         let anonymous = server.limits.anonymous.clone();
         let router = Arc::new(Router::new(server, origin, self.requests));
         loop {
@@ -80,13 +87,16 @@ impl Listener {
             tokio::spawn(permit.evicted.clone().run_until_cancelled_owned(async move {
                 let socket = Socket::new(stream);
                 match acceptor {
-                    None => TimedConnection::new(socket.clone(), permit).serve(&router, peer, socket).await,
+                    None => {
+                        TimedConnection::new(socket.clone(), permit).serve(&router, peer, socket, false).await
+                    }
                     Some(acceptor) => {
                         if let Ok(Ok(stream)) =
                             tokio::time::timeout(connection::HEAD_TIMEOUT, acceptor.accept(socket.clone()))
                                 .await
                         {
-                            TimedConnection::new(stream, permit).serve(&router, peer, socket).await;
+                            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP2);
+                            TimedConnection::new(stream, permit).serve(&router, peer, socket, is_http2).await;
                         }
                     }
                 }

@@ -15,6 +15,9 @@ use thawbox_protocol::lock;
 use crate::error::Error;
 use crate::settings::Tls;
 
+/// Its name in ALPN.
+pub const HTTP2: &[u8] = b"h2";
+
 pub struct Identity {
     files: Option<Tls>,
     acceptor: Mutex<Option<TlsAcceptor>>,
@@ -41,7 +44,7 @@ impl Identity {
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
             .map_err(|cause| invalid("key", key, &cause))?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec()];
         *lock(&self.acceptor) = Some(Arc::new(config).into());
         Ok(())
     }

@@ -181,7 +181,8 @@ impl Launcher {
         timeout: Option<u64>,
     ) -> Result<Arc<RunningSandbox>, ApiError> {
         let timeout = self.resumed_timeout(&sandbox.record(), pause, timeout);
-        let options = StartOptions { server_record: None, timeout, on_terminate: Some(self.on_terminate) };
+        let options =
+            StartOptions { timeout, on_terminate: Some(self.on_terminate), ..StartOptions::default() };
         let node = self.tracker.node_for(&sandbox.id);
         let start = async {
             let source = StartSource::Resume(Some(spec.into()));
@@ -207,6 +208,7 @@ impl Launcher {
             server_record: Some(record.encode()),
             timeout: record.timeout.map(Duration::from_secs),
             on_terminate: Some(self.on_terminate),
+            becomes_template: false,
         };
         let pauses = permits.paused.is_some();
         let sandbox = ManagedSandbox::new(self.tracker.node.sandboxes().dir(id), record, pauses, permits);
@@ -263,7 +265,7 @@ impl Launcher {
         Some(timeout.min(self.tenants.ceiling(&record.tenant).timeout()))
     }
 
-    fn running_permit(&self, tenant: &str) -> Result<Permit, ApiError> {
+    pub fn running_permit(&self, tenant: &str) -> Result<Permit, ApiError> {
         if self.draining.is_cancelled() {
             return Err(ApiError::draining());
         }

@@ -8,7 +8,7 @@ use thawbox_api::control::LeaseChange;
 use thawbox_api::{Cause, EndReason, Error};
 use thawbox_client::fork::ForkPoint;
 use thawbox_client::removal::{self, Removed};
-use thawbox_client::snapshots::{self, Visibility};
+use thawbox_client::snapshots::{self, Contents, Visibility};
 use thawbox_protocol::lock;
 use thawbox_state::SnapshotMeta;
 use thawbox_supervisor::Node;
@@ -17,12 +17,12 @@ use super::launcher::Launcher;
 use super::managed::{ManagedSandbox, SandboxState};
 use super::pause::{PauseInfo, PauseTimer};
 use super::running::RunningSandbox;
-use super::saves::PendingSaves;
+use super::saves::{PendingSaves, SavePermit};
 use super::tracker::Tracker;
 use crate::error::{ApiError, NotRunning};
 use crate::metrics::Metrics;
 use crate::settings::Settings;
-use crate::tenants::{NetworkRules, SandboxRequest, Tenants};
+use crate::tenants::{NetworkRules, SandboxRequest, Tenants, untagged};
 use crate::time;
 
 pub struct SandboxManager {
@@ -144,14 +144,24 @@ impl SandboxManager {
     }
 
     /// Saves it under a name of its tenant's, in the place of any snapshot that has that name.
-    pub async fn save(&self, sandbox: &Arc<ManagedSandbox>, name: &str) -> Result<(), ApiError> {
-        let templates = self.tenants.templates(&sandbox.tenant);
-        let stored = templates.name_for_save(name)?;
+    pub async fn save(
+        &self,
+        sandbox: &Arc<ManagedSandbox>,
+        name: &str,
+        contents: Contents,
+    ) -> Result<(), ApiError> {
+        let (stored, _permit) = self.reserve_name(&sandbox.tenant, name)?;
         let running = self.wake(sandbox, Resume::OnUse).await?;
-        let most = self.tenants.ceiling(&sandbox.tenant).snapshots();
+        Ok(snapshots::save(&running.client, &stored, true, Visibility::Private, contents).await?)
+    }
+
+    /// The name to store a tenant's snapshot under, and its place under the tenant's ceiling.
+    pub fn reserve_name(&self, tenant: &str, name: &str) -> Result<(String, SavePermit<'_>), ApiError> {
+        let templates = self.tenants.templates(tenant);
+        let stored = templates.name_for_save(name)?;
+        let most = self.tenants.ceiling(tenant).snapshots();
         let names = || Ok(templates.all_own()?.into_iter().map(|(name, _)| name).collect());
-        let _permit = self.saves.begin(&sandbox.tenant, name, most, names)?;
-        Ok(snapshots::save(&self.tracker.node, &running.client, &stored, true, Visibility::Private).await?)
+        Ok((stored, self.saves.begin(tenant, untagged(name), most, names)?))
     }
 
     /// Starts `count` copies, each of which can fail by itself. A paused sandbox stays so.
@@ -197,9 +207,12 @@ impl SandboxManager {
         }
     }
 
-    pub async fn pause(&self, sandbox: &Arc<ManagedSandbox>) -> Result<(), ApiError> {
+    pub async fn pause(&self, sandbox: &Arc<ManagedSandbox>, contents: Contents) -> Result<(), ApiError> {
         let running = match self.tracker.settled(sandbox).await? {
             SandboxState::Running(running) => running,
+            SandboxState::Paused(pause) if pause.timer.is_forced && contents == Contents::Disk => {
+                self.wake(sandbox, Resume::OnUse).await?
+            }
             SandboxState::Paused(pause) if pause.timer.is_forced => {
                 return Ok(self.tracker.set_timer(sandbox, &pause, PauseTimer::kept(time::now()))?);
             }
@@ -215,7 +228,10 @@ impl SandboxManager {
                 permits.paused = Some(self.tracker.paused_permit(&sandbox.tenant, most)?);
             }
         }
-        let paused = running.client.pause(Cause::Requested).await;
+        let paused = match contents {
+            Contents::Whole => running.client.pause(Cause::Requested).await,
+            Contents::Disk => running.client.pause_disk().await,
+        };
         self.tracker.reconcile(sandbox);
         match paused {
             Ok(()) => Ok(()),

@@ -15,7 +15,7 @@
 
 pub mod adoption;
 mod bindings;
-mod capacity;
+pub mod capacity;
 pub mod commands;
 mod launcher;
 mod managed;
@@ -26,7 +26,7 @@ pub mod record;
 mod registry;
 pub mod review;
 pub mod running;
-mod saves;
+pub mod saves;
 mod sessions;
 pub mod shutdown;
 pub mod tokens;

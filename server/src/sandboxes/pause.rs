@@ -17,6 +17,8 @@ pub struct PauseInfo {
     pub stopped: UnixMillis,
     pub timer: PauseTimer,
     pub rollback: Option<Rollback>,
+    /// Whether its resume is a boot.
+    pub is_disk_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,13 +39,21 @@ impl PauseInfo {
     /// `stored` is the timer in the server's record, which may be of an earlier pause.
     pub fn read(dir: &SandboxDir, stored: Option<PauseTimer>) -> Self {
         match dir.paused_record() {
-            Ok(Some(record)) => return Self::new(&record.meta, dir.rollback(), stored),
+            Ok(Some(record)) => {
+                let is_disk_only = record.manifest.is_disk_only();
+                return Self { is_disk_only, ..Self::new(&record.meta, dir.rollback(), stored) };
+            }
             // It is being resumed or removed just now.
             Ok(None) => {}
             Err(error) => tracing::debug!(sandbox = dir.id, %error, "unreadable"),
         }
         // A resume reports the error, and nothing is removed on a guess.
-        Self { stopped: 0, timer: PauseTimer { left: None, ..PauseTimer::kept(0) }, rollback: dir.rollback() }
+        Self {
+            stopped: 0,
+            timer: PauseTimer { left: None, ..PauseTimer::kept(0) },
+            rollback: dir.rollback(),
+            is_disk_only: false,
+        }
     }
 
     fn new(meta: &SnapshotMeta, rollback: Option<Rollback>, stored: Option<PauseTimer>) -> Self {
@@ -66,7 +76,7 @@ impl PauseInfo {
             }
             _ => PauseTimer::kept(stopped),
         };
-        Self { stopped, timer: stored.filter(applies).unwrap_or(implied), rollback }
+        Self { stopped, timer: stored.filter(applies).unwrap_or(implied), rollback, is_disk_only: false }
     }
 }
 

@@ -13,10 +13,9 @@ use std::sync::Mutex;
 
 use keys::{Keys, check_tenant};
 pub use request::{NetworkRules, SandboxRequest, Source};
-use templates::SavedSnapshot;
-pub use templates::{Templates, canonical, untagged};
+pub use templates::{SavedSnapshot, Templates, as_uuid, canonical, split_tag, untagged};
 use thawbox_api::config::network::{first_not_allowed, proxy};
-use thawbox_api::config::{Config, OnExpiry, Size, for_snapshot, forbid_writes, vm_size};
+use thawbox_api::config::{Config, DEFAULT_IMAGE, OnExpiry, Size, for_snapshot, forbid_writes, vm_size};
 use thawbox_api::{SandboxSpec, Secrets};
 use thawbox_protocol::lock;
 use thawbox_supervisor::Node;
@@ -40,6 +39,7 @@ pub struct Tenants {
     ceiling: Ceiling,
     default_max_paused: usize,
     sections: BTreeMap<String, Tenant>,
+    registries: Vec<String>,
     keys_file: Option<PathBuf>,
     keys: Mutex<Keys>,
 }
@@ -66,6 +66,7 @@ impl Tenants {
             ceiling: settings.ceiling,
             default_max_paused: settings.max_sandboxes().saturating_add(EXTRA_PAUSED),
             sections: settings.tenants.clone(),
+            registries: settings.registries.clone(),
             keys_file: settings.keys.clone(),
             keys: Mutex::default(),
         }
@@ -172,6 +173,42 @@ impl Tenants {
         Ok((self.resolve(tenant, request, &draft)?, size))
     }
 
+    /// The settings of a build of this size: the network and the secrets of the tenant's sandboxes, and no mounts.
+    pub fn build_config(
+        &self,
+        tenant: &str,
+        cpus: Option<u32>,
+        memory: Option<u64>,
+    ) -> Result<Config, ApiError> {
+        let mut config = self.base(tenant).clone();
+        let (usual_cpus, usual_memory, _) = self.size_of(&config);
+        // Older SDKs ask for two vCPUs unasked.
+        let most_cpus = self.ceiling(tenant).cpus.unwrap_or_default().max(usual_cpus);
+        let cpus = cpus.unwrap_or(usual_cpus).min(most_cpus);
+        let memory = memory.unwrap_or(usual_memory);
+        self.check_size(tenant, cpus, memory)?;
+        config.tenant = (tenant != DEFAULT).then(|| tenant.into());
+        config.cpus = Some(cpus);
+        config.memory = Some(Size(memory));
+        config.image = None;
+        config.from = None;
+        config.volumes.clear();
+        config.s3 = Default::default();
+        self.node.resolve(&config)?;
+        Ok(config)
+    }
+
+    /// What the tenant's sandboxes start from if they name no template.
+    pub fn configured_source(&self, tenant: &str) -> Source {
+        let Config { from, image, .. } = self.base(tenant).clone();
+        from.map_or_else(|| Source::Image(image.unwrap_or(DEFAULT_IMAGE.into())), Source::Snapshot)
+    }
+
+    pub fn may_pull_from(&self, tenant: &str, registry: &str) -> bool {
+        let own = self.sections.get(tenant).and_then(|section| section.registries.as_ref());
+        own.unwrap_or(&self.registries).iter().any(|allowed| allowed.eq_ignore_ascii_case(registry))
+    }
+
     /// Fails if a new sandbox of this size is beyond the tenant's ceiling.
     pub fn check_size(&self, tenant: &str, cpus: u32, memory: u64) -> Result<(), ApiError> {
         let (usual_cpus, usual_memory, _) = self.size_of(self.base(tenant));
@@ -249,6 +286,7 @@ impl Tenants {
         config.cpus = request.cpus.or(config.cpus);
         config.memory = request.memory.map(Size).or(config.memory);
         config.on_expiry = request.on_expiry.or(config.on_expiry);
+        config.pause_memory = request.pause_memory.or(config.pause_memory);
         config.env.extend(request.env.clone());
         config.network.egress.narrow = Some(request.network.narrow());
         mounts::assign(&mut config, tenant, self.own_mounts(tenant), request)?;

@@ -21,6 +21,8 @@ pub struct SandboxRequest {
     pub env: BTreeMap<String, String>,
     pub network: NetworkRules,
     pub on_expiry: Option<OnExpiry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_memory: Option<bool>,
 }
 
 /// What a sandbox starts from.

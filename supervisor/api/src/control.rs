@@ -66,6 +66,12 @@ pub enum ControlRequest {
     SaveForFork,
     /// Gets `Costs`.
     Costs,
+    /// As `Save`, without the memory.
+    SaveDisk,
+    /// As `Pause`, without the memory.
+    PauseDisk,
+    /// Gets `Blocked`.
+    Blocked,
 }
 
 impl ControlRequest {
@@ -81,6 +87,7 @@ impl ControlRequest {
             | Self::AuditHead
             | Self::Lease(_)
             | Self::Samples
+            | Self::Blocked
             | Self::Diagnose => false,
             _ => true,
         }
@@ -129,6 +136,8 @@ pub enum ControlResponse {
     EndedBecause(EndReason),
     /// What the sandbox has cost so far.
     Costs(Costs),
+    /// The latest destinations that the network rules have blocked, each with how long ago that was.
+    Blocked(Vec<(String, Duration)>),
 }
 
 /// A change to a sandbox's lease. All but `Keep` wait for the outcome of a pause or a removal that is under way.

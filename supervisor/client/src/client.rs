@@ -229,6 +229,22 @@ impl Client {
         SnapshotRecord::decode(&expect!(self.call(ControlRequest::Save), Saved), &"the new snapshot")
     }
 
+    /// As [`Self::save`], without the memory.
+    pub(crate) async fn save_disk(&self) -> Result<SnapshotRecord, Error> {
+        SnapshotRecord::decode(&expect!(self.call(ControlRequest::SaveDisk), Saved), &"the new snapshot")
+    }
+
+    /// As [`Self::pause`], without the memory.
+    pub async fn pause_disk(&self) -> Result<(), Error> {
+        self.stop(ControlRequest::PauseDisk).await
+    }
+
+    /// The destinations that its network rules have blocked since `time`, as `HOST:PORT`, or `HOST` for a look-up.
+    pub async fn blocked_since(&self, time: std::time::Instant) -> Result<Vec<String>, Error> {
+        let blocked = expect!(self.call(ControlRequest::Blocked), Blocked).into_iter();
+        Ok(blocked.filter(|(_, age)| *age <= time.elapsed()).map(|(destination, _)| destination).collect())
+    }
+
     /// As [`Self::save`], but it waits for no sync.
     pub(crate) async fn save_for_fork(&self) -> Result<SnapshotRecord, Error> {
         let saved = async { Ok(expect!(self.call(ControlRequest::SaveForFork), Saved)) };

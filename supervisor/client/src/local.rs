@@ -5,8 +5,10 @@ use std::thread;
 
 use thawbox_api::config::{OnExpiry, s3};
 use thawbox_api::error::system_error;
+use thawbox_api::id::new_id;
 use thawbox_api::{Cause, Error, SandboxSpec};
 use thawbox_protocol::lock;
+use thawbox_state::SnapshotRecord;
 use thawbox_supervisor::{Node, OwnedSupervisor, StartOptions, StartRequest, StartSource, Supervisor};
 use thawbox_vmm_client::FirstCommand;
 use tokio::runtime::Builder;
@@ -38,12 +40,27 @@ impl LocalSandbox {
         command: FirstCommand,
     ) -> Result<(Client, Self), Error> {
         let needs_thread = s3::is_writable(&spec.config().s3);
-        let request = spawn::request(
-            node,
-            thawbox_api::id::new_id()?,
-            StartSource::New(spec.into()),
-            StartOptions::default(),
-        )?;
+        let request =
+            spawn::request(node, new_id()?, StartSource::New(spec.into()), StartOptions::default())?;
+        Self::supervise(node, request, command, needs_thread).await
+    }
+
+    /// Starts a sandbox from `record`, with the settings in it, which have no S3 mounts.
+    pub async fn from_record(
+        node: &Node,
+        record: SnapshotRecord,
+        options: StartOptions,
+    ) -> Result<(Client, Self), Error> {
+        let request = spawn::request(node, new_id()?, StartSource::Fork(record.into()), options)?;
+        Self::supervise(node, request, FirstCommand::default(), false).await
+    }
+
+    async fn supervise(
+        node: &Node,
+        request: StartRequest,
+        command: FirstCommand,
+        needs_thread: bool,
+    ) -> Result<(Client, Self), Error> {
         let (supervisor, owner) = if needs_thread {
             let (supervisor, thread) = SupervisorThread::start(node.clone(), request, command).await?;
             (supervisor, Owner::OwnThread(thread))

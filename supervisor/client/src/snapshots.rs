@@ -4,7 +4,7 @@ use serde::Serialize;
 use thawbox_api::Error;
 use thawbox_api::config::S3;
 use thawbox_s3::CredentialSource;
-use thawbox_state::{Moved, RemoteSnapshot, SnapshotMeta, SnapshotRecord};
+use thawbox_state::{GcGuard, Moved, RemoteSnapshot, SnapshotRecord};
 use thawbox_supervisor::Node;
 use thawbox_vmm_client::{Snapshot, spawn_blocking};
 
@@ -43,28 +43,76 @@ pub enum Visibility {
     Published,
 }
 
+/// What a snapshot or a pause holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contents {
+    /// The memory, the processes and the disk.
+    Whole,
+    /// Only the disk, from which a start boots.
+    Disk,
+}
+
+/// A snapshot that may have no name yet. Its files are kept while this is held.
+pub struct HeldSnapshot {
+    /// What will be stored.
+    pub record: SnapshotRecord,
+    _guard: GcGuard,
+}
+
+impl HeldSnapshot {
+    /// Saves a sandbox, which carries on.
+    pub async fn save(sandbox: &Client, contents: Contents) -> Result<Self, Error> {
+        let guard = sandbox.node().gc().guard().await?;
+        let mut record = match contents {
+            Contents::Whole => sandbox.save().await?,
+            Contents::Disk => sandbox.save_disk().await?,
+        };
+        record.meta = record.meta.for_snapshot();
+        Ok(Self { record, _guard: guard })
+    }
+
+    /// The saved snapshot with this name.
+    pub async fn load(node: &Node, name: &str) -> Result<Self, Error> {
+        let guard = node.gc().guard().await?;
+        Ok(Self { record: node.snapshots().load(name)?, _guard: guard })
+    }
+
+    /// Stores it under each of `names`.
+    pub async fn store(
+        self,
+        node: &Node,
+        names: &[String],
+        replace: bool,
+        visibility: Visibility,
+    ) -> Result<(), Error> {
+        let Self { mut record, _guard: guard } = self;
+        if visibility == Visibility::Published {
+            record.meta = record.meta.published();
+        }
+        let store = node.snapshots();
+        let names = names.to_vec();
+        let replaced = spawn_blocking(move || {
+            let _guard = guard;
+            names.iter().map(|name| store.store(name, &record, replace)).collect::<Result<Vec<_>, _>>()
+        });
+        for replaced in replaced.await? {
+            release(node, replaced).await;
+        }
+        Ok(())
+    }
+}
+
 /// Saves a sandbox under `name`. The sandbox carries on.
 pub async fn save(
-    node: &Node,
     sandbox: &Client,
     name: &str,
     replace: bool,
     visibility: Visibility,
+    contents: Contents,
 ) -> Result<(), Error> {
-    let store = node.snapshots();
-    store.check_name_free(name, replace)?;
-    let guard = node.gc().guard().await?;
-    let mut record = sandbox.save().await?;
-    record.meta = record.meta.for_snapshot();
-    if visibility == Visibility::Published {
-        record.meta = SnapshotMeta { s3_user: None, s3_org: None, is_published: true, ..record.meta };
-        record.meta.config.env.clear();
-    }
-    let name = name.to_owned();
-    let replaced = spawn_blocking(move || store.store(&name, &record, replace)).await?;
-    drop(guard);
-    release(node, replaced).await;
-    Ok(())
+    let node = sandbox.node();
+    node.snapshots().check_name_free(name, replace)?;
+    HeldSnapshot::save(sandbox, contents).await?.store(node, &[name.into()], replace, visibility).await
 }
 
 /// Removes a snapshot. Its children and its running sandboxes stay whole.

@@ -75,6 +75,11 @@ impl CommandAudit {
             tokio::time::timeout(STARTUP_TIME, state.wait_for(|state| *state == Some(true))).await.is_ok();
     }
 
+    /// For learning a working set, a connection to one of the guest's ports counts as a command.
+    pub fn note_visit(&self, has_ended: bool) {
+        self.has_any_ended.send_modify(|state| *state = (*state).max(Some(has_ended)));
+    }
+
     pub fn has_any_ended(&self) -> bool {
         *self.has_any_ended.borrow() == Some(true)
     }

@@ -1,5 +1,6 @@
 //! Records what a sandbox does in its audit log. Alerts also go to its clients and to a webhook.
 
+mod blocked;
 mod commands;
 mod notices;
 mod transfers;
@@ -26,13 +27,14 @@ pub use volumes::VolumeAudit;
 use webhook::Webhook;
 
 pub struct AuditSink {
-    id: String,
+    pub id: String,
     name: Option<String>,
     log: Mutex<Log>,
     /// Whether the log took its last record.
     is_writable: watch::Sender<bool>,
     /// For the clients in other processes.
     pub notices: broadcast::Sender<String>,
+    pub blocked: blocked::BlockedDestinations,
     own: Notices,
     /// `None` if denials are no alerts.
     denials: Option<Deduplicator>,
@@ -60,6 +62,7 @@ impl AuditSink {
             log: Mutex::new(log),
             is_writable: watch::Sender::new(true),
             notices: broadcast::Sender::new(2 * MAX_NOTICES),
+            blocked: Default::default(),
             own: Notices::new(report),
             denials: spec.alerts.denied.then(Deduplicator::default),
             webhook: spec.webhook.clone().map(Webhook::new),
@@ -121,6 +124,7 @@ impl AuditSink {
         };
         self.record(Source::Supervisor, name, json!(event));
         if let Event { allowed: false, reason: Some(reason), host, port, .. } = event {
+            self.blocked.add(host, *port);
             let port = port.map(|port| format!(" on port {port}")).unwrap_or_default();
             let message = format!("blocked {host}{port}: {reason}").replace('\n', " ");
             if self.denials.as_ref().is_some_and(|denials| denials.is_new(&message)) {

@@ -12,6 +12,8 @@ pub struct PauseRequest {
     pub unsent: Option<String>,
     /// Whether the sandbox was to be removed, and is kept for those files.
     pub replaces_removal: bool,
+    /// Whether a client has asked that the memory is left out.
+    pub is_disk_only: bool,
 }
 
 /// A running VM, as the lifecycle sees it. Tests stand in for one. No step waits for a hung guest for ever.

@@ -69,6 +69,7 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 enum Operation {
     Save(SaveKind),
     Pause(Cause),
+    PauseDisk,
     Remove(Cause),
 }
 
@@ -94,6 +95,11 @@ impl<G: Guest> Lifecycle<G> {
     /// Stores the sandbox and ends it. If that fails, it carries on.
     pub async fn pause(&self, cause: Cause) -> Result<(), Error> {
         self.run(Operation::Pause(cause), &|| true).await.map(drop)
+    }
+
+    /// As [`Self::pause`] at a client's request, without the memory.
+    pub async fn pause_disk(&self) -> Result<(), Error> {
+        self.run(Operation::PauseDisk, &|| true).await.map(drop)
     }
 
     /// Uploads the unsent writes and removes the sandbox. If they cannot be uploaded, it is paused instead, and if
@@ -212,7 +218,7 @@ impl<G: Guest> Lifecycle<G> {
     ) -> Result<Option<SnapshotRecord>, Error> {
         let phase = match operation {
             Operation::Save(_) => Phase::Saving,
-            Operation::Pause(_) => Phase::Pausing,
+            Operation::Pause(_) | Operation::PauseDisk => Phase::Pausing,
             Operation::Remove(_) => Phase::Removing,
         };
         loop {
@@ -234,7 +240,8 @@ impl<G: Guest> Lifecycle<G> {
             let _back = OnDrop(|| _ = self.change_phase(&phase, &Phase::Running, &|| true));
             let outcome = match operation {
                 Operation::Save(kind) => self.do_save(kind).await.map(Some),
-                Operation::Pause(cause) => self.do_pause(cause).await.map(|()| None),
+                Operation::Pause(cause) => self.do_pause(cause, false).await.map(|()| None),
+                Operation::PauseDisk => self.do_pause(Cause::Requested, true).await.map(|()| None),
                 Operation::Remove(cause) => self.do_remove(cause).await.map(|()| None),
             };
             match outcome {

@@ -44,11 +44,12 @@ impl<G: Guest> Lifecycle<G> {
         Ok(record)
     }
 
-    pub(super) async fn do_pause(&self, cause: Cause) -> Result<(), Abort> {
+    pub(super) async fn do_pause(&self, cause: Cause, is_disk_only: bool) -> Result<(), Abort> {
         // It can be slow, so it comes before the commands are stopped.
         self.unless_preempted(self.guest.prepare_save()).await??;
         let unsent = self.freeze_and_flush().await?.err();
-        self.store(PauseRequest { cause, unsent, replaces_removal: false }, EndReason::Paused(cause)).await
+        let pause = PauseRequest { cause, unsent, replaces_removal: false, is_disk_only };
+        self.store(pause, EndReason::Paused(cause)).await
     }
 
     pub(super) async fn do_remove(&self, cause: Cause) -> Result<(), Abort> {
@@ -62,7 +63,8 @@ impl<G: Guest> Lifecycle<G> {
         if self.end_reason().is_some() {
             return Err(Error::NotFlushed(files).into());
         }
-        let pause = PauseRequest { cause, unsent: Some(files.clone()), replaces_removal: true };
+        let pause =
+            PauseRequest { cause, unsent: Some(files.clone()), replaces_removal: true, is_disk_only: false };
         let pause_error = match self.store(pause, EndReason::Unsent(files.clone())).await {
             Ok(()) => None,
             Err(Abort::Failed(_)) if self.end_reason().is_some() => {

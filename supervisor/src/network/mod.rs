@@ -3,7 +3,9 @@
 mod ports;
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub use ports::ACCEPT_RETRY;
 use ports::Ports;
@@ -13,13 +15,15 @@ use thawbox_api::config::{Egress, Narrow, Network};
 use thawbox_api::{Config, Error, Secrets};
 use thawbox_audit::Source;
 use thawbox_egress::{EgressProxy, Event, placeholder};
-use thawbox_protocol::guest::agent::{Bytes, Exec, Op};
+use thawbox_protocol::guest::agent::{BLOCKED_PORT, Bytes, Exec, Op, VARIABLES_PORT};
 use thawbox_protocol::guest::network::{BUNDLE, PYTHON_FOLDER};
 use thawbox_protocol::guest::{network, s3};
 use thawbox_protocol::lock;
+use thawbox_protocol::mux::Channel;
 use thawbox_rootfs::ImageConfig;
 use thawbox_state::SnapshotMeta;
-use tokio::sync::OnceCell;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{OnceCell, Semaphore};
 use tokio::task::JoinSet;
 
 use crate::agent::{Agent, LONG_SILENCE};
@@ -36,6 +40,9 @@ const BUNDLE_VARIABLES: [&str; 7] = [
     "REQUESTS_CA_BUNDLE",
     "SSL_CERT_FILE",
 ];
+
+/// How many answers about its variables and its blocked destinations a guest can have waiting.
+const MAX_ANSWERS: usize = 8;
 
 pub struct NetworkState {
     pub proxy: Arc<EgressProxy>,
@@ -88,7 +95,8 @@ impl NetworkState {
     }
 
     /// Serves the connections that the guest opens and those to its ports, which all end with this.
-    pub async fn serve(&self, agent: &Arc<Agent>, mounts: &S3Mounts) -> Infallible {
+    pub async fn serve(&self, agent: &Arc<Agent>, mounts: &S3Mounts, image: &ImageConfig) -> Infallible {
+        let answers = Arc::new(Semaphore::new(MAX_ANSWERS));
         let mut ports = lock(&self.ports).take().unwrap_or_default();
         let mut tasks = JoinSet::new();
         loop {
@@ -97,6 +105,12 @@ impl NetworkState {
                     (network::PORT, _) if self.audit.ensure_writable().is_err() => {}
                     (network::PORT, proxy) => drop(tasks.spawn(async move { proxy.serve(channel).await })),
                     (s3::PORT, _) => mounts.serve(channel),
+                    (VARIABLES_PORT | BLOCKED_PORT, _) => {
+                        if let Ok(permit) = answers.clone().try_acquire_owned() {
+                            let json = if port == BLOCKED_PORT { self.blocked() } else { self.variables(image) };
+                            tasks.spawn(async move { drop((answer(channel, json).await, permit)) });
+                        }
+                    }
                     _ => {}
                 },
                 inbound = ports.accept() => {
@@ -107,6 +121,25 @@ impl NetworkState {
                 () = self.audit.failed(), if !tasks.is_empty() => tasks.shutdown().await,
             }
         }
+    }
+
+    /// What the sandbox adds to each command's variables, for a server in the guest that starts commands itself.
+    fn variables(&self, image: &ImageConfig) -> String {
+        let mut exec = Exec::default();
+        exec.env.extend(
+            self.config().env.into_iter().map(|(name, value)| (Bytes::from(name), Bytes::from(value))),
+        );
+        self.add_variables(&mut exec, image);
+        let mut all = json!({ "E2B_SANDBOX": "true", "E2B_SANDBOX_ID": self.audit.id });
+        for (name, value) in &exec.env {
+            all[&*String::from_utf8_lossy(name)] = json!(String::from_utf8_lossy(value));
+        }
+        all.to_string()
+    }
+
+    fn blocked(&self) -> String {
+        let describe = |(destination, age): (String, Duration)| json!({ "destination": destination, "age_ms": age.as_millis() as u64 });
+        json!(Vec::from_iter(self.audit.blocked.list().into_iter().map(describe))).to_string()
     }
 
     pub fn has_connections(&self) -> bool {
@@ -186,4 +219,9 @@ impl NetworkState {
         }
         exec.env.splice(..0, ours.into_iter().map(|(name, value)| (Bytes::from(name), Bytes::from(value))));
     }
+}
+
+async fn answer(mut channel: Channel, json: String) -> io::Result<()> {
+    channel.write_all(json.as_bytes()).await?;
+    channel.shutdown().await
 }

@@ -14,7 +14,7 @@ use thawbox_vmm_client::{
 };
 
 use crate::Node;
-use crate::boot::resolve_boot_inputs;
+use crate::boot::{boot_spec, resolve_boot_inputs};
 
 /// Every group but the user's first has this id in QEMU's user namespace. The real machine still checks the real ones.
 const UNMAPPED_GROUP: u32 = 65534;
@@ -90,7 +90,13 @@ impl<'a> VmBuilder<'a> {
             Some(origin) => snapshot.grown_from(*origin, pause.is_some()),
             None => snapshot,
         };
-        let vm = self.restore(&snapshot, &self.instance_config(settings), console).await?;
+        let instance = self.instance_config(settings);
+        let vm = if snapshot.manifest.is_disk_only() {
+            let boot = boot_spec(self.node, &self.spec.machine, snapshot.image()).await?;
+            boot.boot_disk(&snapshot, &self.launcher, &instance, console).await?
+        } else {
+            self.restore(&snapshot, &instance, console).await?
+        };
         Ok(StartedVm { vm, base: None, asked, settings: settings.clone() })
     }
 

@@ -22,7 +22,7 @@ use thawbox_protocol::monitor::jail::JailFeature;
 use thawbox_protocol::text::printable;
 use thawbox_state::{LockedSandboxDir, SnapshotMeta};
 use thawbox_store::IoContext;
-use thawbox_vmm_client::{BaseSnapshot, Console, FirstCommand, Snapshot, Vm, spawn_blocking};
+use thawbox_vmm_client::{BaseSnapshot, Console, FirstCommand, Snapshot, Vm, settle, spawn_blocking};
 use tokio::net::UnixListener;
 
 use crate::agent::Agent;
@@ -93,11 +93,14 @@ pub async fn start(
 
     let console = open_console(node, &spec, is_resume)?;
     let idle = idle.filter(|idle| idle.fits(&spec, saved.as_ref().map(|saved| &saved.record)));
-    let StartedVm { vm, base, asked, settings } = match (&saved, idle) {
+    let StartedVm { mut vm, base, asked, settings } = match (&saved, idle) {
         (_, Some(idle)) => idle.assign(&spec, dir.get()).await?,
         (Some(saved), None) => restore(node, &builder, saved, dir.get(), &console).await?,
         (None, None) => builder.start_image(&console).await?,
     };
+    if options.becomes_template {
+        settle(&mut vm, spec.machine.boot_timeout).await?;
+    }
     if is_resume {
         // It stays paused until the guest has shown that it runs.
         if let Err(error) = vm.ask(Op::Ping).await {

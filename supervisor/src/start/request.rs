@@ -41,4 +41,6 @@ pub struct StartOptions {
     /// What SIGTERM to its supervisor does. By default a resumed sandbox is paused, and for any other it is as
     /// when its lease runs out.
     pub on_terminate: Option<OnExpiry>,
+    /// Whether a guest that boots is readied for being saved and cloned, as for a base snapshot.
+    pub becomes_template: bool,
 }

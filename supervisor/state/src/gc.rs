@@ -14,7 +14,7 @@ use thawbox_vmm_client::spawn_blocking;
 use crate::home::{FileLock, GARBAGE, SANDBOXES, SNAPSHOTS, file_names, is_older, lock_file, unless_missing};
 use crate::locked_dir::log_failure;
 use crate::sandbox_dir::{BASE, LAST_PAUSE, PAUSED};
-use crate::{Home, ImageStore, SandboxDirs, SnapshotRecord, SnapshotStore};
+use crate::{Home, ImageStore, SandboxDirs, SnapshotRecord, SnapshotStore, build_cache};
 
 /// Up to this many sandboxes and as many snapshots, a collection is quick enough for a removal to wait for.
 const SMALL_STORE: usize = 64;
@@ -130,6 +130,10 @@ impl GarbageCollector {
         records.extend(
             SnapshotStore::new(&self.0).names()?.iter().map(|name| self.0.join(SNAPSHOTS).join(name)),
         );
+        for step in build_cache::all_steps(&self.0)? {
+            // A step that cannot be read is run again.
+            needed.extend(blobs_of(&step, marks).unwrap_or_default());
+        }
         let images = ImageStore::new(&self.0);
         let of_images = images
             .names()?

@@ -10,6 +10,7 @@
 //! | `audit/ID.jsonl`, `logs/ID.log` | a sandbox's audit log and diagnostic log, which outlive it |
 //! | `garbage` | nothing: it marks that some blobs may no longer be needed |
 
+mod build_cache;
 #[cfg(test)]
 mod fixtures;
 mod gc;
@@ -23,6 +24,7 @@ mod sandbox_dirs;
 mod server_network;
 mod snapshots;
 
+pub use build_cache::{BuildCache, CachedFile};
 pub use gc::{GarbageCollector, GcGuard};
 pub use home::{Home, now};
 pub use images::{ImageMeta, ImageRecord, ImageStore};
@@ -32,4 +34,4 @@ pub use remote::{Moved, RemoteSnapshot};
 pub use sandbox_dir::{SandboxDir, SandboxMeta};
 pub use sandbox_dirs::SandboxDirs;
 pub use server_network::ServerNetwork;
-pub use snapshots::SnapshotStore;
+pub use snapshots::{DEFAULT_TAG, SnapshotStore};

@@ -45,7 +45,7 @@ pub struct PauseMeta {
 }
 
 /// What the supervisor knows about a snapshot, and the monitor need not.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SnapshotMeta {
     /// When it was saved, as RFC 3339 writes it.
     pub created: String,
@@ -93,6 +93,9 @@ pub struct SnapshotMeta {
     /// For a fork or a paused sandbox. Without it, all layers count as shared with other sandboxes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
+    /// The id of the server's build that made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build: Option<String>,
 }
 
 impl SnapshotMeta {
@@ -120,6 +123,12 @@ impl SnapshotMeta {
         }
     }
 
+    /// For a snapshot that anybody may start from.
+    pub fn published(mut self) -> Self {
+        self.config.env.clear();
+        Self { s3_user: None, s3_org: None, is_published: true, ..self }
+    }
+
     /// For a paused sandbox: whether it may hold writes that have not reached S3.
     pub fn may_have_unsent(&self) -> bool {
         self.has_unsent.unwrap_or_else(|| s3::is_writable(&self.config.s3))
@@ -134,6 +143,18 @@ impl SnapshotMeta {
 }
 
 impl SnapshotRecord {
+    /// If only the disk was saved, it drops what belongs to the memory of earlier saves.
+    pub fn without_unsaved_memory(mut self) -> Self {
+        if self.manifest.is_disk_only() {
+            self.manifest.memory.clear();
+            self.manifest.working_sets.clear();
+            self.meta.commands.clear();
+            self.meta.remove_after = None;
+            self.meta.origin = self.meta.origin.map(|origin| Origin { memory: 0, ..origin });
+        }
+        self
+    }
+
     /// The stored form.
     pub fn encode(&self) -> Result<Vec<u8>, Error> {
         let meta = serde_json::to_string(&self.meta).map_err(system_error("store the sandbox's settings"))?;

@@ -10,6 +10,9 @@ use thawbox_store::{AtomicFile, create_private};
 use crate::home::{SNAPSHOTS, file_names, lock_file, sync};
 use crate::{Home, SnapshotRecord};
 
+/// A snapshot is called `NAME` or `NAME:TAG`. With this tag, the two are the same.
+pub const DEFAULT_TAG: &str = "default";
+
 /// The saved snapshots of a home folder.
 #[derive(Clone)]
 pub struct SnapshotStore(Home);
@@ -61,10 +64,12 @@ impl SnapshotStore {
     /// The names of all snapshots, in order.
     pub fn names(&self) -> Result<Vec<String>, Error> {
         let names = file_names(&self.0.join(SNAPSHOTS))?;
-        Ok(names.into_iter().filter(|name| check_name("snapshot", name).is_ok()).collect())
+        Ok(names.into_iter().filter(|name| self.path(name).is_ok()).collect())
     }
 
     fn path(&self, name: &str) -> Result<PathBuf, Error> {
-        check_name("snapshot", name).map(|()| self.0.join(SNAPSHOTS).join(name))
+        let (stem, tag) = name.split_once(':').unwrap_or((name, DEFAULT_TAG));
+        check_name("snapshot", stem).and(check_name("tag", tag))?;
+        Ok(self.0.join(SNAPSHOTS).join(if tag == DEFAULT_TAG { stem } else { name }))
     }
 }

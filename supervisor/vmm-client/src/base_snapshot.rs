@@ -119,6 +119,24 @@ pub fn prune_cache(cache: &Cache) {
     });
 }
 
+/// Readies a guest that has just booted for being saved and cloned. Returns the warm-up commands that it has.
+pub async fn settle(
+    vm: &mut Vm,
+    limit: Duration,
+) -> Result<Vec<(&'static str, &'static [&'static str])>, Error> {
+    let mut warmups = Vec::new();
+    for (program, argv) in WARMUP_COMMANDS {
+        // An image need not have these programs, but even a failed start is worth recording.
+        if run_warmup(vm, argv, limit).await? || program.is_empty() {
+            warmups.push((program, argv));
+        }
+    }
+    vm.ask(Op::PrepareSnapshot).await?;
+    drain_boot_timers(vm).await?;
+    vm.initialise_again();
+    Ok(warmups)
+}
+
 async fn build(
     launcher: &MonitorLauncher,
     spec: &BootSpec,
@@ -126,16 +144,8 @@ async fn build(
     console: &Console,
 ) -> Result<Snapshot, Error> {
     let instance = InstanceConfig { hostname: "base".into(), sudo: true, ..InstanceConfig::default() };
-    let original = spec.boot(launcher, &instance, console).await?;
-    let mut warmups = Vec::new();
-    for (program, argv) in WARMUP_COMMANDS {
-        // An image need not have these programs, but even a failed start is worth recording.
-        if run_warmup(&original, argv, spec.boot_timeout).await? || program.is_empty() {
-            warmups.push((program, argv));
-        }
-    }
-    original.ask(Op::PrepareSnapshot).await?;
-    drain_boot_timers(&original).await?;
+    let mut original = spec.boot(launcher, &instance, console).await?;
+    let warmups = settle(&mut original, spec.boot_timeout).await?;
     let mut snapshot = original.save(&launcher.cache.blobs(), SaveKind::Pause).await?.into_base();
     drop(original);
 

@@ -73,9 +73,32 @@ impl BootSpec {
         Ok(vm)
     }
 
+    /// As [`Self::boot`], with the disk of `saved` in the place of an empty one.
+    pub async fn boot_disk(
+        &self,
+        saved: &Snapshot,
+        launcher: &MonitorLauncher,
+        instance: &InstanceConfig,
+        console: &Console,
+    ) -> Result<Vm, Error> {
+        let vm = self.start(Some(saved), launcher, instance, console).await?;
+        vm.monitor.wait_for_boot(self.boot_timeout).await?;
+        Ok(vm)
+    }
+
     /// Starts a VM, and waits for nothing that it does.
     pub async fn power_on(
         &self,
+        launcher: &MonitorLauncher,
+        instance: &InstanceConfig,
+        console: &Console,
+    ) -> Result<Vm, Error> {
+        self.start(None, launcher, instance, console).await
+    }
+
+    async fn start(
+        &self,
+        saved: Option<&Snapshot>,
         launcher: &MonitorLauncher,
         instance: &InstanceConfig,
         console: &Console,
@@ -87,7 +110,11 @@ impl BootSpec {
             Ok::<_, Error>((Self::initramfs(&cache, &*progress)?, blank_disk(&cache, size.disk, &*progress)?))
         };
         let (initramfs, disk) = spawn_blocking(parts).await?;
-        let empty_parent = self.empty_parent(disk);
+        let mut parent = match saved.filter(|saved| !saved.disk.is_empty()) {
+            Some(saved) => saved.clone(),
+            None => self.empty_parent(disk),
+        };
+        parent.manifest.agent_version = agent::VERSION;
         let job = Job::Boot(Boot {
             cpus: size.cpus,
             memory: size.memory,
@@ -95,24 +122,17 @@ impl BootSpec {
             kernel: launcher.path_of(&self.kernel),
             initramfs: launcher.path_of(&initramfs),
             arguments: self.all_arguments(),
-            storage: empty_parent.storage(launcher, instance).await?,
+            storage: parent.storage(launcher, instance).await?,
             confinement: Confinement { jail: launcher.jail, isolation: instance.isolation.clone() },
         });
         let (monitor, answer) = Monitor::start(launcher, &job, console).await?;
-        Vm::new(monitor, answer, empty_parent, instance)
+        Vm::new(monitor, answer, parent, instance)
     }
 
     /// The parent of a booted VM's first save: no memory, and an empty disk.
     fn empty_parent(&self, disk: Blob) -> Snapshot {
-        let manifest = Manifest {
-            size: self.size,
-            image: self.image.digest,
-            memory: Vec::new(),
-            disk: vec![disk.digest],
-            vm_state: Vec::new(),
-            agent_version: agent::VERSION,
-            working_sets: Vec::new(),
-        };
+        let blank = Manifest::of_image(self.size, self.image.digest, agent::VERSION);
+        let manifest = Manifest { disk: vec![disk.digest], ..blank };
         Snapshot {
             origin: Origin::whole(&manifest),
             kind: SnapshotKind::Stored,

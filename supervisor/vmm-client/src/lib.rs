@@ -24,7 +24,7 @@ mod working_sets;
 
 use std::sync::Arc;
 
-pub use base_snapshot::{BaseSnapshot, WARMUP_COMMANDS, prune_cache};
+pub use base_snapshot::{BaseSnapshot, WARMUP_COMMANDS, prune_cache, settle};
 pub use boot::BootSpec;
 pub use console::Console;
 pub use error::Error;

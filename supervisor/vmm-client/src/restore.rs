@@ -33,6 +33,9 @@ pub enum Preload {
 impl Snapshot {
     /// Fails if `launcher` could not run the snapshot of `manifest`. It needs none of the snapshot's files.
     pub async fn check(manifest: &Manifest, launcher: &MonitorLauncher) -> Result<(), Error> {
+        if manifest.is_disk_only() {
+            return Ok(());
+        }
         check_agent(manifest)?;
         Monitor::run_oneshot(launcher, &Job::Check(manifest.vm_state.clone().into())).await.map(drop)
     }

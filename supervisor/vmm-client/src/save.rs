@@ -32,6 +32,22 @@ pub enum SaveKind {
     Fork,
     /// It is durable, and layers that it has mostly replaced are merged. The guest waits for [`Monitor::resume`].
     Pause,
+    /// As `Snapshot`, without the memory. The guest must have written its dirty data to the disk.
+    Disk,
+    /// As `Pause`, without the memory.
+    DiskPause,
+}
+
+impl SaveKind {
+    /// Whether the guest waits for [`Monitor::resume`] afterwards.
+    pub fn is_pause(self) -> bool {
+        matches!(self, Self::Pause | Self::DiskPause)
+    }
+
+    /// Whether the memory and the devices' state are saved.
+    pub fn has_memory(self) -> bool {
+        !matches!(self, Self::Disk | Self::DiskPause)
+    }
 }
 
 /// One save of a VM.
@@ -75,9 +91,10 @@ impl Save {
         mut control: &TimedChannel,
         parent: &Snapshot,
     ) -> io::Result<Result<Snapshot, Error>> {
-        let resumes = self.kind != SaveKind::Pause;
+        let resumes = !self.kind.is_pause();
+        let with_memory = self.kind.has_memory();
         let buffer_pages = if resumes && !self.has_memory_limit { BUFFER_PAGES } else { BLOCK_PAGES };
-        message::send(&mut control, &Command::Save { resumes, buffer_pages })?;
+        message::send(&mut control, &Command::Save { resumes, buffer_pages, with_memory })?;
         let size = parent.manifest.size;
         let writer = |bytes| LayerWriter::new(&self.blobs, bytes, self.durability());
         let writers = writer(size.memory).and_then(|memory| Ok([memory, writer(size.disk)?]));
@@ -85,7 +102,7 @@ impl Save {
         let vm_state = self.receive_changes(control, size, &mut writers)?;
         let child = writers.0.and_then(|writers| self.finish(parent, writers, vm_state));
         if child.is_ok() {
-            message::send(&mut control, &Command::CommitSave)?;
+            message::send(&mut control, &Command::CommitSave { with_memory })?;
         }
         Ok(child)
     }
@@ -139,23 +156,30 @@ impl Save {
                 let image = Arc::new(self.blobs.adopt(&parent.image, Blob::check_content)?);
                 Ok::<_, Error>((image, self.extend(&parent.disk, is_synced, disk, size.disk, shared_disk)?))
             });
-            let below =
-                parent.memory.iter().map(|layer| layer.whole(&self.blobs)).collect::<Result<Vec<_>, _>>();
-            let memory = below
-                .map_err(Error::from)
-                .and_then(|below| self.extend(&below, is_synced, memory, size.memory, shared_memory));
-            (memory, rest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            let extend_memory = || {
+                if !self.kind.has_memory() {
+                    return Ok(parent.memory.clone());
+                }
+                let below = parent.memory.iter().map(|layer| layer.whole(&self.blobs));
+                let below = below.collect::<Result<Vec<_>, _>>()?;
+                let layers = self.extend(&below, is_synced, memory, size.memory, shared_memory)?;
+                Ok::<_, Error>(layers.into_iter().map(StoredLayer::Whole).collect())
+            };
+            (extend_memory(), rest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let memory = memory?;
         let (image, disk) = rest?;
-        let digests = |layers: &[Arc<Blob>]| layers.iter().map(|layer| layer.digest).collect();
-        let manifest =
-            Manifest { memory: digests(&memory), disk: digests(&disk), vm_state, ..parent.manifest.clone() };
-        let is_new = |layer: &&Arc<Blob>| !parent.manifest.files().any(|digest| *digest == layer.digest);
-        let sizes = memory.iter().chain(&disk).filter(is_new).filter_map(|layer| layer.file.metadata().ok());
-        let added_bytes = sizes.map(|file| file.len()).sum();
-        let memory = memory.into_iter().map(StoredLayer::Whole).collect();
-        let kind = if self.kind == SaveKind::Fork { SnapshotKind::Fork } else { SnapshotKind::Stored };
+        let manifest = Manifest {
+            memory: memory.iter().map(StoredLayer::digest).collect(),
+            disk: disk.iter().map(|layer| layer.digest).collect(),
+            vm_state: if self.kind.has_memory() { vm_state } else { Vec::new() },
+            ..parent.manifest.clone()
+        };
+        let new = manifest.files().filter(|digest| !parent.manifest.files().any(|old| old == *digest));
+        let added_bytes =
+            new.filter_map(|digest| self.blobs.path(digest).metadata().ok()).map(|file| file.len()).sum();
+        let has_unsynced = self.kind == SaveKind::Fork || (!is_synced && !self.kind.has_memory());
+        let kind = if has_unsynced { SnapshotKind::Fork } else { SnapshotKind::Stored };
         Ok(Snapshot { manifest, added_bytes, origin, kind, image, memory, disk })
     }
 
@@ -178,7 +202,7 @@ impl Save {
         }
         chain.extend(top.finish()?.map(Arc::new));
         let is_too_long = chain.len() > MAX_LAYERS;
-        if !is_too_long && self.kind != SaveKind::Pause {
+        if !is_too_long && !self.kind.is_pause() {
             return Ok(chain);
         }
         let indexed = Chain::open(&Vec::from_iter(chain.iter().cloned().map(StoredLayer::Whole)), bytes)?;

@@ -87,6 +87,11 @@ impl Snapshot {
         Self { origin, kind: if is_pause { SnapshotKind::Stored } else { SnapshotKind::Fork }, ..self }
     }
 
+    /// Its read-only image.
+    pub fn image(&self) -> Arc<Blob> {
+        Arc::clone(&self.image)
+    }
+
     /// The memory layers that have not arrived whole.
     pub(crate) fn partial_layers(&self) -> Vec<Arc<PartialLayer>> {
         let partial = |layer: &StoredLayer| match layer {

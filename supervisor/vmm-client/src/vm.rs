@@ -122,9 +122,14 @@ impl Vm {
     /// Gives the guest other S3 prefixes, from its next request on.
     pub fn set_s3_mounts(&mut self, s3_mounts: Vec<S3Mount>) {
         if s3_mounts != self.guest_init.s3_mounts {
-            self.guest_init.id = self.guest_init.id.wrapping_add(1);
+            self.initialise_again();
             self.guest_init.s3_mounts = s3_mounts;
         }
+    }
+
+    /// Has the next request set the guest's clock, hostname and mounts again.
+    pub(crate) fn initialise_again(&mut self) {
+        self.guest_init.id = self.guest_init.id.wrapping_add(1);
     }
 
     /// Asks the agent for `op`. The first request also sets the guest's clock, entropy, hostname and mounts.

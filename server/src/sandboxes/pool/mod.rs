@@ -15,7 +15,6 @@ use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use share::Share;
 use thawbox_api::SandboxSpec;
-use thawbox_api::config::check_name;
 use thawbox_client::spawn::{PooledVm, VmKind};
 use thawbox_protocol::lock;
 use thawbox_supervisor::Node;
@@ -63,7 +62,7 @@ impl Pools {
                 };
                 // A snapshot may be saved later, but not under any name.
                 if tenants.templates(tenant.map_or(DEFAULT, String::as_str)).find(template).is_err()
-                    && check_name("snapshot", canonical(template)).is_err()
+                    && node.snapshots().check_name_free(canonical(template), true).is_err()
                 {
                     return Err(invalid("no image has that name, and no snapshot can have it"));
                 }

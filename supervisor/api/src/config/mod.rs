@@ -65,6 +65,8 @@ pub struct Config {
     pub lease_extend: Option<Time>,
     /// What happens when the lease runs out.
     pub on_expiry: Option<OnExpiry>,
+    /// Whether the pause at the end of a lease keeps the memory. If not, the resume is a boot from the disk.
+    pub pause_memory: Option<bool>,
     /// The host's folders and files that the guest gets.
     #[serde(deserialize_with = "maps_or_flags")]
     pub volumes: Vec<Volume>,
@@ -166,6 +168,7 @@ impl Config {
             lease: self.lease.or(fallback.lease),
             lease_extend: self.lease_extend.or(fallback.lease_extend),
             on_expiry: self.on_expiry.or(fallback.on_expiry),
+            pause_memory: self.pause_memory.or(fallback.pause_memory),
             sudo: self.sudo.or(fallback.sudo),
             cold: self.cold.or(fallback.cold),
             kernel: self.kernel.or(fallback.kernel),

@@ -153,10 +153,12 @@ fn sanitize(SnapshotRecord { manifest, meta }: SnapshotRecord, url: &str) -> Res
         has_unsent: _,
         pause: _,
         origin: _,
+        build: _,
     } = &meta;
     let created = printable(created);
     let image = printable(image);
     let sandbox = sandbox.clone().filter(|id| is_id(id));
+    let meta = SnapshotMeta { build: None, ..meta };
     Ok(SnapshotRecord { manifest, meta: SnapshotMeta { created, image, sandbox, ..meta.for_snapshot() } })
 }
 

@@ -1,0 +1,184 @@
+//! A whole build: its stages in order, and then the template's start.
+
+use std::collections::BTreeMap;
+
+use thawbox_api::config::{OrNone, Size};
+use thawbox_api::{Config, Error};
+use thawbox_client::snapshots::{Contents, HeldSnapshot};
+use thawbox_rootfs::{ImageConfig, StartCommand};
+use thawbox_snapshot::VmSize;
+use thawbox_state::{BuildCache, SnapshotRecord};
+use thawbox_store::Digest;
+use thawbox_supervisor::Node;
+use thawbox_vmm_client::Snapshot;
+
+use crate::machine::Machine;
+use crate::recipe::Origin;
+use crate::stage::{Built, StageBuilder};
+use crate::{Base, Context, Failure, Line, Log, Place, Recipe, invalid, start};
+
+/// How much one tenant's build cache may hold, unless a setting says otherwise.
+pub const DEFAULT_CACHE_BYTES: u64 = 20 << 30;
+
+/// A build that has yet to run.
+pub struct Build {
+    /// What to build.
+    pub recipe: Recipe,
+    /// What each of [`Recipe::bases`] stands for.
+    pub bases: BTreeMap<String, Base>,
+    /// Whose it is, its size and its network. It can have no volumes, S3 mounts or ports.
+    pub config: Config,
+    /// Where `COPY` takes files from.
+    pub context: Option<Context>,
+    /// For secret mounts, by id.
+    pub secrets: BTreeMap<String, Vec<u8>>,
+    /// Otherwise every step runs again.
+    pub uses_cache: bool,
+    /// The most that the tenant's cache holds afterwards.
+    pub cache_bytes: u64,
+}
+
+/// What all stages of a build need.
+pub(crate) struct Shared<'a> {
+    pub node: Node,
+    pub recipe: &'a Recipe,
+    /// For the VMs.
+    pub config: Config,
+    pub size: VmSize,
+    pub context: Option<&'a Context>,
+    pub secrets: &'a BTreeMap<String, Vec<u8>>,
+    pub cache: BuildCache,
+    pub uses_cache: bool,
+    pub cache_bytes: u64,
+    pub log: Log<'a>,
+}
+
+impl Build {
+    /// A build with no context and no secrets, which uses the cache.
+    pub fn new(recipe: Recipe, bases: BTreeMap<String, Base>, config: Config) -> Self {
+        let secrets = BTreeMap::new();
+        Self {
+            recipe,
+            bases,
+            config,
+            context: None,
+            secrets,
+            uses_cache: true,
+            cache_bytes: DEFAULT_CACHE_BYTES,
+        }
+    }
+
+    /// Runs it, and returns the template, which has no name yet. It can be cancelled.
+    pub async fn run(&self, node: &Node, log: Log<'_>) -> Result<HeldSnapshot, Failure> {
+        let shared = self.prepare(node, log).map_err(|cause| Failure::new(Place::Base, cause))?;
+        let built = Box::pin(self.run_stages(&shared)).await;
+        if let Err(error) = shared.cache.prune(self.cache_bytes) {
+            (node.progress)(&format!("cannot prune the build cache: {error}"));
+        }
+        built
+    }
+
+    fn prepare<'a>(&'a self, node: &Node, log: Log<'a>) -> Result<Shared<'a>, Error> {
+        let mut config = self.config.clone();
+        let unfit = [
+            ("volumes", !config.volumes.is_empty()),
+            ("S3 mounts", !config.s3.mounts.is_empty()),
+            ("ports", !config.network.ports.is_empty()),
+            ("a sandbox's name", config.name.is_some()),
+            ("an image or a snapshot beside its FROM", config.image.is_some() || config.from.is_some()),
+        ];
+        if let Some((what, _)) = unfit.into_iter().find(|(_, is_set)| *is_set) {
+            return Err(invalid(format!("a build cannot have {what}")));
+        }
+        config.s3 = Default::default();
+        config.lease = Some(OrNone(None));
+        // A step's output can hold its secrets.
+        config.audit.output = Some(Size(0));
+        let spec = node.resolve(&config)?;
+        Ok(Shared {
+            node: node.clone(),
+            recipe: &self.recipe,
+            config: spec.config().clone(),
+            size: spec.machine.size,
+            context: self.context.as_ref(),
+            secrets: &self.secrets,
+            cache: BuildCache::new(&node.home, config.tenant.as_deref()),
+            uses_cache: self.uses_cache,
+            cache_bytes: self.cache_bytes,
+            log,
+        })
+    }
+
+    async fn run_stages(&self, shared: &Shared<'_>) -> Result<HeldSnapshot, Failure> {
+        let mut built = BTreeMap::<usize, Built>::new();
+        for index in self.recipe.needed_stages() {
+            let stage = &self.recipe.stages[index];
+            let first = match &stage.from {
+                Origin::Stage(earlier) => built[earlier].clone(),
+                Origin::Name(name) => {
+                    (shared.log)(stage.place, Line::Step(&format!("FROM {name}")));
+                    let provided = async { shared.fit(self.bases[name].provide(shared, stage.place).await?) };
+                    let mut base =
+                        Built::new(provided.await.map_err(|cause| Failure::new(stage.place, cause))?);
+                    if !self.recipe.keeps_base_settings {
+                        base.settings = ImageConfig { env: base.settings.env, ..ImageConfig::default() };
+                    }
+                    base
+                }
+            };
+            let result = StageBuilder::new(shared, &built, first).run(&stage.steps).await?;
+            built.insert(index, result);
+        }
+        let (_, last) = built.pop_last().expect("a recipe has a stage");
+        finalize(shared, last).await
+    }
+}
+
+impl Shared<'_> {
+    /// The step with this key, if it is in the cache with all its files.
+    pub fn cached(&self, key: &Digest) -> Option<SnapshotRecord> {
+        self.cache
+            .step(key)
+            .filter(|record| Snapshot::open(record.manifest.clone(), &self.node.home.blobs()).is_ok())
+    }
+
+    /// Gives a base the build's size. A template keeps its own as far as the build has not been given one.
+    fn fit(&self, mut base: SnapshotRecord) -> Result<SnapshotRecord, Error> {
+        let own = if base.manifest.disk.is_empty() { self.size } else { base.manifest.size };
+        if self.config.disk.is_some() && own.disk != self.size.disk {
+            return Err(invalid(format!("the template's disk of {} cannot be resized", Size(own.disk))));
+        }
+        base.manifest.size = VmSize {
+            cpus: self.config.cpus.map_or(own.cpus, |_| self.size.cpus),
+            memory: self.config.memory.map_or(own.memory, |_| self.size.memory),
+            disk: own.disk,
+        };
+        Ok(base)
+    }
+}
+
+/// Boots the last disk, starts what is to run, and saves it all.
+async fn finalize(build: &Shared<'_>, last: Built) -> Result<HeldSnapshot, Failure> {
+    let failed = |cause| Failure::new(Place::Finalize, cause);
+    let Built { mut disk, mut settings, shell, .. } = last;
+    let Recipe { start, ready, .. } = build.recipe;
+    if start.is_some() || ready.is_some() {
+        let ImageConfig { user, workdir, .. } = settings.clone();
+        let argv = |line: &Option<String>| {
+            line.iter().flat_map(|line| shell.iter().chain([line])).cloned().collect()
+        };
+        let own = StartCommand { argv: argv(start), ready: argv(ready), user, workdir };
+        let inherited = settings.start.take().filter(|_| start.is_none());
+        settings.start =
+            Some(inherited.map_or(own.clone(), |inherited| StartCommand { ready: own.ready, ..inherited }));
+    }
+    (build.log)(Place::Finalize, Line::Step("starting the template"));
+    disk.meta.settings = ImageConfig::default();
+    let machine = Machine::boot(&build.node, &build.config, &disk, true).await.map_err(failed)?;
+    start::run(&machine.client, &settings, build.log).await?;
+    (build.log)(Place::Finalize, Line::Step("saving the template"));
+    let mut template = HeldSnapshot::save(&machine.client, Contents::Whole).await.map_err(failed)?;
+    start::apply(&mut template.record.meta, settings);
+    machine.stop().await.map_err(failed)?;
+    Ok(template)
+}

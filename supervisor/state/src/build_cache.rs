@@ -1,0 +1,164 @@
+//! What one tenant's builds keep for later ones. Any of it may be removed at any time.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use thawbox_api::Error;
+use thawbox_store::{AtomicFile, Digest, IoContext};
+
+use crate::home::{file_names, unless_missing};
+use crate::{Home, SnapshotRecord};
+
+const FOLDER: &str = "build-cache";
+const STEPS: &str = "steps";
+/// What no build has used for this long is removed.
+const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// The build cache of one tenant.
+#[derive(Clone)]
+pub struct BuildCache {
+    home: Home,
+    folder: PathBuf,
+}
+
+/// The kinds of file that it holds beside the steps.
+#[derive(Clone, Copy)]
+pub enum CachedFile {
+    /// An archive that a client has uploaded for a `COPY`.
+    Upload,
+    /// An archive of a cache mount.
+    Mount,
+}
+
+impl BuildCache {
+    /// That of `tenant`, in `home`.
+    pub fn new(home: &Home, tenant: Option<&str>) -> Self {
+        let name = tenant.map_or("none".into(), |name| Digest::of(name.as_bytes()).to_string());
+        Self { home: home.clone(), folder: home.join(FOLDER).join(name) }
+    }
+
+    /// The disk after the step with this key, if it is kept. That counts as a use.
+    pub fn step(&self, key: &Digest) -> Option<SnapshotRecord> {
+        let path = self.folder.join(STEPS).join(key.to_string());
+        open_and_touch(&path)?;
+        SnapshotRecord::read(&path).ok()?
+    }
+
+    /// Keeps the disk after a step. Hold a [`crate::GcGuard`].
+    pub fn store_step(&self, key: &Digest, record: &SnapshotRecord) -> Result<(), Error> {
+        let path = self.folder.join(STEPS).join(key.to_string());
+        if path.exists() {
+            self.home.mark_garbage();
+        }
+        Ok(AtomicFile::write_whole(&path, &record.encode()?)?)
+    }
+
+    /// Opens a file, if it is kept. That counts as a use.
+    pub fn open(&self, kind: CachedFile, name: &str) -> Option<File> {
+        open_and_touch(&self.path(kind, name))
+    }
+
+    /// A file to fill, for [`Self::store`].
+    pub fn new_file(&self, kind: CachedFile) -> Result<AtomicFile, Error> {
+        Ok(AtomicFile::new(&self.folder_of(kind))?)
+    }
+
+    /// Keeps a file under `name`, which may be any text.
+    pub fn store(&self, kind: CachedFile, name: &str, file: AtomicFile) -> Result<(), Error> {
+        Ok(file.publish(&self.path(kind, name)).map(drop)?)
+    }
+
+    /// Removes what was used longest ago, until the rest takes no more than `max_bytes`. It leaves the blobs to
+    /// the garbage collector.
+    pub fn prune(&self, max_bytes: u64) -> Result<(), Error> {
+        let mut entries = Vec::new();
+        for folder in
+            [self.folder.join(STEPS), self.folder_of(CachedFile::Upload), self.folder_of(CachedFile::Mount)]
+        {
+            AtomicFile::sweep(&folder);
+            for path in entries_in(&folder)? {
+                let Ok(file) = path.metadata() else { continue };
+                let idle = file.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+                entries.push((idle, file.len(), path));
+            }
+        }
+        entries.sort();
+        let mut counted = BTreeSet::new();
+        let mut total = 0;
+        for (idle, bytes, path) in entries {
+            let is_step = path.starts_with(self.folder.join(STEPS));
+            let record = is_step.then(|| SnapshotRecord::read(&path).ok().flatten()).flatten();
+            let blobs = record
+                .iter()
+                .flat_map(|record| record.manifest.files())
+                .filter(|blob| counted.insert(**blob));
+            let files = blobs.filter_map(|blob| self.home.blobs().path(blob).metadata().ok());
+            total += bytes + files.map(|file| file.len()).sum::<u64>();
+            if total > max_bytes || idle > MAX_IDLE {
+                unless_missing(fs::remove_file(&path).io_context("remove", &path))?;
+                self.home.mark_garbage();
+            }
+        }
+        Ok(())
+    }
+
+    fn folder_of(&self, kind: CachedFile) -> PathBuf {
+        self.folder.join(match kind {
+            CachedFile::Upload => "uploads",
+            CachedFile::Mount => "mounts",
+        })
+    }
+
+    fn path(&self, kind: CachedFile, name: &str) -> PathBuf {
+        self.folder_of(kind).join(Digest::of(name.as_bytes()).to_string())
+    }
+}
+
+/// The records of every tenant's steps.
+pub(crate) fn all_steps(home: &Home) -> Result<Vec<PathBuf>, Error> {
+    let mut steps = Vec::new();
+    for tenant in file_names(&home.join(FOLDER))? {
+        steps.extend(entries_in(&home.join(FOLDER).join(tenant).join(STEPS))?);
+    }
+    Ok(steps)
+}
+
+/// Without the files that are still being written.
+fn entries_in(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let names = file_names(folder)?.into_iter().filter(|name| Digest::parse(name).is_some());
+    Ok(names.map(|name| folder.join(name)).collect())
+}
+
+fn open_and_touch(path: &Path) -> Option<File> {
+    let file = File::open(path).ok()?;
+    // This only decides what is removed first.
+    let _ = file.set_modified(SystemTime::now());
+    Some(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn what_was_used_longest_ago_goes_first_and_only_from_its_own_tenant() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::new(folder.path());
+        let [red, blue] = ["red", "blue"].map(|tenant| BuildCache::new(&home, Some(tenant)));
+        for (cache, name, age) in [(&red, "old", 9), (&red, "../new", 1), (&blue, "own", 20)] {
+            let file = cache.new_file(CachedFile::Upload).unwrap();
+            file.file().write_all(&[0; 100]).unwrap();
+            file.file().set_modified(SystemTime::now() - Duration::from_secs(age)).unwrap();
+            cache.store(CachedFile::Upload, name, file).unwrap();
+        }
+        red.prune(150).unwrap();
+        let kept = |cache: &BuildCache| {
+            ["old", "../new", "own"].map(|name| cache.open(CachedFile::Upload, name).is_some())
+        };
+        assert_eq!([kept(&red), kept(&blue)], [[false, true, false], [false, false, true]]);
+    }
+}
