@@ -122,6 +122,14 @@ impl Build {
                         Built::new(provided.await.map_err(|cause| Failure::new(stage.place, cause))?);
                     if !self.recipe.keeps_base_settings {
                         base.settings = ImageConfig { env: base.settings.env, ..ImageConfig::default() };
+                    } else if !self.recipe.starts_at_home {
+                        // The template's commands must start where its steps did.
+                        let is_template = matches!(self.bases[name], Base::Template(_));
+                        let is_like_default =
+                            base.settings.user.as_ref().is_none_or(|user| is_template && user == "user");
+                        base.settings
+                            .workdir
+                            .get_or_insert(if is_like_default { "/home/user" } else { "/" }.into());
                     }
                     base
                 }

@@ -164,8 +164,9 @@ def test_mcp_returns_charts_and_pictures_as_images_and_reports_progress(server):
         async with Client(program, read_timeout_seconds=TIMEOUT) as client:
             hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
             assert hints["read_file"].read_only_hint and hints["run_code"].open_world_hint
-            code = "import time, pylab; time.sleep(3); pylab.plot([1]); pylab.savefig('a.png'); print(6)"
+            code = "from pylab import *; import time; time.sleep(3); plot([1]); print(6)"
             text, chart = (await client.call_tool("run_code", {"code": code}, progress_callback=note)).content
+            await client.call_tool("run_code", {"code": "savefig('a.png')"})
             [picture] = (await client.call_tool("read_file", {"path": "a.png"})).content
             assert text.text.startswith("6\n") and chart.mime_type == picture.mime_type == "image/png"
             failed = await client.call_tool("run_code", {"code": "1 / 0"})

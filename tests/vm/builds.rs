@@ -106,6 +106,8 @@ fn nothing_outside_the_context_or_the_rules_is_reached() {
     host.write("outside", "private");
     host.write("context/inside", "public");
     symlink(host.path("outside"), host.path("context/link")).unwrap();
+    host.write("context/Dockerfile", "FROM default");
+    host.call("image import app context").fails("thawbox build");
     for source in ["../outside", "link"] {
         build(&host, &format!("FROM default\nCOPY {source} /copy"), "").fails("line 2");
     }

@@ -13,6 +13,8 @@ use crate::budget::{MAX_DOCUMENT_BYTES, MAX_INDEXES, MAX_LAYERS};
 pub enum ImportError {
     #[error("cannot import {0:?}: there is no such file or folder, and it is not a registry reference")]
     NoSource(PathBuf),
+    #[error("{0:?} has a Dockerfile and no usr, so it is no root file system: use `thawbox build`")]
+    BuildContext(PathBuf),
     #[error(
         "{0:?} is not a registry reference, which is [HOST[:PORT]/]NAME[:TAG][@DIGEST] with NAME in lower case"
     )]

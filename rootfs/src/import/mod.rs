@@ -126,6 +126,9 @@ fn import_folder(
     if let Some(imported) = Bundle::Folder(path).import(tag, blobs, progress)? {
         return Ok(imported);
     }
+    if path.join("Dockerfile").is_file() && !path.join("usr").exists() {
+        return Err(ImportError::BuildContext(path.into()).into());
+    }
     let output = blobs.new_file()?;
     let mut builder = ImageBuilder::new(&output, Budget::largest());
     folder::add(path, blobs.folder(), &mut builder)?;
