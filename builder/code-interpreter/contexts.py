@@ -45,15 +45,22 @@ def parse_language(name: str | None) -> str:
     return language
 
 
+async def install_folder(path: str, *options: str) -> None:
+    with suppress(OSError):
+        command = ["sudo", "--non-interactive", "install", "--directory", *options, path]
+        await (await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stderr=DEVNULL)).wait()
+
+
 async def provide_folder(path: str) -> None:
+    group = f"--group={os.getgid()}"
+    if os.path.normpath(path) == "/root":
+        # E2B's cells run as root, so its clients ask for this folder.
+        await install_folder(path, group, "--mode=770")
     try:
         os.makedirs(path, exist_ok=True)
     except PermissionError:
         # Such as /data, which only root can create. If this fails too, the check below says so.
-        with suppress(OSError):
-            owner = [f"--owner={os.getuid()}", f"--group={os.getgid()}"]
-            command = ["sudo", "--non-interactive", "install", "--directory", *owner, path]
-            await (await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stderr=DEVNULL)).wait()
+        await install_folder(path, group, f"--owner={os.getuid()}")
     except OSError as cause:
         raise Refusal(400, f"cannot create the folder {path}: {cause.strerror}") from cause
     if not os.access(path, os.X_OK):

@@ -34,14 +34,14 @@ pub enum Base {
 }
 
 impl Base {
-    /// For a user who may name anything on `node`. `own` is the template that is being built.
+    /// For a user who may name anything on `node`. `own` is the template that is being built, which is never its own base.
     pub fn of_name(node: &Node, name: &str, own: &str) -> Self {
         let is_image = name == DEFAULT_IMAGE || node.images().exists(name).unwrap_or(false);
+        let is_saved =
+            || !matches!(node.snapshots().load(name), Err(Error::NotFound(..) | Error::Invalid(_)));
         match name {
             "scratch" => Self::Scratch,
-            _ if !is_image && name != own && node.snapshots().load(name).is_ok() => {
-                Self::Template(name.into())
-            }
+            _ if !is_image && name != own && is_saved() => Self::Template(name.into()),
             _ => Self::Image(name.into()),
         }
     }
@@ -80,19 +80,21 @@ impl Base {
                 }
                 (build.log)(place, Line::Note(&format!("pulling {reference}")));
                 let Imported { image, settings } = pull(node, reference.clone(), login.clone()).await?;
+                let record = record_of(build, reference, &image, as_root(settings));
+                // One that is too large is then pruned and collected.
+                build.store_step(&key, &record)?;
                 if image.file.metadata().is_ok_and(|file| file.len() > build.cache_bytes) {
                     return Err(invalid(format!(
                         "the image is larger than the build cache of {}",
                         Size(build.cache_bytes)
                     )));
                 }
-                let record = record_of(build, reference, &image, as_root(settings));
-                return build.cache.store_step(&key, &record).map(|()| record);
+                return Ok(record);
             }
         };
         let image = spawn_blocking(move || blobs.adopt(&image, Blob::check_content)).await?;
         let record = record_of(build, name, &image, settings);
-        build.cache.store_step(&Digest::of_parts(&[b"image", &image.digest.0]), &record).map(|()| record)
+        build.store_step(&Digest::of_parts(&[b"image", &image.digest.0]), &record).map(|()| record)
     }
 }
 
@@ -127,11 +129,11 @@ async fn from_template(build: &Shared<'_>, name: &str, place: Place) -> Result<S
             let spec = build.node.resolve(&config)?;
             let (client, _owner) = LocalSandbox::start(&build.node, spec, FirstCommand::default()).await?;
             let record = HeldSnapshot::save(&client, Contents::Disk).await?.record;
-            build.cache.store_step(&key, &record)?;
+            build.store_step(&key, &record)?;
             client.remove_running(Cause::Requested).await.map(|()| record)?
         }
     };
     record.meta.settings = meta.settings;
-    record.meta.settings.env.extend(meta.config.env.iter().map(|(name, value)| format!("{name}={value}")));
+    record.meta.config.env = meta.config.env;
     Ok(record)
 }

@@ -1,13 +1,16 @@
 //! A whole build: its stages in order, and then the template's start.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
 
 use thawbox_api::config::{OrNone, Size};
 use thawbox_api::{Config, Error};
 use thawbox_client::snapshots::{Contents, HeldSnapshot};
+use thawbox_protocol::lock;
 use thawbox_rootfs::{ImageConfig, StartCommand};
 use thawbox_snapshot::VmSize;
-use thawbox_state::{BuildCache, SnapshotRecord};
+use thawbox_state::{BuildCache, PinnedRecord, SnapshotRecord};
 use thawbox_store::Digest;
 use thawbox_supervisor::Node;
 use thawbox_vmm_client::Snapshot;
@@ -51,6 +54,18 @@ pub(crate) struct Shared<'a> {
     pub uses_cache: bool,
     pub cache_bytes: u64,
     pub log: Log<'a>,
+    /// The bytes of all the variables that have been expanded.
+    pub expanded: AtomicUsize,
+    pinned: Mutex<Pinned>,
+}
+
+/// The disks that a build may still need.
+#[derive(Default)]
+struct Pinned {
+    records: Vec<PinnedRecord>,
+    /// The layers that its own steps have saved.
+    saved: BTreeSet<Digest>,
+    bytes: u64,
 }
 
 impl Build {
@@ -72,6 +87,7 @@ impl Build {
     pub async fn run(&self, node: &Node, log: Log<'_>) -> Result<HeldSnapshot, Failure> {
         let shared = self.prepare(node, log).map_err(|cause| Failure::new(Place::Base, cause))?;
         let built = Box::pin(self.run_stages(&shared)).await;
+        lock(&shared.pinned).records.clear();
         if let Err(error) = shared.cache.prune(self.cache_bytes) {
             (node.progress)(&format!("cannot prune the build cache: {error}"));
         }
@@ -94,6 +110,7 @@ impl Build {
         config.lease = Some(OrNone(None));
         // A step's output can hold its secrets.
         config.audit.output = Some(Size(0));
+        config.alerts.cpu.get_or_insert(OrNone(None));
         let spec = node.resolve(&config)?;
         Ok(Shared {
             node: node.clone(),
@@ -106,6 +123,8 @@ impl Build {
             uses_cache: self.uses_cache,
             cache_bytes: self.cache_bytes,
             log,
+            expanded: AtomicUsize::new(0),
+            pinned: Mutex::default(),
         })
     }
 
@@ -145,9 +164,37 @@ impl Build {
 impl Shared<'_> {
     /// The step with this key, if it is in the cache with all its files.
     pub fn cached(&self, key: &Digest) -> Option<SnapshotRecord> {
-        self.cache
-            .step(key)
-            .filter(|record| Snapshot::open(record.manifest.clone(), &self.node.home.blobs()).is_ok())
+        let record = self.cache.step(key)?;
+        self.pin(&record).ok()?;
+        Snapshot::open(record.manifest.clone(), &self.node.home.blobs()).ok().map(|_| record)
+    }
+
+    /// Puts a step in the cache, and keeps its files until the build ends.
+    pub fn store_step(&self, key: &Digest, record: &SnapshotRecord) -> Result<(), Error> {
+        self.pin(record)?;
+        self.cache.store_step(key, record)
+    }
+
+    /// Fails once the layers that the steps have saved are more than the cache and one disk hold.
+    pub fn count_saved(&self, layers: impl Iterator<Item = Digest>) -> Result<(), Error> {
+        let mut pinned = lock(&self.pinned);
+        for layer in layers {
+            if pinned.saved.insert(layer) {
+                pinned.bytes += self.node.home.blobs().path(&layer).metadata().map_or(0, |file| file.len());
+            }
+        }
+        let limit = self.cache_bytes.saturating_add(self.size.disk);
+        if pinned.bytes > limit {
+            return Err(invalid(format!(
+                "its steps have written more than a build's limit of {}",
+                Size(limit)
+            )));
+        }
+        Ok(())
+    }
+
+    fn pin(&self, record: &SnapshotRecord) -> Result<(), Error> {
+        self.cache.pin(record).map(|pinned| lock(&self.pinned).records.push(pinned))
     }
 
     /// Gives a base the build's size. A template keeps its own as far as the build has not been given one.

@@ -48,6 +48,9 @@ pub async fn provide(node: &Node, like: &Config) -> Result<(), Error> {
     if !is_missing() {
         return Ok(());
     }
+    // Only one caller in a process takes a thread to wait for the other processes.
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let Node { cache, progress, .. } = node.clone();
     let key = Digest::of(node.home.path().as_os_str().as_encoded_bytes());
     let _lock = spawn_blocking(move || cache.lock(NAME, &key, &*progress)).await?;

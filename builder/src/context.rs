@@ -9,7 +9,7 @@ use thawbox_api::Error;
 use thawbox_copy::{Choice, Match, PackOptions, wildcard};
 use thawbox_store::IoContext;
 
-use crate::invalid;
+use crate::{invalid, text_of};
 
 const IGNORE_FILE: &str = ".dockerignore";
 
@@ -44,7 +44,7 @@ impl Context {
             return Ok(Self { root, rules: Vec::new() });
         };
         let bytes = fs::read(&path).io_context("read", &path)?;
-        let rules = parse_rules(&encoding_rs::UTF_8.decode(&bytes).0);
+        let rules = parse_rules(&text_of(&bytes));
         Ok(Self { root, rules: rules.map_err(|problem| invalid(format!("{path:?}, {problem}")))? })
     }
 

@@ -19,6 +19,8 @@ use crate::stage::{Built, StageBuilder};
 use crate::{Base, Context, invalid, owned, run};
 
 const TAR_BLOCK: usize = 512;
+/// The memory for decoding. `xz -9` needs half of it.
+const MAX_XZ_KIB: u32 = 128 << 10;
 /// Its arguments are the URL, the file's name and its SHA-256, which may be empty.
 const DOWNLOAD: &str = r#"mkdir /download && cd /download && curl -fsSLg --proto =http,https -o "./$2" "$1" &&
 chmod 600 "./$2" && { [ -z "$3" ] || echo "$3  ./$2" | sha256sum --check --quiet; }"#;
@@ -154,7 +156,7 @@ fn context_of(stage: &StageBuilder) -> Result<Context, Error> {
 fn decompress(file: File) -> io::Result<Box<dyn Read>> {
     let mut magic = [0; 6];
     if file.read_at(&mut magic, 0)? == magic.len() && magic == *b"\xfd7zXZ\0" {
-        return Ok(Box::new(lzma_rust2::XzReader::new(BufReader::new(file), true)));
+        return Ok(Box::new(lzma_rust2::XzReader::new_mem_limit(BufReader::new(file), true, MAX_XZ_KIB)));
     }
     thawbox_rootfs::decompress(file).map_err(io::Error::other)
 }

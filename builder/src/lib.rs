@@ -30,6 +30,12 @@ fn invalid(problem: impl ToString) -> Error {
     Error::Invalid(problem.to_string())
 }
 
+/// A file's text, with a line feed at the end of each line.
+fn text_of(file: &[u8]) -> String {
+    let text = encoding_rs::UTF_8.decode(file).0;
+    if text.contains('\n') { text.into() } else { text.replace('\r', "\n") }
+}
+
 fn owned(texts: &[&str]) -> Vec<String> {
     texts.iter().map(|text| (*text).to_owned()).collect()
 }

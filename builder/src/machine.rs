@@ -39,6 +39,7 @@ impl Machine {
     ) -> Result<Self, Error> {
         let mut record = disk.clone();
         record.meta.config = config.clone();
+        record.meta.config.env = disk.meta.config.env.clone().into_iter().chain(config.env.clone()).collect();
         let options = StartOptions { becomes_template, ..StartOptions::default() };
         let (client, owner) = LocalSandbox::from_record(node, record, options).await?;
         let machine = Self { client, _owner: owner };

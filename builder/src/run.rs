@@ -63,7 +63,7 @@ async fn run_unless_cached(
     let mut env = stage.state.arguments.clone();
     let set = stage.state.settings.env.iter().filter_map(|setting| setting.split_once('='));
     env.extend(set.map(|(name, value)| (name.into(), value.into())));
-    let shared = &stage.build.config.env;
+    let shared = [&stage.state.disk.meta.config.env, &stage.build.config.env];
     let mounted = Vec::from_iter(mounts.iter().map(|mount| mount.identity(stage)));
     let description = json!(["run", argv, script, user, folder, env, shared, mounted, run.has_network]);
     let Some(key) = stage.unless_cached(description) else { return Ok(()) };

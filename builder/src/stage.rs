@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::Ordering;
 
 use serde_json::{Value, json};
 use thawbox_api::Error;
@@ -19,11 +20,15 @@ use crate::{Failure, Line, Place, copy, invalid, owned, run};
 
 /// What `$PATH` stands for in an image that sets none.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const MAX_VARIABLES: usize = 2048;
+/// The most that all the variables of a build may expand to, together.
+const MAX_EXPANDED: usize = 16 << 20;
 
 /// A stage as far as it has been built.
 #[derive(Clone)]
 pub struct Built {
-    /// Its own settings are empty, so that a step's command has only what the step gives it.
+    /// Its own settings are empty, so that a step's command has only what the step gives it. Its config has the
+    /// variables of the sandbox that its base was saved from, which publishing drops.
     pub disk: SnapshotRecord,
     pub settings: ImageConfig,
     pub shell: Vec<String>,
@@ -103,6 +108,13 @@ impl<'a> StageBuilder<'a> {
                     let env = &mut self.state.settings.env;
                     env.retain(|setting| setting.split_once('=').is_none_or(|(old, _)| old != name));
                     env.push(format!("{name}={value}"));
+                    if env.len() > MAX_VARIABLES {
+                        return Err(invalid(format!(
+                            "a template can have at most {MAX_VARIABLES} variables"
+                        )));
+                    }
+                    // A sandbox's own variable would win over it.
+                    self.state.disk.meta.config.env.remove(name);
                 }
             }
             Action::Workdir(path) => {
@@ -147,14 +159,24 @@ impl<'a> StageBuilder<'a> {
     }
 
     pub fn expand(&self, word: &Word) -> Result<String, Error> {
-        let Built { settings, arguments, .. } = &self.state;
+        let Built { settings, arguments, disk, .. } = &self.state;
+        let is_within_limit = |more| self.build.expanded.fetch_add(more, Ordering::Relaxed) <= MAX_EXPANDED;
         let lookup = |name: &str| {
             let set =
                 settings.env.iter().rev().find_map(|setting| setting.strip_prefix(name)?.strip_prefix('='));
-            let declared = arguments.get(name).map(String::as_str);
-            set.or(declared).or((name == "PATH").then_some(DEFAULT_PATH)).map(str::to_owned)
+            let [own, declared] =
+                [&disk.meta.config.env, arguments].map(|all| all.get(name).map(String::as_str));
+            let value = own.or(set).or(declared).or((name == "PATH").then_some(DEFAULT_PATH));
+            value.filter(|value| is_within_limit(value.len())).map(str::to_owned)
         };
-        word.expand(&lookup).map_err(invalid)
+        let text = word.expand(&lookup);
+        if !is_within_limit(0) {
+            return Err(invalid(format!(
+                "the build's variables expand to more than {} MiB",
+                MAX_EXPANDED >> 20
+            )));
+        }
+        text.map_err(invalid)
     }
 
     pub fn argv(&self, line: &CommandLine) -> Vec<String> {
@@ -221,7 +243,10 @@ impl<'a> StageBuilder<'a> {
     /// Saves the disk as the result of a step.
     pub async fn save(&mut self, key: &Digest) -> Result<(), Error> {
         let saved = HeldSnapshot::save(&self.running().client, Contents::Disk).await?;
+        let before = Vec::from_iter(self.state.disk.manifest.files().copied());
         self.state.disk.manifest.disk.clone_from(&saved.record.manifest.disk);
-        self.build.cache.store_step(key, &self.state.disk)
+        self.build.store_step(key, &self.state.disk)?;
+        self.build
+            .count_saved(self.state.disk.manifest.files().copied().filter(|file| !before.contains(file)))
     }
 }

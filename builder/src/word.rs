@@ -72,6 +72,16 @@ impl Word {
         Ok(output)
     }
 
+    /// Whether it edits a value by a pattern, which can take long.
+    pub fn has_patterns(&self) -> bool {
+        self.0.iter().any(|part| match part {
+            Part::Text(_) => false,
+            Part::Variable { operator, operand, .. } => {
+                operator.contains(['#', '%', '/']) || operand.has_patterns()
+            }
+        })
+    }
+
     fn push(&mut self, next: char) {
         match self.0.last_mut() {
             Some(Part::Text(text)) => text.push(next),

@@ -51,6 +51,8 @@ def printed(sandbox, code, **options):
 def test_a_context_has_its_own_state_and_folder_until_it_is_restarted_or_removed(sandbox):
     run(sandbox, "place = 'default'")
     context = sandbox.create_code_context(cwd="/data/new")
+    in_root = sandbox.create_code_context(cwd="/root", language="bash")
+    assert printed(sandbox, "pwd", context=in_root) == "/root\n"
     assert context.id in [each.id for each in sandbox.list_code_contexts()]
     assert sandbox.run_code("place", context=context).error.name == "NameError"
     assert run(sandbox, "import os; place = os.getcwd(); place", context=context).text == "/data/new"

@@ -82,7 +82,7 @@ def test_a_template_is_built_tagged_rebuilt_published_and_removed(server, tmp_pa
     server.cli("snapshot", "publish", "red.web", "shared")
     with create(server, "shared", BLUE) as sandbox:
         assert run(sandbox, "curl -s localhost:8000") == "goodbye world\n"
-    assert not Template.delete("shared", **api(server, BLUE))
+    assert not Template.delete("shared", **api(server, BLUE)) and not Template.delete("Web", **api(server))
     assert Template.delete("web", **api(server)) and not Template.exists("web", **api(server))
     eventually("the pool is emptied", lambda: figure(server, 'sandboxes{state="pooled"}') == 0)
 
@@ -96,6 +96,16 @@ def test_a_build_can_name_no_registry_and_no_path_unasked(server, image):
 def test_a_blocked_host_is_named_with_the_flag_that_would_allow_it(server):
     with pytest.raises(e2b.BuildException, match="--allow pypi.invalid:443"):
         build(server, Template().from_base_image().run_cmd("curl -s https://pypi.invalid"), "blocked")
+
+
+@pytest.mark.parametrize("last, cause", [
+    ({f"B{number}": "$A" for number in range(300)}, "more than 16 MiB"),
+    ({f"B{number}": "" for number in range(2048)}, "at most 2048 variables"),
+    ({"B": "${A//*b/}"}, "by a pattern"),
+])
+def test_variables_cannot_take_the_servers_memory_or_time(server, last, cause):
+    with pytest.raises(e2b.BuildException, match=cause):
+        build(server, Template().from_base_image().set_envs({"A": "a" * 65536}).set_envs(last), "swollen")
 
 
 def test_uploads_are_signed_limited_and_each_tenants_own(server):

@@ -128,7 +128,8 @@ fn nothing_outside_the_context_or_the_rules_is_reached() {
 #[test]
 fn a_template_starts_with_its_server_running_and_so_does_one_that_is_built_on_it() {
     let host = Host::new();
-    let vm = host.create(SMALL);
+    host.write("private.yaml", "env: { TOKEN: private }");
+    let vm = host.create(&format!("{SMALL} --config private.yaml"));
     let save = |start: &str| {
         vm.call("snapshot save -u nobody -w /tmp -e WHO=me ID base:v1").args([
             "--start",
@@ -144,4 +145,7 @@ fn a_template_starts_with_its_server_running_and_so_does_one_that_is_built_on_it
 
     build(&host, "FROM base:v1\nENV WHO=\"$WHO too\"", "").succeeds();
     assert_eq!(run(&host, facts), "me too nobody /tmp\n");
+    assert_eq!(run(&host, "echo $TOKEN"), "private\n");
+    host.call("snapshot publish app").succeeds();
+    assert_eq!(run(&host, "echo $TOKEN $WHO"), "me too\n");
 }

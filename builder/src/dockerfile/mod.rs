@@ -12,7 +12,7 @@ use thawbox_api::Error;
 
 use crate::recipe::{Action, CommandLine, Origin, Place, Recipe, Run, Stage, Step};
 use crate::word::{Word, split};
-use crate::{Failure, invalid};
+use crate::{Failure, invalid, text_of};
 
 const MAX_BYTES: usize = 1 << 20;
 const PLATFORM: &str = "linux/amd64";
@@ -38,7 +38,7 @@ impl Recipe {
         }
         let at = |line, problem| Error::from(Failure::new(Place::Line(line), invalid(problem)));
         let (instructions, escape) =
-            lines::read(&encoding_rs::UTF_8.decode(file).0).map_err(|(line, problem)| at(line, problem))?;
+            lines::read(&text_of(file)).map_err(|(line, problem)| at(line, problem))?;
         let mut recipe =
             Self { given_arguments: arguments.clone(), keeps_base_settings: true, ..Self::default() };
         for side in ["BUILD", "TARGET"] {

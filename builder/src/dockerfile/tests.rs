@@ -28,10 +28,10 @@ fn lines_are_joined_and_heredocs_kept() {
 }
 
 #[test]
-fn a_file_from_windows_gives_the_same_recipe() {
+fn a_file_with_other_line_ends_or_in_utf16_gives_the_same_recipe() {
     let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
     let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
-    for file in [windows.as_bytes(), &utf16] {
+    for file in [windows.as_bytes(), &utf16, SAMPLE.replace('\n', "\r").as_bytes()] {
         assert_eq!(commands(&parse(file).unwrap()), commands(&parse(SAMPLE).unwrap()));
     }
     parse(b"# caf\xe9\nFROM a").unwrap();

@@ -1,5 +1,9 @@
 //! Turns the steps of E2B's template API into a recipe, with what E2B adds to an image unasked.
 
+use serde_json::json;
+use thawbox_api::Config;
+use thawbox_store::Digest;
+
 use crate::recipe::{Action, CommandLine, Copy, Origin, Run, Sources, Stage, Step};
 use crate::word::Word;
 use crate::{Failure, Place, Recipe, invalid, owned};
@@ -23,7 +27,7 @@ pub struct ApiStep {
 }
 
 /// The recipe for these steps on the image or the template `base`. A template keeps its user and its folder.
-pub fn recipe(base: &str, is_template: bool, steps: &[ApiStep]) -> Result<Recipe, Failure> {
+pub fn recipe(base: &str, is_template: bool, steps: &[ApiStep], config: &Config) -> Result<Recipe, Failure> {
     if steps.len() > MAX_STEPS {
         return Err(Failure::new(
             Place::Base,
@@ -31,11 +35,14 @@ pub fn recipe(base: &str, is_template: bool, steps: &[ApiStep]) -> Result<Recipe
         ));
     }
     let own = |place, text: &str, action| Step { place, text: text.into(), is_forced: false, action };
-    let as_root = |script| {
+    let as_root = |script: &str| {
         Action::Run(Run::plain(CommandLine::Exec(owned(&["/bin/sh", "-c", script])), Some("0".into())))
     };
+    // What it can install depends on the network rules, so they are part of its key in the cache.
+    let rules = Digest::of(json!(config.network.egress).to_string().as_bytes());
+    let prepare = format!("{}# {rules}", include_str!("prepare.sh"));
     let mut all = vec![
-        own(Place::Base, "installing what templates rely on", as_root(include_str!("prepare.sh"))),
+        own(Place::Base, "installing what templates rely on", as_root(&prepare)),
         own(
             Place::Base,
             "adding the account user",
@@ -74,10 +81,12 @@ fn action_of(ApiStep { kind, arguments, files, .. }: &ApiStep) -> Result<Action,
                 name if name.is_empty() || name.contains('=') => {
                     Err(format!("{name:?} cannot name a variable"))
                 }
-                name => Ok((
-                    name.into(),
-                    Word::parse_unquoted(pair[1]).unwrap_or_else(|_| Word::literal(pair[1])),
-                )),
+                name => match Word::parse_unquoted(pair[1]).unwrap_or_else(|_| Word::literal(pair[1])) {
+                    word if word.has_patterns() => {
+                        Err(format!("{name:?} edits a variable by a pattern, which is not supported"))
+                    }
+                    word => Ok((name.into(), word)),
+                },
             };
             Action::Env(pairs.chunks(2).map(variable).collect::<Result<_, _>>()?)
         }

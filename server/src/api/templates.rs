@@ -210,9 +210,9 @@ pub async fn assign_tags(
     Fields(wanted): Fields<Tags>,
 ) -> Answer {
     let target = wanted.name.rsplit('/').next().unwrap_or_default();
-    let saved =
-        server.tenants.templates(&tenant).own(target).ok_or_else(|| ApiError::missing("template", target))?;
-    let template = split_tag(&saved.name).0.rsplit('.').next().unwrap_or_default();
+    let templates = server.tenants.templates(&tenant);
+    let saved = templates.own(target).ok_or_else(|| ApiError::missing("template", target))?;
+    let template = split_tag(&saved.name).0.strip_prefix(&templates.stored("")).unwrap_or_default();
     let (_, tags) = name_and_tags(template, &wanted.tags)?;
     let reserved =
         tags.iter().map(|tag| server.sandboxes.reserve_name(&tenant, &format!("{template}:{tag}")));
@@ -229,15 +229,22 @@ pub async fn remove_tags(
     Tenant(tenant): Tenant,
     Fields(wanted): Fields<Tags>,
 ) -> Result<StatusCode, ApiError> {
-    let (template, tags) = name_and_tags(&wanted.name, &wanted.tags)?;
-    let own = server.tenants.templates(&tenant).tags_of(&template)?;
+    let (_, tags) = name_and_tags(&wanted.name, &wanted.tags)?;
+    let template = split_tag(wanted.name.rsplit('/').next().unwrap_or_default()).0;
+    let mut own = server.tenants.templates(&tenant).tags_of(template)?;
+    own.retain(|(_, saved)| is_spelled(&server, &tenant, saved, template));
     if own.is_empty() {
-        return Err(ApiError::missing("template", &template));
+        return Err(ApiError::missing("template", template));
     }
     for (_, saved) in own.iter().filter(|(tag, _)| tags.contains(tag)) {
         snapshots::remove(&server.node, &saved.name).await?;
     }
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// A removal never takes `work` for `Work`, since both can exist.
+fn is_spelled(server: &Server, tenant: &str, saved: &SavedSnapshot, name: &str) -> bool {
+    split_tag(&saved.name).0 == server.tenants.templates(tenant).stored(split_tag(name).0)
 }
 
 /// Removes a snapshot that is named with its tag, or else a whole template.
@@ -248,15 +255,16 @@ pub async fn remove(
 ) -> Result<StatusCode, ApiError> {
     let templates = server.tenants.templates(&tenant);
     let has_tag = name.contains(':');
-    let own = if has_tag {
+    let mut own = if has_tag {
         Vec::from_iter(templates.own(&name))
     } else {
         templates.tags_of(&name)?.into_iter().map(|(_, saved)| saved).collect()
     };
+    own.retain(|saved| is_spelled(&server, &tenant, saved, &name));
     for saved in &own {
         snapshots::remove(&server.node, &saved.name).await?;
     }
-    let had_builds = !has_tag && server.builds.forget(&tenant, &name.to_lowercase());
+    let had_builds = !has_tag && server.builds.forget(&tenant, &name);
     if own.is_empty() && !had_builds {
         return Err(ApiError::missing("snapshot", &name));
     }

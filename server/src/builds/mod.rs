@@ -155,8 +155,8 @@ impl Builds {
         let (Foundation::Image(name, _) | Foundation::Template(name)) = &from;
         self.provide_built_in(&job.tenant, name).await.map_err(at(Place::Base))?;
         let base = self.base(&job.tenant, &from).map_err(at(Place::Base))?;
-        let mut recipe =
-            e2b::recipe(name, matches!(base, Base::Template(_)), &steps).map_err(job::describe)?;
+        let mut recipe = e2b::recipe(name, matches!(base, Base::Template(_)), &steps, &job.config)
+            .map_err(job::describe)?;
         recipe.start = start;
         recipe.ready = ready;
         let build = Build {

@@ -153,7 +153,8 @@ impl Templates<'_> {
         saved.tenant.as_deref().unwrap_or(DEFAULT) == self.tenant
     }
 
-    fn stored(&self, name: &str) -> String {
+    /// The name under which its own snapshot `name` is stored.
+    pub fn stored(&self, name: &str) -> String {
         if self.tenant == DEFAULT { name.into() } else { format!("{}.{name}", self.tenant) }
     }
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use thawbox_api::Error;
+use thawbox_api::id::random_hex;
 use thawbox_store::{AtomicFile, Digest, IoContext};
 
 use crate::home::{file_names, unless_missing};
@@ -15,6 +17,23 @@ const FOLDER: &str = "build-cache";
 const STEPS: &str = "steps";
 /// What no build has used for this long is removed.
 const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Of each tenant, however small they are.
+const MAX_ENTRIES: usize = 10_000;
+
+/// While it exists, the files of a record are not collected, whatever is pruned.
+pub struct PinnedRecord {
+    home: Home,
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Drop for PinnedRecord {
+    fn drop(&mut self) {
+        // One that stays is pruned like any step.
+        let _ = fs::remove_file(&self.path);
+        self.home.mark_garbage();
+    }
+}
 
 /// The build cache of one tenant.
 #[derive(Clone)]
@@ -55,6 +74,17 @@ impl BuildCache {
         Ok(AtomicFile::write_whole(&path, &record.encode()?)?)
     }
 
+    /// Keeps the files of `record` for a build that runs. It is stored as a step that is locked, under a random key.
+    pub fn pin(&self, record: &SnapshotRecord) -> Result<PinnedRecord, Error> {
+        let folder = self.folder.join(STEPS);
+        let path = folder.join(random_hex(32)?);
+        let mut file = AtomicFile::new(&folder)?;
+        file.write_all(&record.encode()?).io_context("write", &path)?;
+        let file = file.publish_unsynced(&path)?;
+        file.lock().io_context("lock", &path)?;
+        Ok(PinnedRecord { home: self.home.clone(), path, _lock: file })
+    }
+
     /// Opens a file, if it is kept. That counts as a use.
     pub fn open(&self, kind: CachedFile, name: &str) -> Option<File> {
         open_and_touch(&self.path(kind, name))
@@ -79,7 +109,8 @@ impl BuildCache {
         {
             AtomicFile::sweep(&folder);
             for path in entries_in(&folder)? {
-                let Ok(file) = path.metadata() else { continue };
+                let unpinned = File::open(&path).ok().filter(|file| file.try_lock_shared().is_ok());
+                let Some(file) = unpinned.and_then(|file| file.metadata().ok()) else { continue };
                 let idle = file.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default();
                 entries.push((idle, file.len(), path));
             }
@@ -87,7 +118,7 @@ impl BuildCache {
         entries.sort();
         let mut counted = BTreeSet::new();
         let mut total = 0;
-        for (idle, bytes, path) in entries {
+        for (index, (idle, bytes, path)) in entries.into_iter().enumerate() {
             let is_step = path.starts_with(self.folder.join(STEPS));
             let record = is_step.then(|| SnapshotRecord::read(&path).ok().flatten()).flatten();
             let blobs = record
@@ -96,7 +127,7 @@ impl BuildCache {
                 .filter(|blob| counted.insert(**blob));
             let files = blobs.filter_map(|blob| self.home.blobs().path(blob).metadata().ok());
             total += bytes + files.map(|file| file.len()).sum::<u64>();
-            if total > max_bytes || idle > MAX_IDLE {
+            if total > max_bytes || idle > MAX_IDLE || index >= MAX_ENTRIES {
                 unless_missing(fs::remove_file(&path).io_context("remove", &path))?;
                 self.home.mark_garbage();
             }
@@ -140,9 +171,25 @@ fn open_and_touch(path: &Path) -> Option<File> {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
+    use thawbox_snapshot::{Manifest, VmSize};
 
     use super::*;
+
+    #[test]
+    fn a_pinned_record_is_not_pruned() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::new(folder.path());
+        let cache = BuildCache::new(&home, None);
+        let size = VmSize { cpus: 1, memory: 64 << 20, disk: 16 << 20 };
+        let manifest = Manifest::of_image(size, Digest::of(b"image"), 1);
+        let record = SnapshotRecord { manifest, meta: Default::default() };
+        cache.store_step(&Digest::of(b"step"), &record).unwrap();
+        let pinned = cache.pin(&record).unwrap();
+        cache.prune(0).unwrap();
+        assert_eq!(all_steps(&home).unwrap(), std::slice::from_ref(&pinned.path));
+        drop(pinned);
+        assert!(all_steps(&home).unwrap().is_empty());
+    }
 
     #[test]
     fn what_was_used_longest_ago_goes_first_and_only_from_its_own_tenant() {

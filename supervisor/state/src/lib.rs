@@ -24,7 +24,7 @@ mod sandbox_dirs;
 mod server_network;
 mod snapshots;
 
-pub use build_cache::{BuildCache, CachedFile};
+pub use build_cache::{BuildCache, CachedFile, PinnedRecord};
 pub use gc::{GarbageCollector, GcGuard};
 pub use home::{Home, now};
 pub use images::{ImageMeta, ImageRecord, ImageStore};
