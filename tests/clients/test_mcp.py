@@ -216,7 +216,8 @@ async def test_only_calls_wait_for_the_start_and_every_refusal_names_its_cause(m
     fcntl.flock(lock, fcntl.LOCK_EX)
     async with machine.connect("--from", "absent") as tools:
         listed = {tool.name: tool for tool in (await tools.client.list_tools()).tools}
-        assert " ".join(listed) == "run read_file write_file edit_file list_files checkpoint rollback"
+        names = "run run_code read_file write_file edit_file list_files checkpoint rollback"
+        assert list(listed) == names.split()
         assert all("not rolled back" in listed[name].description for name in ("checkpoint", "rollback"))
         await tools.fails("`command`: it is required", "run")
         await tools.fails("`cmd`", "run", cmd="true")

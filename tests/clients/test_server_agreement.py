@@ -29,6 +29,10 @@ def test_the_sandboxs_variables_reach_a_login_shell_and_the_guests_own_port(sand
     assert '"COLOR":"blue"' in run(sandbox, "curl -fsS localhost:49983/envs")
 
 
+def test_a_connection_with_a_shorter_timeout_leaves_the_end_exactly_as_it_was(sandbox):
+    assert len({sandbox.connect(timeout=10).get_info().end_at for _ in range(30)}) == 1
+
+
 def test_a_timeout_spares_what_the_command_has_started(sandbox):
     with pytest.raises(e2b.TimeoutException):
         sandbox.commands.run("sleep 1001 & echo $! >child; wait", timeout=10)

@@ -50,7 +50,7 @@ def exchange(server, data):
         ("serve: { max_request_memory: 512 }", new_key(), "max_request_memory"),
         (f"env: {{ LARGE: {'x' * (128 << 10)} }}", new_key(), '"LARGE" cannot be set'),
         ("name: one", new_key(), "`name` cannot be set"),
-        ("serve: { pools: { 'a:b': 1 } }", new_key(), 'no pool of "a:b"'),
+        ("serve: { pools: { 'a b': 1 } }", new_key(), 'no pool of "a b"'),
         ("serve: { tls: { certificate: a.pem, key: b.pem } }", new_key(), "a.pem"),
         ("serve: { tenants: { Red: {} } }", new_key(), "a-z"),
         ("serve: { tenants: { red: { sandbox: { jail: 'off' } } } }", new_key(), "jail"),

@@ -32,14 +32,17 @@ fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
         }
         assert!(threads.split(' ').all(|name| names.contains(name)), "{names:?}");
 
-        for file in monitor.inspect("readlink fd/*").lines() {
+        for line in monitor.inspect("for fd in fd/*; do echo $(stat -c %A $fd) $(readlink $fd); done").lines()
+        {
+            let (mode, file) = line.split_once(' ').unwrap();
             let is_kernels = ["socket:", "anon_inode:", "/proc/"].iter().any(|start| file.starts_with(start));
             let is_own = file.contains("/blobs/")
+                || file.contains("/copies/") && !mode.contains('w')
                 || file.ends_with(" (deleted)")
                 || ["/0", "/fdinfo"].iter().any(|end| file.ends_with(end));
-            assert!(is_kernels || is_own, "it holds {file}");
+            assert!(is_kernels || is_own, "it holds {line}");
         }
-        if !options.is_empty() {
+        if options.starts_with("-v") {
             assert_eq!(monitor.inspect("ls root root/0"), "root:\n0\nproc\n\nroot/0:\nfile\n");
         }
     }

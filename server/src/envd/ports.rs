@@ -107,7 +107,10 @@ async fn relay(
         error => error.into(),
     })?;
     let unanswered = |_: hyper::Error| bad_gateway("the server in the sandbox gave no valid answer");
-    let handshake = http1::Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream));
+    let handshake = http1::Builder::new()
+        .max_buf_size(MAX_BUFFER)
+        .title_case_headers(true)
+        .handshake(TokioIo::new(stream));
     let (mut sender, connection) = handshake.await.map_err(unanswered)?;
     let permit = Arc::new((permit, memory));
     let held = permit.clone();

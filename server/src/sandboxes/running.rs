@@ -83,9 +83,11 @@ impl RunningSandbox {
     /// Waits for the outcome of a pause or a removal that is under way. If that stops the sandbox, the error says how.
     pub async fn change_lease(&self, change: LeaseChange) -> Result<(), Error> {
         let changed = timeout(SUPERVISOR_TIMEOUT, self.client.change_lease(change)).await;
-        if !matches!(change, LeaseChange::Use) {
-            lock(&self.last_known_end).take();
-        }
+        lock(&self.last_known_end).take_if(|end| match change {
+            LeaseChange::Use => false,
+            LeaseChange::AtLeast(least) => *end < time::after(least),
+            _ => true,
+        });
         changed.map_err(|_| Error::Unresponsive(self.client.id().into()))?.map(drop)
     }
 
