@@ -183,7 +183,7 @@ def test_a_port_needs_a_token_that_the_guest_never_sees(server):
     assert refusal(server.request("GET", "/", headers))[0] == 403
     headers["E2B-Traffic-Access-Token"] = sandbox.traffic_access_token
     seen = server.request("GET", "/a?b", headers).text
-    assert seen.startswith("GET /a?b ") and "x-kept: yes" in seen and "\nhost: inner.test:80\r" in seen
+    assert seen.startswith("GET /a?b ") and "X-Kept: yes" in seen and "\nHost: inner.test:80\r" in seen
     assert RED not in seen and sandbox.traffic_access_token not in seen
     closed = server.request("GET", "/", {**headers, "Host": sandbox.get_host(81)})
     assert refusal(closed) == (502, "The sandbox is running but port is not open")
