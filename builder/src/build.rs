@@ -1,8 +1,8 @@
 //! A whole build: its stages in order, and then the template's start.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use thawbox_api::config::{OrNone, Size};
 use thawbox_api::{Config, Error};
@@ -56,16 +56,10 @@ pub(crate) struct Shared<'a> {
     pub log: Log<'a>,
     /// The bytes of all the variables that have been expanded.
     pub expanded: AtomicUsize,
-    pinned: Mutex<Pinned>,
-}
-
-/// The disks that a build may still need.
-#[derive(Default)]
-struct Pinned {
-    records: Vec<PinnedRecord>,
-    /// The layers that its own steps have saved.
-    saved: BTreeSet<Digest>,
-    bytes: u64,
+    /// The bytes of all the layers that its steps have saved.
+    saved: AtomicU64,
+    /// The disks that it may still need.
+    pinned: Mutex<Vec<PinnedRecord>>,
 }
 
 impl Build {
@@ -87,7 +81,7 @@ impl Build {
     pub async fn run(&self, node: &Node, log: Log<'_>) -> Result<HeldSnapshot, Failure> {
         let shared = self.prepare(node, log).map_err(|cause| Failure::new(Place::Base, cause))?;
         let built = Box::pin(self.run_stages(&shared)).await;
-        lock(&shared.pinned).records.clear();
+        lock(&shared.pinned).clear();
         if let Err(error) = shared.cache.prune(self.cache_bytes) {
             (node.progress)(&format!("cannot prune the build cache: {error}"));
         }
@@ -124,6 +118,7 @@ impl Build {
             cache_bytes: self.cache_bytes,
             log,
             expanded: AtomicUsize::new(0),
+            saved: AtomicU64::new(0),
             pinned: Mutex::default(),
         })
     }
@@ -139,17 +134,7 @@ impl Build {
                     let provided = async { shared.fit(self.bases[name].provide(shared, stage.place).await?) };
                     let mut base =
                         Built::new(provided.await.map_err(|cause| Failure::new(stage.place, cause))?);
-                    if !self.recipe.keeps_base_settings {
-                        base.settings = ImageConfig { env: base.settings.env, ..ImageConfig::default() };
-                    } else if !self.recipe.starts_at_home {
-                        // The template's commands must start where its steps did.
-                        let is_template = matches!(self.bases[name], Base::Template(_));
-                        let is_like_default =
-                            base.settings.user.as_ref().is_none_or(|user| is_template && user == "user");
-                        base.settings
-                            .workdir
-                            .get_or_insert(if is_like_default { "/home/user" } else { "/" }.into());
-                    }
+                    self.inherit_settings(&mut base.settings, &self.bases[name]);
                     base
                 }
             };
@@ -158,6 +143,18 @@ impl Build {
         }
         let (_, last) = built.pop_last().expect("a recipe has a stage");
         finalize(shared, last).await
+    }
+
+    /// Turns a base's settings into those that its stage begins with.
+    fn inherit_settings(&self, settings: &mut ImageConfig, base: &Base) {
+        if !self.recipe.keeps_base_settings {
+            *settings = ImageConfig { env: std::mem::take(&mut settings.env), ..ImageConfig::default() };
+        } else if !self.recipe.starts_at_home {
+            // The template's commands must start where its steps did.
+            let is_template = matches!(base, Base::Template(_));
+            let is_like_default = settings.user.as_ref().is_none_or(|user| is_template && user == "user");
+            settings.workdir.get_or_insert(if is_like_default { "/home/user" } else { "/" }.into());
+        }
     }
 }
 
@@ -177,14 +174,10 @@ impl Shared<'_> {
 
     /// Fails once the layers that the steps have saved are more than the cache and one disk hold.
     pub fn count_saved(&self, layers: impl Iterator<Item = Digest>) -> Result<(), Error> {
-        let mut pinned = lock(&self.pinned);
-        for layer in layers {
-            if pinned.saved.insert(layer) {
-                pinned.bytes += self.node.home.blobs().path(&layer).metadata().map_or(0, |file| file.len());
-            }
-        }
+        let blobs = self.node.home.blobs();
+        let bytes = layers.map(|layer| blobs.path(&layer).metadata().map_or(0, |file| file.len())).sum();
         let limit = self.cache_bytes.saturating_add(self.size.disk);
-        if pinned.bytes > limit {
+        if self.saved.fetch_add(bytes, Ordering::Relaxed) + bytes > limit {
             return Err(invalid(format!(
                 "its steps have written more than a build's limit of {}",
                 Size(limit)
@@ -194,7 +187,7 @@ impl Shared<'_> {
     }
 
     fn pin(&self, record: &SnapshotRecord) -> Result<(), Error> {
-        self.cache.pin(record).map(|pinned| lock(&self.pinned).records.push(pinned))
+        self.cache.pin(record).map(|pinned| lock(&self.pinned).push(pinned))
     }
 
     /// Gives a base the build's size. A template keeps its own as far as the build has not been given one.
