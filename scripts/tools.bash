@@ -1,8 +1,9 @@
-# Sourced by scripts/test and scripts/test-upgrade after prepare.bash: provides what only the checks need.
+# Sourced by the scripts that run tests, after prepare.bash: provides what only the checks need.
 # What Debian lacks goes into folders under target/. Delete one to get the newest releases again.
 
 readonly requirements=$root/tests/clients/requirements
 readonly node_version=22.19
+export AWS_EC2_METADATA_DISABLED=true
 
 # The user's XDG_CACHE_HOME.
 caches=${XDG_CACHE_HOME:-}
@@ -54,8 +55,11 @@ install_from_conda() {
         die "cannot install $2 from conda-forge"
 }
 
-# Debian has no MinIO.
-provide_minio() { has minio || install_from_conda minio minio-server; }
+# Debian has neither of these S3 stores.
+provide_stores() {
+    has minio || install_from_conda minio minio-server
+    has weed || install_from_conda seaweedfs seaweedfs
+}
 
 # Nor does it have these two.
 provide_checkers() {
@@ -95,13 +99,13 @@ provide_python() {
 # Points this shell at the folders that the functions here fill.
 use_tools() {
     PATH=$target/node/bin:$PATH:$target/registry/usr/bin:$target/minio/bin:$target/javascript/node_modules/.bin
-    PATH+=:$target/actionlint/bin:$target/cargo-deny/bin
+    PATH+=:$target/actionlint/bin:$target/cargo-deny/bin:$target/seaweedfs/bin
     export NODE_PATH=$target/javascript/node_modules
 }
 
 # Needs no sudo, and so no terminal.
 provide_tools() {
-    provide_minio
+    provide_stores
     provide_checkers
     provide_node
     provide_node_modules

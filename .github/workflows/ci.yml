@@ -61,3 +61,40 @@ jobs:
         with:
           name: benchmark
           path: bench.*
+
+      - name: Package
+        if: ${{ !cancelled() }}
+        run: scripts/package
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: package
+          path: target/packages/*.deb
+
+  # As a user has it: Ubuntu's own kernel and AppArmor, no container and no root.
+  self-test:
+    needs: kvm
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: package
+      - name: Install the package, and let this user run VMs
+        run: |
+          sudo apt-get update && sudo apt-get install --yes ./thawbox_*.deb
+          sudo chown "$USER" /dev/kvm /dev/userfaultfd
+      - name: Fail unless real KVM and the strict jail work
+        run: |
+          mkdir volume
+          thawbox run --accel kvm --jail strict --volume volume:/volume -- true
+      - name: Self-test
+        if: ${{ !cancelled() }}
+        run: |
+          thawbox doctor --self-test | tee report.txt || status=$?
+          { echo '~~~'; cat report.txt; echo '~~~'; } >>"$GITHUB_STEP_SUMMARY"
+          exit "${status:-0}"

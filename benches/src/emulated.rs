@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use thawbox_client::Agent;
 use thawbox_emulator::{SCRATCH_FOLDER, immutable_path};
-use thawbox_protocol::guest::agent::AttachMode;
+use thawbox_guest_protocol::agent::AttachMode;
 use thawbox_sandbox::{Accel, Command, Event, Host, Stream};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 

@@ -21,6 +21,7 @@ pub use emulated::run_inside;
 pub use plan::{Plan, QemuPrograms, Scenario};
 pub use report::Report;
 use report::{Machine, Row, Subject};
+pub use scenarios::native::elf;
 use thawbox_sandbox::{Accel, Config, Host, Size};
 use thawbox_supervisor::boot::resolve_boot_inputs;
 use thawbox_vmm_client::BootSpec;

@@ -4,7 +4,7 @@ use thawbox_api::config::{DEFAULT_IMAGE, Size, for_snapshot};
 use thawbox_api::{Cause, Error};
 use thawbox_client::snapshots::{Contents, HeldSnapshot};
 use thawbox_client::{FirstCommand, LocalSandbox};
-use thawbox_protocol::guest::agent;
+use thawbox_guest_protocol::agent;
 use thawbox_rootfs::{ImageConfig, Imported, Login};
 use thawbox_snapshot::Manifest;
 use thawbox_state::{SnapshotMeta, SnapshotRecord};
@@ -79,17 +79,17 @@ impl Base {
                     return Ok(record);
                 }
                 (build.log)(place, Line::Note(&format!("pulling {reference}")));
-                let Imported { image, settings } = pull(node, reference.clone(), login.clone()).await?;
-                let record = record_of(build, reference, &image, as_root(settings));
-                // One that is too large is then pruned and collected.
-                build.store_step(&key, &record)?;
+                let Imported { image, settings } =
+                    pull(node, reference.clone(), login.clone(), build.cache_bytes).await?;
                 if image.file.metadata().is_ok_and(|file| file.len() > build.cache_bytes) {
+                    node.home.mark_garbage();
                     return Err(invalid(format!(
                         "the image is larger than the build cache of {}",
                         Size(build.cache_bytes)
                     )));
                 }
-                return Ok(record);
+                let record = record_of(build, reference, &image, as_root(settings));
+                return build.store_step(&key, &record).map(|()| record);
             }
         };
         let image = spawn_blocking(move || blobs.adopt(&image, Blob::check_content)).await?;
@@ -103,9 +103,10 @@ fn record_of(build: &Shared, name: &str, image: &Blob, settings: ImageConfig) ->
     SnapshotRecord { manifest: Manifest::of_image(build.size, image.digest, agent::VERSION), meta }
 }
 
-async fn pull(node: &Node, reference: String, login: Login) -> Result<Imported, Error> {
+async fn pull(node: &Node, reference: String, login: Login, max_bytes: u64) -> Result<Imported, Error> {
     let blobs = node.home.blobs();
-    let pulled = spawn_blocking(move || thawbox_rootfs::pull(&reference, &login, &blobs, &|_| {})).await;
+    let pulled =
+        spawn_blocking(move || thawbox_rootfs::pull(&reference, &login, max_bytes, &blobs, &|_| {})).await;
     pulled.map_err(|error| match error {
         thawbox_rootfs::Error::Store(error) => error.into(),
         error => invalid(error),

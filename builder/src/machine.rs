@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use thawbox_api::{Cause, Command, Config, Error, Exit, Reason};
 use thawbox_client::{Client, Event, LocalSandbox, Process};
-use thawbox_protocol::guest::agent::{BUILD_TOOL, Stream};
+use thawbox_guest_protocol::agent::{BUILD_TOOL, Stream};
 use thawbox_protocol::message::CHUNK;
 use thawbox_protocol::text::printable;
 use thawbox_state::SnapshotRecord;

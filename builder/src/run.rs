@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use thawbox_api::error::system_error;
 use thawbox_api::{Command, Error, Exit};
 use thawbox_client::{Client, Event, Process};
-use thawbox_protocol::guest::agent::{BUILD_STAGING, Scope};
+use thawbox_guest_protocol::agent::{BUILD_STAGING, Scope};
 use thawbox_state::CachedFile;
 use tokio::sync::mpsc;
 

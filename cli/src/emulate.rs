@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal};
 use anyhow::{Context, bail};
 use thawbox_api::config::s3;
 use thawbox_client::Agent;
-use thawbox_protocol::guest::agent::AttachMode;
+use thawbox_guest_protocol::agent::AttachMode;
 use thawbox_sandbox::{Accel, Command, Host, SandboxInfo};
 use thawbox_store::Cache;
 

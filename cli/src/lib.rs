@@ -82,6 +82,8 @@ fn parse_and_run() -> u8 {
 }
 
 fn drive(mut runtime: Builder, work: impl Future<Output = anyhow::Result<u8>>) -> u8 {
+    // Once there are threads, each growth of the table of descriptors waits for an RCU grace period.
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stdin(), 1023);
     match runtime.enable_all().build() {
         Ok(runtime) => {
             let status = runtime.block_on(Box::pin(work)).unwrap_or_else(|error| fail(&error));
@@ -129,7 +131,7 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
         Action::Build(options) => return build::build(&host, options).await,
         Action::Bench(options) => return bench::bench(&host, options).await,
         Action::Emulate(options) => return emulate::emulate(&host, options).await,
-        Action::Doctor(format) => return listings::checks(&doctor::check(host.as_ref()).await, format),
+        Action::Doctor(options) => return doctor::doctor(&host, options).await,
         Action::Rm { ids, discard: true } => return Ok(each(&ids, async |id| host.discard(id).await).await),
         Action::Rm { ids, discard: false } => return Ok(each(&ids, async |id| host.remove(id).await).await),
         Action::Snapshot(SnapshotAction::Rm { names }) => {

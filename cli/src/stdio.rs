@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -9,8 +10,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::pipe::PIPE_BUF;
 use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::isatty;
 use thawbox_sandbox::Stream;
 use thawbox_server::log::{Queue, Stderr};
+use thawbox_store::ProgressBar;
 use tokio::task::spawn_blocking;
 
 const READ_BYTES: usize = 64 << 10;
@@ -18,11 +21,15 @@ const READ_BYTES: usize = 64 << 10;
 const QUEUE_BYTES: usize = 1 << 20;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
+static SHOWS_BAR: AtomicBool = AtomicBool::new(false);
 static MESSAGES: OnceLock<Arc<Queue>> = OnceLock::new();
 
 /// Tells the user something.
 pub fn say(message: &str) {
-    let line = format!("thawbox: {message}\n");
+    // On a terminal, a bar stays on its line until the next message clears it.
+    let is_bar = ProgressBar::is_unfinished(message) && isatty(stderr());
+    let clear = if SHOWS_BAR.swap(is_bar, Ordering::Relaxed) { "\x1b[K" } else { "" };
+    let line = format!("{clear}thawbox: {message}{}", if is_bar { '\r' } else { '\n' });
     match MESSAGES.get() {
         Some(queue) => queue.push(line, QUEUE_BYTES),
         // There is nowhere left to report that this failed.

@@ -37,8 +37,13 @@ pub enum Error {
         output: String,
     },
     /// The package lists offer no suitable kernel.
-    #[error("apt knows no Linux 6.12 for the emulated host: run `apt-get update` on Debian 12 or 13")]
-    NoKernelPackage,
+    #[error("apt knows no Linux {0} for the emulated host: run `apt-get update` on a Debian that has it")]
+    NoKernelPackage(String),
+    /// A setting of the emulated machine is not valid.
+    #[error(
+        "THAWBOX_EMULATED_HOST has {0:?}, and takes only linux=6.1|6.12, cpus=1..8, cpu=MODEL and user=root|caller"
+    )]
+    BadProfile(String),
     /// The kernel's package is not laid out as expected.
     #[error("cannot use Debian's kernel package for the emulated host: it has no usable {0}")]
     UnusableKernel(String),
@@ -49,7 +54,7 @@ pub enum Error {
     #[error(
         "cannot confine the emulated host: {0}. That takes Linux 5.12, and user namespaces or root with \
          CAP_SYS_ADMIN. In Docker, pass `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`; \
-         on Ubuntu, run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+         on Ubuntu, load the AppArmor profile as `thawbox doctor` says"
     )]
     Jail(io::Error),
     /// The broker could not mount a file for the confined host.

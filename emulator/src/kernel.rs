@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use lzma_rust2::XzReader;
 use ruzstd::decoding::StreamingDecoder;
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::agent::Bytes;
+use thawbox_guest_protocol::agent::Bytes;
 use thawbox_store::{Blob, Cache, Digest, IoContext, Progress};
 
 use crate::Error;
@@ -18,12 +18,18 @@ use crate::programs::{APT_CACHE, APT_GET, DPKG_DEB};
 const KIND: &str = "emulator-kernel";
 /// Changes with the layout of [`KernelBundle`].
 const FORMAT: &str = "1";
-/// The metapackages of Debian 12 and of Debian 13.
-const METAPACKAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
-const PACKAGE_PREFIX: &str = "linux-image-6.12.";
 /// What these depend on comes too. ext4 needs crc32c without declaring it.
-const MODULES: [&str; 8] =
-    ["virtio_pci", "virtio_blk", "virtio_balloon", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "kvm_amd"];
+const MODULES: [&str; 9] = [
+    "virtio_pci",
+    "virtio_console",
+    "virtio_blk",
+    "virtio_balloon",
+    "9pnet_virtio",
+    "9p",
+    "crc32c_generic",
+    "ext4",
+    "kvm_amd",
+];
 
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
 const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
@@ -45,19 +51,19 @@ impl KernelBundle {
     }
 }
 
-fn key() -> Digest {
-    Digest::of_parts(&[FORMAT, PACKAGE_PREFIX, &MODULES.join(" ")].map(str::as_bytes))
+fn key(series: &str) -> Digest {
+    Digest::of_parts(&[FORMAT, series, &MODULES.join(" ")].map(str::as_bytes))
 }
 
-/// The [`KernelBundle`], if it has been fetched.
-pub(crate) fn cached(cache: &Cache) -> Option<Blob> {
-    cache.get(KIND, &key())
+/// The [`KernelBundle`] of a series such as 6.12, if it has been fetched.
+pub(crate) fn cached(cache: &Cache, series: &str) -> Option<Blob> {
+    cache.get(KIND, &key(series))
 }
 
 /// The [`KernelBundle`], fetched first if need be.
-pub(crate) fn fetch(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
-    cache.get_or_build(KIND, &key(), progress, |work| {
-        let package = package_name()?;
+pub(crate) fn fetch(cache: &Cache, series: &str, progress: Progress) -> Result<Blob, Error> {
+    cache.get_or_build(KIND, &key(series), progress, |work| {
+        let package = package_name(series)?;
         progress(&format!("downloading {package} for the emulated host"));
         let bundle = unpack(&download(&package, work)?, &package["linux-image-".len()..])?;
         let draft = cache.blobs().new_file()?;
@@ -67,19 +73,19 @@ pub(crate) fn fetch(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
     })
 }
 
-fn package_name() -> Result<String, Error> {
-    for metapackage in METAPACKAGES {
+fn package_name(series: &str) -> Result<String, Error> {
+    for metapackage in [&format!("linux-image-{series}-amd64"), "linux-image-amd64"] {
         // It fails for a name that it does not know.
         let listing = match APT_CACHE.run("", |command| command.args(["depends", metapackage])) {
             Err(Error::Program { .. }) => continue,
             listing => listing?,
         };
         let mut depends = listing.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
-        if let Some(package) = depends.find(|name| name.starts_with(PACKAGE_PREFIX)) {
+        if let Some(package) = depends.find(|name| name.starts_with(&format!("linux-image-{series}."))) {
             return Ok(package.to_owned());
         }
     }
-    Err(Error::NoKernelPackage)
+    Err(Error::NoKernelPackage(series.into()))
 }
 
 /// Returns the folder that holds the package's files.

@@ -1,7 +1,7 @@
 //! The emulated host: a QEMU process whose kernel provides `/dev/kvm` on a machine that has none.
 //!
 //! A detached *broker* process owns QEMU and listens on a Unix socket. Each connection to it reaches the
-//! emulated host's init, which serves the operations on commands of [`thawbox_protocol::guest::agent`]. The real
+//! emulated host's init, which serves the operations on commands of [`thawbox_guest_protocol::agent`]. The real
 //! machine's files appear there at the same paths, except for `/dev`, `/proc` and `/sys`.
 //!
 //! There are two such hosts, each with a broker. Sandboxes run on the *confined* one, whose QEMU is jailed and has
@@ -17,6 +17,7 @@ mod jail;
 mod kernel;
 mod monitor_host;
 mod process;
+mod profile;
 mod programs;
 mod qemu;
 mod scratch;
@@ -32,6 +33,8 @@ use broker_dir::BrokerDir;
 pub use error::Error;
 pub use grant::Grant;
 pub use process::detach;
+pub use profile::PROFILE_VARIABLE;
+use profile::Profile;
 pub use programs::missing_packages;
 pub use qemu::FIXED_ADDRESSES;
 use qemu::{HostKind, QemuSpec};
@@ -66,12 +69,12 @@ impl Emulator {
 
     /// Fetches and caches what the emulated host boots. It blocks.
     pub fn prepare(&self, progress: Progress) -> Result<Blob, Error> {
-        kernel::fetch(&self.cache, progress)
+        kernel::fetch(&self.cache, &Profile::from_env()?.linux, progress)
     }
 
     /// Whether [`Self::prepare`] has nothing to do.
     pub fn is_prepared(&self) -> bool {
-        kernel::cached(&self.cache).is_some()
+        Profile::from_env().is_ok_and(|profile| kernel::cached(&self.cache, &profile.linux).is_some())
     }
 
     /// Opens a connection to the init, after preparing and starting the emulated host if need be.

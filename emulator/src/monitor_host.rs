@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use thawbox_protocol::guest::agent::{self, Op, Reply, Request};
+use thawbox_guest_protocol::agent::{self, Op, Reply, Request};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::Job;
 use thawbox_protocol::text::printable;

@@ -10,14 +10,17 @@ use std::process::{Command, Stdio};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{getegid, geteuid};
 use thawbox_relay::DISK_BYTES;
-use thawbox_relay::layout::{CONFINED_VARIABLE, IMMUTABLE_TAG, MODULE_PREFIX, ROOT_TAG};
+use thawbox_relay::layout::{
+    CONFINED_VARIABLE, IMMUTABLE_TAG, MODULE_PREFIX, MONITOR_USER_VARIABLE, ROOT_TAG,
+};
 use thawbox_store::{Blob, Cache, Digest, IoContext};
 use tokio::process::Child;
 
 use crate::jail::{self, Jail};
 use crate::kernel::{self, KernelBundle};
-use crate::{Error, process, programs, scratch, tsc};
+use crate::{Error, Profile, process, programs, scratch, tsc};
 
 /// The program of `emulator/init`.
 static INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/program"));
@@ -25,15 +28,14 @@ const INIT_DIGEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/program.dig
 
 /// Told that string instructions are fast, software copies with `rep movsb`, which QEMU runs a byte at a
 /// time. A fifth level of page tables would only lengthen each walk. Guests have no use for protection keys.
-const CPU: &str = "max,erms=off,fsrm=off,la57=off,pku=off";
+const CPU_FEATURES: &str = "svm=on,npt=on,erms=off,fsrm=off,la57=off,pku=off";
 const MAX_MEMORY_MIB: u64 = 16 << 10;
 /// How many commands at once can have a mount of the unconfined host's root to themselves. Each takes a device.
 const PRIVATE_MOUNTS: usize = 12;
 
-/// There is one CPU because the kernel's code patching crashes under multi-threaded emulation.
 const OPTIONS: &[&str] = &[
-    "-nodefaults -no-user-config -no-reboot -display none -nic none -smp 1",
-    "-machine q35,smm=off,sata=off,smbus=off,i8042=off,vmport=off -accel tcg,thread=single,tb-size=1024",
+    "-nodefaults -no-user-config -no-reboot -display none -nic none",
+    "-machine q35,smm=off,sata=off,smbus=off,i8042=off,vmport=off",
     "-sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny",
     "-chardev file,id=console,path=/proc/self/fd/1,append=on -serial chardev:console",
     "-device virtio-serial-pci,max_ports=2 -device virtserialport,nr=1,chardev=link",
@@ -55,6 +57,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     FIXED_ADDRESSES,
     // A context switch empties QEMU's TLB, so a long write should end before its reader runs.
     "preempt=none",
+    // The init starts the others.
+    "maxcpus=1",
     "cryptomgr.notests=1 initcall_blacklist=jent_mod_init noresume transparent_hugepage=madvise",
 ];
 
@@ -79,6 +83,7 @@ pub(crate) struct QemuSpec {
     /// Changes when QEMU's binary does.
     qemu_stamp: String,
     bundle: Blob,
+    profile: Profile,
 }
 
 impl QemuSpec {
@@ -86,7 +91,9 @@ impl QemuSpec {
         let qemu = programs::QEMU.find()?;
         let binary = fs::metadata(&qemu).io_context("inspect", &qemu)?;
         let qemu_stamp = format!("{} {} {}", binary.len(), binary.mtime(), binary.mtime_nsec());
-        Ok(Self { qemu, qemu_stamp, bundle: kernel::cached(cache).ok_or(Error::NotPrepared)? })
+        let profile = Profile::from_env()?;
+        let bundle = kernel::cached(cache, &profile.linux).ok_or(Error::NotPrepared)?;
+        Ok(Self { qemu, qemu_stamp, bundle, profile })
     }
 
     /// QEMU's program, with no link in its path.
@@ -95,13 +102,18 @@ impl QemuSpec {
     }
 
     pub(crate) fn cpu_identity(&self) -> Digest {
-        Digest::of_parts(&[self.qemu_stamp.as_bytes(), CPU.as_bytes(), &self.bundle.digest.0])
+        Digest::of_parts(&[
+            self.qemu_stamp.as_bytes(),
+            self.profile.cpu.as_bytes(),
+            CPU_FEATURES.as_bytes(),
+            &self.bundle.digest.0,
+        ])
     }
 
     /// Changes with QEMU, its options, the kernel and the init. It names the broker's socket, so a client never
     /// reaches a host that runs another init: it starts one of its own.
     pub(crate) fn identity(&self, kind: HostKind) -> Digest {
-        let settings = [options(kind), kernel_arguments(kind)].join(" ");
+        let settings = [options(kind, &self.profile), kernel_arguments(kind, &self.profile)].join(" ");
         Digest::of_parts(&[&self.cpu_identity().0, INIT_DIGEST, settings.as_bytes()])
     }
 
@@ -139,11 +151,15 @@ impl QemuSpec {
              -drive if=none,id=scratch,format=raw,discard=unmap,file.locking=off,file=/proc/self/fd/{disk}",
             memory_mib(),
         );
-        let arguments = format!("{} tsc_early_khz={}", kernel_arguments(kind), tsc::kilohertz());
+        let arguments =
+            format!("{} tsc_early_khz={}", kernel_arguments(kind, &self.profile), tsc::kilohertz());
 
         let output = || log.try_clone().map_err(Error::system("duplicate a descriptor"));
         let mut command = Command::new(self.program()?);
-        command.args(resources.split(' ')).args(options(kind).split(' ')).args(["-append", &arguments]);
+        command
+            .args(resources.split(' '))
+            .args(options(kind, &self.profile).split(' '))
+            .args(["-append", &arguments]);
         // Given `/dev/null`, root's QEMU could change that device's mode.
         command.env_clear().stdin(Stdio::piped()).stdout(output()?).stderr(output()?);
         process::die_with_parent(&mut command);
@@ -154,15 +170,19 @@ impl QemuSpec {
     }
 }
 
-fn kernel_arguments(kind: HostKind) -> String {
-    let common = KERNEL_ARGUMENTS.join(" ");
+fn kernel_arguments(kind: HostKind, profile: &Profile) -> String {
+    let mut common = KERNEL_ARGUMENTS.join(" ");
+    if profile.starts_as_caller {
+        let [uid, gid] = [geteuid().as_raw(), getegid().as_raw()];
+        common += &format!(" {MONITOR_USER_VARIABLE}={uid}:{gid} sysctl.vm.unprivileged_userfaultfd=1");
+    }
     match kind {
         HostKind::Confined => format!("{common} {CONFINED_VARIABLE}=1"),
         HostKind::Unconfined => common,
     }
 }
 
-fn options(kind: HostKind) -> String {
+fn options(kind: HostKind, Profile { cpu, cpus, .. }: &Profile) -> String {
     let (folder, private_mounts) = match kind {
         HostKind::Confined => (jail::EXPORT, 0),
         HostKind::Unconfined => ("/", PRIVATE_MOUNTS),
@@ -175,7 +195,13 @@ fn options(kind: HostKind) -> String {
     };
     let roots: String =
         (0..=private_mounts).map(|index| export(&format!("root{index}"), ROOT_TAG, "")).collect();
-    format!("-cpu {CPU} {}{roots}{}", OPTIONS.join(" "), export("immutable", IMMUTABLE_TAG, ",readonly=on"))
+    // Where CPUs take turns on one thread, QEMU delivers an interrupt that KVM injects again at the end of the turn.
+    let threads = if *cpus == 1 { "single" } else { "multi" };
+    format!(
+        "-cpu {cpu},{CPU_FEATURES} -smp {cpus} -accel tcg,thread={threads},tb-size=1024 {}{roots}{}",
+        OPTIONS.join(" "),
+        export("immutable", IMMUTABLE_TAG, ",readonly=on")
+    )
 }
 
 /// Half of the real machine's. Only what is in use costs anything.

@@ -12,7 +12,7 @@ use thawbox_store::{IoContext, Progress};
 
 use crate::broker_dir::{BrokerDir, BrokerDirLock, means_absent};
 use crate::qemu::HostKind;
-use crate::{Emulator, Error, jail, process, programs};
+use crate::{Emulator, Error, PROFILE_VARIABLE, jail, process, programs};
 
 /// Tells the broker where its caller expects it to listen.
 pub(crate) const SOCKET_VARIABLE: &str = "THAWBOX_BROKER_SOCKET";
@@ -44,8 +44,10 @@ fn start_broker(emulator: &Emulator, socket: &Path, locked: &BrokerDirLock) -> R
 
     let mut command = Command::new(&program);
     // The broker outlives its caller, and must keep none of the caller's credentials.
-    let is_needed =
-        |name: &str| ["HOME", "PATH", "THAWBOX_LOG", "TMPDIR"].contains(&name) || name.starts_with("XDG_");
+    let is_needed = |name: &str| {
+        ["HOME", "PATH", PROFILE_VARIABLE, "THAWBOX_LOG", "TMPDIR"].contains(&name)
+            || name.starts_with("XDG_")
+    };
     command.env_clear().envs(env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_needed)));
     command.args(emulator.broker.iter().skip(1)).env(SOCKET_VARIABLE, socket);
     if emulator.kind == HostKind::Confined {

@@ -59,8 +59,11 @@ impl User {
 /// The ids that the kernel checks.
 #[derive(Debug, PartialEq)]
 pub struct Credentials {
+    /// The user's.
     pub uid: Uid,
+    /// The group's.
     pub gid: Gid,
+    /// Those of the other groups.
     pub groups: Vec<Gid>,
 }
 

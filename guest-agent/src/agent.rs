@@ -3,9 +3,9 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
-use std::time::Instant;
+use std::time::{Instant, UNIX_EPOCH};
 
-use thawbox_protocol::guest::agent::{GuestInit, Op, Reply, Request, VERSION};
+use thawbox_guest_protocol::agent::{GuestInit, Op, Reply, Request, VERSION};
 use thawbox_protocol::message;
 
 use crate::boot_id::BootId;
@@ -16,7 +16,7 @@ use crate::failure::{Context, RequestError, unsupported};
 use crate::guest_init::GuestInitializer;
 use crate::s3fs::S3Mounts;
 use crate::volumes::Volumes;
-use crate::{copy, files, network};
+use crate::{copy, files, network, sys};
 
 /// The state that all connections share.
 pub struct Agent {
@@ -86,6 +86,10 @@ impl Agent {
             Op::Thaw => cgroups.set_frozen(false)?,
             Op::PrepareSnapshot => self.prepare_snapshot()?,
             Op::Sync => rustix::fs::sync(),
+            Op::ReadClock => {
+                return Ok(Outcome::Reply(Reply::Time(UNIX_EPOCH.elapsed().unwrap_or_default())));
+            }
+            Op::AdjustClock(microseconds) => sys::clock::adjust(microseconds).cannot("adjust the clock")?,
             Op::Flush => self.s3_mounts.flush()?,
             Op::CheckWrites(pid) => {
                 self.s3_mounts.check(self.commands.start_time(pid).unwrap_or_else(Instant::now))?;
@@ -130,7 +134,7 @@ fn decode(body: &[u8]) -> Result<Request, RequestError> {
 
 #[cfg(test)]
 mod tests {
-    use thawbox_protocol::guest::agent::FailureKind;
+    use thawbox_guest_protocol::agent::FailureKind;
 
     use super::*;
 

@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::mount::MountFlags;
-use thawbox_protocol::guest::agent::READY_PORT;
+use thawbox_guest_protocol::agent::READY_PORT;
 
 use crate::agent::Agent;
 use crate::failure::Context;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
-use thawbox_protocol::guest::agent::Reply;
+use thawbox_guest_protocol::agent::Reply;
 use thawbox_protocol::message::{self, MAX_BODY};
 use thawbox_protocol::mux::{WIDE_WINDOW, WINDOW};
 

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use thawbox_protocol::guest::agent::{FailureKind, Reply};
+use thawbox_guest_protocol::agent::{FailureKind, Reply};
 
 use crate::accounts::User;
 use crate::connection::Connection;

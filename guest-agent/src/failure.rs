@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-use thawbox_protocol::guest::agent::{Failure, FailureKind};
+use thawbox_guest_protocol::agent::{Failure, FailureKind};
 
 /// Adds the action to an error from the system.
 pub trait Context<T> {

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Mutex;
 
 use rustix::time::{self, ClockId, Timespec};
-use thawbox_protocol::guest::agent::GuestInit;
+use thawbox_guest_protocol::agent::GuestInit;
 use thawbox_protocol::lock;
 
 use crate::failure::{Context, invalid};

@@ -34,6 +34,7 @@ mod volumes;
 
 use std::process::ExitCode;
 
+pub use accounts::Credentials;
 pub use command::CommandService;
 pub use failure::Context;
 pub use guest_init::GuestInitializer;

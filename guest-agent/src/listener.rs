@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use thawbox_protocol::guest::agent::PORT;
+use thawbox_guest_protocol::agent::PORT;
 
 use crate::agent::Agent;
 use crate::failure::Context;

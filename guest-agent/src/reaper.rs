@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::process::{self, WaitOptions};
-use thawbox_protocol::guest::agent::Status;
+use thawbox_guest_protocol::agent::Status;
 use thawbox_protocol::lock;
 
 use crate::sys::signals;

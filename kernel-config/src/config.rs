@@ -4,11 +4,12 @@ use std::fmt;
 
 use crate::Error;
 
-const FRAGMENTS: [&str; 4] = [
+const FRAGMENTS: [&str; 5] = [
     include_str!("../fragments/machine.config"),
     include_str!("../fragments/programs.config"),
     include_str!("../fragments/network.config"),
     include_str!("../fragments/speed.config"),
+    include_str!("../fragments/hardening.config"),
 ];
 const OFF: &str = "n";
 

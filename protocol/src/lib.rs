@@ -1,14 +1,12 @@
-//! Wire types and framing between the supervisor, the monitor and the guest agent.
+//! Framing for every stream, and the messages between the supervisor and the monitor.
 //!
 //! A [`mux`] carries many channels over one byte stream. A channel carries [`message`]s.
 
-#[cfg(test)]
-mod fixtures;
-pub mod guest;
 pub mod message;
 pub mod monitor;
 pub mod mux;
 pub mod text;
+pub mod virtiofs;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -22,6 +22,8 @@ pub const MAX_LAYERS: usize = 256;
 pub enum Limit {
     #[error("the image is larger than the limit of {} GiB", Budget::MAX_BYTES >> 30)]
     Bytes,
+    #[error("the image's layers are larger than the limit of {} MiB", .0 >> 20)]
+    Download(u64),
     #[error(
         "the image looks like a decompression bomb: it unpacks to more than \
          {} GiB plus {MAX_RATIO} times its size",

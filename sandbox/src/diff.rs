@@ -7,8 +7,8 @@ use std::path::{Component, Path, PathBuf};
 use thawbox_api::config::volume::{folder_and_file, protected, volume_name};
 use thawbox_api::error::host_error;
 use thawbox_client::Client;
+use thawbox_guest_protocol::agent::Op;
 use thawbox_patch::{Base, Filter, Repository, write_patch};
-use thawbox_protocol::guest::agent::Op;
 use thawbox_vmm_client::spawn_blocking;
 
 use crate::{Error, Patched, Volume, transfer};

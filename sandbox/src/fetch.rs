@@ -8,8 +8,8 @@ use std::time::Duration;
 use thawbox_api::config::volume::protected;
 use thawbox_api::error::{host_error, protocol_error, system_error};
 use thawbox_client::Client;
+use thawbox_guest_protocol::agent::Stream;
 use thawbox_patch::{MAX_PACK_BYTES, Repository, is_object_id};
-use thawbox_protocol::guest::agent::Stream;
 use thawbox_vmm_client::spawn_blocking;
 
 use crate::diff::cow_volume;

@@ -12,7 +12,7 @@ use thawbox_client::FirstCommand;
 use thawbox_client::fork::ForkPoint;
 use thawbox_client::snapshots::{self, Contents, HeldSnapshot, Visibility};
 use thawbox_client::{Client, LocalSandbox, removal, spawn};
-use thawbox_protocol::guest::agent::{Exec, Op};
+use thawbox_guest_protocol::agent::{Exec, Op};
 use thawbox_state::{ServerNetwork, SnapshotMeta};
 use thawbox_supervisor::{Node, StartOptions, StartSource, images};
 use thawbox_vmm_client::spawn_blocking;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use thawbox_api::Cause;
 use thawbox_client::{Client, LocalSandbox, removal};
-use thawbox_protocol::guest::agent::AttachMode;
+use thawbox_guest_protocol::agent::AttachMode;
 
 use crate::files::Files;
 use crate::{

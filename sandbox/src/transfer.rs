@@ -7,7 +7,7 @@ use std::path::Path;
 
 use thawbox_api::error::{host_error, protocol_error, system_error};
 use thawbox_client::Agent;
-use thawbox_protocol::guest::agent::{Location, Op, Reply};
+use thawbox_guest_protocol::agent::{Location, Op, Reply};
 use thawbox_protocol::message;
 use thawbox_vmm_client::spawn_blocking;
 

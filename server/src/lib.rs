@@ -5,7 +5,7 @@
 //! | `listener`, `router` | take connections, and decide whom a request is for |
 //! | `api` | the routes that need a tenant's key |
 //! | `envd` | the routes into one sandbox |
-//! | `state` | what all requests share |
+//! | `state`, `store_health` | what all requests share; whether S3 can be used |
 //! | `builds` | the tenants' builds of templates |
 //! | `sandboxes` | starting, adopting, pausing, counting and finding sandboxes |
 //! | `tenants` | who has a key, and what they may ask for |
@@ -27,6 +27,7 @@ mod router;
 mod sandboxes;
 mod settings;
 mod state;
+mod store_health;
 mod tenants;
 mod time;
 
@@ -121,6 +122,7 @@ async fn run(server: &Server) -> Error {
     tokio::select! {
         Err(failure) = keep_warm => failure,
         never = review::run(&server.sandboxes) => match never {},
+        never = server.store.watch() => match never {},
         never = server.bindings.prune_sessions() => match never {},
     }
 }

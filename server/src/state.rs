@@ -17,6 +17,7 @@ use crate::limits::{Access, ConnectionPermit, Limits};
 use crate::metrics::Metrics;
 use crate::sandboxes::{KeyBindings, SandboxManager};
 use crate::settings::{PublicPorts, Settings};
+use crate::store_health::StoreHealth;
 use crate::tenants::Tenants;
 
 /// The extractor by which handlers get the [`Server`].
@@ -32,6 +33,7 @@ pub struct Server {
     pub bindings: Arc<KeyBindings>,
     pub builds: Arc<Builds>,
     pub replays: Replays,
+    pub store: StoreHealth,
     is_warm: AtomicBool,
 }
 
@@ -46,6 +48,7 @@ impl Server {
             bindings: Arc::new(KeyBindings::new(&sandboxes)),
             builds: Arc::new(Builds::new(&sandboxes)?),
             replays: Replays::default(),
+            store: StoreHealth::new(&tenants.sample_store()?)?,
             is_warm: AtomicBool::new(false),
             node,
             tenants,
@@ -66,7 +69,9 @@ impl Server {
         if self.sandboxes.launcher.draining.is_cancelled() {
             return Some("the server is shutting down");
         }
-        (!self.is_warm.load(Ordering::Relaxed)).then_some("the server is warming up")
+        (!self.is_warm.load(Ordering::Relaxed))
+            .then_some("the server is warming up")
+            .or(self.store.not_ready_reason())
     }
 
     pub fn render_metrics(&self) -> String {

@@ -1,7 +1,7 @@
 //! The way to a guest's agent, which notices when the guest hangs.
 //!
 //! While anybody waits for the guest, it is pinged. An operation can then take as long as it needs, and still ends in
-//! a known time if the guest stops answering. An idle guest is left alone.
+//! a known time if the guest stops answering. An idle guest is not pinged.
 
 use std::convert::Infallible;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use thawbox_api::Error;
-use thawbox_protocol::guest::agent::{Op, Reply};
+use thawbox_guest_protocol::agent::{Op, Reply};
 use thawbox_protocol::lock;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_vmm_client::Vm;

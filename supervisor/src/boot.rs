@@ -29,6 +29,7 @@ pub(crate) async fn boot_spec(
     let arguments = [verbose, Node::kernel_args_for(machine.accel), machine.kernel_args.as_deref()];
     Ok(BootSpec {
         size: machine.size,
+        cpu_baseline: machine.cpu_baseline,
         kernel: Arc::new(kernel(node, machine).await?),
         image,
         arguments: arguments.into_iter().flatten().collect::<Vec<_>>().join(" "),

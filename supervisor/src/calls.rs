@@ -8,7 +8,7 @@ use thawbox_api::config::{Egress, Narrow};
 use thawbox_api::control::{ControlRequest, ControlResponse, LeaseChange, VERSION};
 use thawbox_api::error::system_error;
 use thawbox_api::{Cause, Costs, Error};
-use thawbox_protocol::guest::agent::{Op, Reply};
+use thawbox_guest_protocol::agent::{Op, Reply};
 use thawbox_protocol::message;
 use thawbox_protocol::message::asynchronous::{receive_body, send};
 use thawbox_protocol::monitor::Counters;

@@ -1,8 +1,8 @@
 //! Fills in what a client leaves to the image: the command, its variables, its folder and its user.
 
 use thawbox_api::Error;
-use thawbox_protocol::guest::agent::{Bytes, Exec, Location, Op};
-use thawbox_protocol::guest::files::{Action, Request};
+use thawbox_guest_protocol::agent::{Bytes, Exec, Location, Op};
+use thawbox_guest_protocol::files::{Action, Request};
 use thawbox_rootfs::ImageConfig;
 
 pub fn apply(image: &ImageConfig, op: Op) -> Result<Op, Error> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use thawbox_api::Cause;
-use thawbox_protocol::guest::agent::{Failure, FailureKind, Op, Reply};
+use thawbox_guest_protocol::agent::{Failure, FailureKind, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 
 use crate::instance::Instance;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::json;
 use thawbox_api::{Cause, EndReason, Error, SandboxSpec};
 use thawbox_audit::{END, PAUSE, ROLLBACK, Source};
-use thawbox_protocol::guest::agent::Op;
+use thawbox_guest_protocol::agent::Op;
 use thawbox_rootfs::ImageConfig;
 use thawbox_state::{PauseMeta, SnapshotMeta, SnapshotRecord};
 use thawbox_vmm_client::{Error as VmError, SaveKind, Snapshot};
@@ -61,6 +61,7 @@ impl Instance {
     pub async fn serve(&self) -> Infallible {
         tokio::select! {
             never = self.agent.ping_while_awaited() => never,
+            never = crate::clock::keep_in_step(&self.agent) => never,
             never = self.network.serve(&self.agent, &self.s3, &self.image.settings) => never,
             never = self.volumes.block_while_unaudited() => never,
             never = holds::raise_alerts(&self.agent, &self.audit, self.spec.alerts.interval) => never,

@@ -14,6 +14,7 @@ mod agent;
 mod audit;
 pub mod boot;
 mod calls;
+mod clock;
 mod defaults;
 pub mod diagnostics;
 mod expiry;

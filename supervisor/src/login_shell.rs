@@ -1,6 +1,6 @@
 //! E2B's clients run each command in a login shell, and Debian's `/etc/profile` replaces `PATH`.
 
-use thawbox_protocol::guest::agent::{Bytes, Exec};
+use thawbox_guest_protocol::agent::{Bytes, Exec};
 
 const SAVED: &str = "THAWBOX_PATH";
 /// It is one line, so that a script's lines keep their numbers.

@@ -9,7 +9,7 @@ use thawbox_api::Error;
 use thawbox_api::control::ControlResponse;
 use thawbox_api::exec_limits::check_exec;
 use thawbox_audit::Source;
-use thawbox_protocol::guest::agent::{Bytes, Failure, FailureKind, Op, Reply, Stream};
+use thawbox_guest_protocol::agent::{Bytes, Failure, FailureKind, Op, Reply, Stream};
 use thawbox_protocol::message::asynchronous::send;
 use thawbox_protocol::message::{self, CHUNK};
 use thawbox_protocol::mux::Channel;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use thawbox_api::Error;
 use thawbox_api::config::S3;
-use thawbox_protocol::guest::agent::{Failure, FailureKind, Op, Reply};
+use thawbox_guest_protocol::agent::{Failure, FailureKind, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::mux::Channel;
 use thawbox_protocol::text::printable;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use thawbox_api::config::OnExpiry;
 use thawbox_api::control::LeaseChange;
 use thawbox_api::{Cause, EndReason, Error};
-use thawbox_protocol::guest::agent::Op;
+use thawbox_guest_protocol::agent::Op;
 use thawbox_vmm_client::{BaseSnapshot, FirstCommand};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::Handle;

@@ -79,6 +79,18 @@ def scratch_home():
             remove_sandboxes(home)
 
 
+def without_aws(folder):
+    """This process's variables without its AWS settings. The files of profiles are in `folder`."""
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith("AWS_")},
+        "AWS_CONFIG_FILE": f"{folder}/aws-config",
+        "AWS_SHARED_CREDENTIALS_FILE": f"{folder}/credentials",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        # A store that is down for good would otherwise cost each request 30 s.
+        "AWS_MAX_ATTEMPTS": "6",
+    }
+
+
 class Server:
     """A context manager for one `thawbox serve`, which is listening once it has been entered.
 
@@ -95,10 +107,9 @@ class Server:
         self.home = Path(home or self.folder / "home")
         (self.folder / "config.json").write_text(json.dumps(config or {}, default=str))
         variables = {
-            **os.environ,
+            **without_aws(self.folder),
             "THAWBOX_API_KEY": new_key(),
             "THAWBOX_HOME": self.home,
-            "AWS_SHARED_CREDENTIALS_FILE": self.folder / "credentials",
             **(env or {}),
         }
         self._variables = {name: str(value) for name, value in variables.items() if value is not None}

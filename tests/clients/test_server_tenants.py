@@ -144,7 +144,7 @@ def test_a_session_is_readied_ahead_and_is_the_same_sandbox_on_every_turn(server
     assert later["expires_at"] > turns[0]["expires_at"]
 
     assert refusal(session(server, "PUT", user="u8", org="o1"))[0] == 409
-    assert refusal(session(server, "PUT", name="other", user="../u8", wait=False))[0] == 400
+    assert refusal(session(server, "PUT", name="other", user="u8\n", wait=False))[0] == 400
     assert [refusal(session(server, method, BLUE))[0] for method in ["GET", "DELETE"]] == [404, 404]
     assert [session(server, method).status_code for method in ["DELETE", "GET", "DELETE"]] == [204, 404, 404]
     assert events(server, sandbox_id)[-1]["event"] == "end"

@@ -11,7 +11,7 @@ fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
     let host = Host::new();
     host.write("share/file", "shared");
     for (options, threads) in
-        [("--no-shared-pages", "pager stream vcpu"), ("-v share:/share", "retry-timer stream vcpu")]
+        [("--no-shared-pages", "pager stream vcpu"), ("-v share:/share", "stream vcpu volumes")]
     {
         let vm = host.create(&format!("--jail strict --memory-backend uffd {options}"));
         vm.record(json!({ "event": "start", "jail": "strict", "jail_lacks": null }));
@@ -28,6 +28,7 @@ fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
             );
             assert_eq!([field("CapPrm:"), field("CapAmb:")], ["0000000000000000"; 2], "{status}");
             assert!(field("Uid:").split('\t').take(3).all(|id| id != "0"), "{status}");
+            assert_eq!(field("FDSize:"), "1024", "the table of descriptors would grow under threads");
             names.insert(field("Name:"));
         }
         assert!(threads.split(' ').all(|name| names.contains(name)), "{names:?}");

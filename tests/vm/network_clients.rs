@@ -70,6 +70,10 @@ assert ask(b'/digest').startswith(b'HTTP/1.1 200')
 # This server waits until it hears that the client has finished, and then hangs up.
 assert ask(b'/silent') == b''
 
+# Java's client offers HTTP/2 with every request. This server would accept whatever upgrade it saw.
+offer = b'GET /upgrade HTTP/1.1\\r\\nConnection: Upgrade, HTTP2-Settings\\r\\nUpgrade: h2c\\r\\nHTTP2-Settings: AA\\r\\n\\r\\n'
+assert finish(socket.create_connection(('api.test', {http})), offer).startswith(b'HTTP/1.1 204')
+
 web = socket.create_connection(('api.test', {http}))
 web.sendall(b'GET /socket HTTP/1.1\\r\\nHost: api.test\\r\\nConnection: Upgrade\\r\\nUpgrade: websocket\\r\\n\\r\\n')
 answer = web.makefile('rb')
@@ -82,7 +86,7 @@ print(answer.read())
     let run = format!("run {} --allow api.test:{http} --allow 127.0.0.0/8:{raw}", Servers::HOSTS);
     assert_eq!(host.call(&run).python(&program).succeeds(), "b'FRAME\\n'\n");
     let connections = Servers::events(&host, "connection");
-    assert_eq!(connections.len(), 504);
+    assert_eq!(connections.len(), 505);
     assert!(connections.iter().any(|event| event["sent"] == 2 * MIB + 1 && event["received"] == 2 * MIB + 7));
 }
 

@@ -90,7 +90,7 @@ fn credentials_are_renewed_before_they_end_and_when_the_store_says_that_they_hav
 fn bad_settings_are_refused_and_a_store_without_sts_takes_an_explicit_one() {
     let host = Host::new();
     let roleless = format!("run {SMALL} --s3-endpoint http://127.0.0.1:1 --s3-bucket {BUCKET} --s3-user");
-    host.call(&format!("{roleless} ../alice --s3-role r true")).fails("not a valid user id");
+    host.call(&format!("{roleless} al\x07ice --s3-role r true")).fails("not a valid user id");
     host.call(&format!("{roleless} alice true")).fails("--s3-no-sts");
     host.call(&format!("{roleless} alice --s3-no-sts true")).fails("AWS_ACCESS_KEY_ID");
     host.assert_no_sandboxes();

@@ -216,6 +216,49 @@ fn work_goes_on_at_another_host_before_its_memory_has_arrived() {
 }
 
 #[test]
+fn a_process_that_waits_for_its_memory_sleeps_while_others_run() {
+    // Once it is told to, it reads its heap in user mode, where KVM can report a page that is on its way. Its child
+    // tells it, and then reports when it is in an uninterruptible sleep. The rehearsal loads all else that the two need.
+    const PROGRAM: &str = "
+import os, sys, time
+ask, tell = os.pipe()
+if os.fork():
+    heap = os.urandom(64 << 20)
+    open('ready', 'w')
+    while order := os.read(ask, 1):
+        heap.count(b'x', 0, len(heap) if order == b'g' else 1)
+for order in sys.stdin:
+    os.write(tell, order[0].encode())
+    while order == 'go\\n' and ') D ' not in open(f'/proc/{os.getppid()}/stat').read():
+        time.sleep(0.01)
+    print('saw', order.strip(), flush=True)
+";
+    let here = Host::new();
+    let there = Host::new();
+    let minio = Minio::start(&here);
+    minio.admit(&there);
+    let original = here.create("");
+    original.sh("mkfifo orders");
+    let pid =
+        original.exec("-d").args(["--", "sh", "-c", "exec python3 -c \"$0\" <>orders", PROGRAM]).succeeds();
+    original.sh("until test -e ready; do sleep 0.1; done");
+    original.save("work");
+    original.call("rm ID").succeeds();
+    push(&here, &minio, "work");
+
+    let vm = there.create(&from(&minio, "work"));
+    let output = vm.attach(pid.trim().parse().unwrap()).start();
+    vm.sh("echo rehearsal >orders");
+    output.prints("saw rehearsal");
+    minio.proxy.inject(|_| {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        Fault::None
+    });
+    vm.sh("echo go >orders");
+    output.prints("saw go");
+}
+
+#[test]
 fn a_store_that_fails_holds_the_sandbox_and_one_that_lies_stops_it() {
     let here = Host::new();
     let there = Host::new();

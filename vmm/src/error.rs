@@ -42,6 +42,8 @@ pub enum Error {
     BadState(&'static str),
     #[error("the snapshot was saved on another kind of host: this one lacks {0}")]
     IncompatibleHost(String),
+    #[error("this host's CPU is below the cpu_baseline: it lacks {0}")]
+    BelowBaseline(String),
     #[error("the guest {0}")]
     GuestStopped(&'static str),
     #[error("KVM cannot run the guest: {0}")]

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use kvm_ioctls::Kvm;
 use thawbox_protocol::monitor::Storage;
-use thawbox_protocol::monitor::jail::{Confinement, Missing};
+use thawbox_protocol::monitor::jail::Missing;
 
 use crate::devices::{DeviceBackends, Fs, Overlay};
 use crate::error::Error;
@@ -16,7 +16,7 @@ use crate::vm::open_kvm;
 
 /// What to open, and which jail to enter.
 pub struct ResourceSpec<'a> {
-    pub confinement: &'a Confinement,
+    pub jail: JailBuilder<'a>,
     pub storage: &'a Storage,
     pub disk_bytes: u64,
     pub image_mapping: ImageMapping,
@@ -35,12 +35,12 @@ impl HostResources {
     /// Opens the resources, has `open_others` open whatever else the job needs, and enters the jail.
     pub fn open_and_jail<T>(
         supervisor: &SupervisorLink,
-        ResourceSpec { confinement, storage, disk_bytes, image_mapping }: ResourceSpec,
+        ResourceSpec { jail, storage, disk_bytes, image_mapping }: ResourceSpec,
         open_others: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(Self, T), Error> {
         let activity = supervisor.activity()?;
         let scratch: &Path = storage.scratch.as_ref();
-        let jail = JailBuilder::enter(confinement, &storage.volumes, scratch)?;
+        let jail = jail.with_volumes(&storage.volumes, scratch)?;
         let others = open_others()?;
         let kvm = open_kvm()?;
         let usage = UsageReader::open()?;

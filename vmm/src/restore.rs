@@ -9,7 +9,7 @@ use crate::arch::layout::ram_regions;
 use crate::devices::Devices;
 use crate::error::Error;
 use crate::failure::fail;
-use crate::jail::{Role, SeccompGuard};
+use crate::jail::{JailBuilder, Role, SeccompGuard};
 use crate::memory::{AddressSpace, ImageMapping};
 use crate::resources::{HostResources, ResourceSpec};
 use crate::shared_copies::{PageChannel, shared_copies};
@@ -34,6 +34,7 @@ pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer)
     } = job;
     VmSize { cpus, memory, disk }.check().map_err(Error::VmSize)?;
     let state = if checks_host { check(&vm_state)? } else { decode(&vm_state)? };
+    let jail = JailBuilder::new(&confinement);
     let pager = match backend {
         Some(MemoryBackend::File) => None,
         None => Pager::new().ok(),
@@ -48,7 +49,7 @@ pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer)
     let folder = shared_copies().ok();
     let _ = plan.copies.iter().try_for_each(|name| folder.as_ref()?.create(name).ok());
     let open = || Ok(plan.copies.iter().map(|name| folder.as_ref()?.open(name)).collect());
-    let spec = ResourceSpec { confinement: &confinement, storage: &storage, disk_bytes: disk, image_mapping };
+    let spec = ResourceSpec { jail, storage: &storage, disk_bytes: disk, image_mapping };
     let (HostResources { kvm, image, backends, usage, missing }, copies) =
         HostResources::open_and_jail(supervisor, spec, open)?;
 
@@ -78,8 +79,8 @@ pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer)
     loader.finish(|| seccomp.apply(), fail)?;
 
     let space = AddressSpace::new(ram, image)?;
-    let builder = VmBuilder::new(&kvm, space, cpus, |fd| {
-        Devices::new(fd, space, &supervisor.mux, backends, Some(&state.devices))
+    let builder = VmBuilder::new(&kvm, space, cpus, |fd, io_apic| {
+        Devices::new(fd, io_apic, space, &supervisor.mux, backends, Some(&state.devices))
     })?;
     builder.restore(&state)?;
     let vm =

@@ -15,6 +15,8 @@ use crate::error::{Error, HostContext};
 use crate::jail::{Role, SeccompGuard};
 use crate::{failure, log};
 
+const HIGHEST_EXPECTED_DESCRIPTOR: i32 = 1023;
+
 /// Until [`Self::start_reader`], it has no thread, since a jail can only be entered with one.
 pub struct SupervisorLink {
     pub mux: Mux,
@@ -61,6 +63,8 @@ impl SupervisorLink {
 
     /// Starts a thread that touches no guest memory and waits for nothing else, so the end of stdin always ends the VM.
     pub fn start_reader(&self) -> Result<(), Error> {
+        // Once there are threads, each growth of the table of descriptors waits for an RCU grace period.
+        let _ = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), HIGHEST_EXPECTED_DESCRIPTOR);
         let mux = self.mux.clone();
         let seccomp = SeccompGuard::new(Role::Stream);
         let read = move || {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use thawbox_protocol::monitor::Counters;
 use thawbox_snapshot::Envelope;
 
-use crate::arch::{self, ChipsetState, VcpuState};
+use crate::arch::{self, ChipsetState, IoApic, VcpuState};
 use crate::devices::{Devices, DevicesState};
 use crate::error::{Error, HostContext};
 
@@ -52,20 +52,20 @@ pub fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {
 }
 
 impl VmBuilder {
-    /// The order matters: a memory slot that is added after the irqchip waits for a grace period.
+    /// The order matters. Connecting a device begins an SRCU grace period, and a new memory slot would wait for that.
+    /// On Intel, the first vCPU adds a slot too.
     pub fn new(
         kvm: &Kvm,
         space: &'static AddressSpace,
         cpus: u8,
-        create_devices: impl FnOnce(&Arc<VmFd>) -> Result<Devices, Error>,
+        create_devices: impl FnOnce(&VmFd, Arc<IoApic>) -> Result<Devices, Error>,
     ) -> Result<Self, Error> {
         let fd = Arc::new(create_vm(kvm)?);
-        arch::reserve_tss(&fd)?;
+        arch::prepare_vm(&fd)?;
         space.register(&fd)?;
-        let devices = create_devices(&fd)?;
-        arch::create_irqchip(&fd)?;
         let vcpus =
             (0..cpus).map(|id| fd.create_vcpu(id.into())).collect::<Result<_, _>>().host("create a vCPU")?;
+        let devices = create_devices(&fd, Arc::new(IoApic::new(Arc::clone(&fd))))?;
         Ok(Self { fd, space, devices, vcpus })
     }
 
@@ -77,7 +77,7 @@ impl VmBuilder {
         self.vcpus.iter().zip(vcpus).try_for_each(|(vcpu, state)| state.restore(vcpu))?;
         // The host may have changed the volumes since the save, and virtio-fs has no way to say so. Linux drops
         // its cached names and attributes only when they time out, so the clock skips to that moment.
-        chipset.restore(&self.fd, &self.vcpus, devices.cache_timeout())
+        chipset.restore(&self.fd, &self.devices.io_apic, &self.vcpus, devices.cache_timeout())
     }
 
     /// Runs the vCPUs. The first one's thread calls `prepare` before it enters the guest.
@@ -99,7 +99,7 @@ impl Vm {
         Ok(STATE_ENVELOPE.wrap(&VmState {
             devices: devices.save(),
             vcpus: vcpus.save()?,
-            chipset: ChipsetState::save(fd)?,
+            chipset: ChipsetState::save(fd, &devices.io_apic)?,
         }))
     }
 

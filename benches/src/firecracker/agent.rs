@@ -5,7 +5,7 @@ use std::os::unix::net;
 use std::path::Path;
 use std::time::{Instant, SystemTime};
 
-use thawbox_protocol::guest::agent::{self, Bytes, Exec, GuestInit, Location, Op, Reply, Request, Stream};
+use thawbox_guest_protocol::agent::{self, Bytes, Exec, GuestInit, Location, Op, Reply, Request, Stream};
 use thawbox_protocol::message;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_sandbox::{Exit, Size};

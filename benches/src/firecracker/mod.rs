@@ -15,7 +15,7 @@ pub use probe::ProbePeer;
 use process::{Process, ProcessDir};
 use serde_json::json;
 use snapshot::PeerSnapshot;
-use thawbox_protocol::guest::agent::READY_PORT;
+use thawbox_guest_protocol::agent::READY_PORT;
 use thawbox_store::IoContext;
 use thawbox_vmm_client::{BootSpec, MonitorLauncher, WARMUP_COMMANDS};
 use tokio::net::UnixListener;

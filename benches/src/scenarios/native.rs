@@ -56,8 +56,14 @@ pub async fn measure(host: &Host, plan: &Plan) -> Result<Vec<Row>, Error> {
     };
     let kernel = blob("kernel", &elf(TALKER))?;
     let image = blob("image", &vec![0; IMAGE_BYTES])?;
-    let boot_spec =
-        BootSpec { size: VM_SIZE, kernel, image, arguments: String::new(), boot_timeout: TIMEOUT };
+    let boot_spec = BootSpec {
+        size: VM_SIZE,
+        cpu_baseline: Default::default(),
+        kernel,
+        image,
+        arguments: String::new(),
+        boot_timeout: TIMEOUT,
+    };
     let dirtier = BootSpec { kernel: blob("dirtier", &elf(DIRTIER))?, ..boot_spec.clone() };
     let snapshot = prepare(&launcher, &boot_spec).await?;
     let peer = match &plan.firecracker {
@@ -128,7 +134,7 @@ async fn restore(launcher: &MonitorLauncher, snapshot: &Snapshot, preload: Prelo
 }
 
 /// An ELF file with one segment, which holds `code`.
-fn elf(code: &[u8]) -> Vec<u8> {
+pub fn elf(code: &[u8]) -> Vec<u8> {
     const HEADER: u16 = 64;
     const SEGMENT: u16 = 56;
     const ET_EXEC: u16 = 2;

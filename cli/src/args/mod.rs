@@ -39,7 +39,7 @@ pub enum Action {
         sandbox: SandboxOptions,
     },
     /// Check that this machine can run sandboxes, and say how to cure what it lacks
-    Doctor(Format),
+    Doctor(crate::doctor::Options),
     /// Build a template from a Dockerfile, for --from
     Build(crate::build::Build),
     /// Start a sandbox, run a command in it, and remove it

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
-use thawbox_sandbox::{Accel, Config, Jail, MemoryBackend, OnExpiry, OrNone, Size, Time, Volume};
+use thawbox_sandbox::{
+    Accel, Config, CpuBaseline, Jail, MemoryBackend, OnExpiry, OrNone, Size, Time, Volume,
+};
 
 use super::network::NetworkOptions;
 use super::s3::MountOptions;
@@ -31,6 +33,9 @@ pub struct SandboxOptions {
     /// vCPUs, from 1 to 32 [default: 1]
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
+    /// Hide newer CPU features, so that its snapshots open on older hosts [default: host]
+    #[arg(long, value_name = "host|x86-64-v2|x86-64-v3|x86-64-v4", value_parser = word::<CpuBaseline>)]
+    cpu_baseline: Option<CpuBaseline>,
     /// From 64MiB to 64GiB; only touched pages cost anything [default: 2GiB]
     #[arg(long, short, value_name = "SIZE")]
     memory: Option<Size>,
@@ -103,6 +108,7 @@ impl SandboxOptions {
             image: flags.image,
             from: flags.from,
             cpus: flags.cpus,
+            cpu_baseline: flags.cpu_baseline,
             memory: flags.memory,
             disk: flags.disk,
             lease: flags.lease,

@@ -1,6 +1,8 @@
 //! The init of the emulated host. It mounts the real machine's files, and runs what the broker's clients ask for.
 
+mod cpus;
 mod filesystems;
+mod monitor_user;
 mod serve;
 mod splice;
 
@@ -30,6 +32,7 @@ fn run() -> io::Result<()> {
     filesystems::mount_all()?;
     system::bring_up_loopback()?;
     let server = Arc::new(Server::start()?);
+    cpus::start_others()?;
     let log = |error| eprintln!("{NAME}: {error}");
     Relay::new(Side::Child, open_port()?, open_link_disk()?)?.run(|connection| {
         let server = server.clone();

@@ -3,22 +3,27 @@
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 
-use thawbox_agent::{CommandService, GuestInitializer};
-use thawbox_protocol::guest::agent::{Failure, FailureKind, Op, Reply, Request};
+use thawbox_agent::{CommandService, Credentials, GuestInitializer};
+use thawbox_guest_protocol::agent::{Failure, FailureKind, Op, Reply, Request};
 use thawbox_protocol::message;
 use thawbox_relay::layout::IMMUTABLE_FOLDER;
 
-use crate::{filesystems, splice};
+use crate::{filesystems, monitor_user, splice};
 
 /// Speaks the part of the agent's protocol that is about commands, and also serves [`Op::Splice`].
 pub struct Server {
     commands: CommandService,
     initializer: GuestInitializer,
+    monitor_user: Option<Credentials>,
 }
 
 impl Server {
     pub fn start() -> io::Result<Self> {
-        Ok(Self { commands: CommandService::without_limits()?, initializer: GuestInitializer::new()? })
+        Ok(Self {
+            commands: CommandService::without_limits()?,
+            initializer: GuestInitializer::new()?,
+            monitor_user: monitor_user::set_up()?,
+        })
     }
 
     /// It needs a thread of its own, whose mounts it may replace.
@@ -33,7 +38,7 @@ impl Server {
             return message::send(&mut socket, &Reply::Failed(failure));
         }
         match request.op {
-            Op::Splice { program } => splice::run(socket, &program),
+            Op::Splice { program } => splice::run(socket, &program, self.monitor_user.as_ref()),
             op => {
                 self.commands.serve(socket.into(), op);
                 Ok(())

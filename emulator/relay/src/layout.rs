@@ -10,6 +10,8 @@ pub const IMMUTABLE_TAG: &str = "immutable";
 pub const ROOT_TAG: &str = "root";
 /// A kernel argument, and so a variable of init's, that only the confined host has.
 pub const CONFINED_VARIABLE: &str = "THAWBOX_CONFINED";
+/// Another such variable. If it is there, monitors start with its `UID:GID`, and not as root.
+pub const MONITOR_USER_VARIABLE: &str = "THAWBOX_MONITOR_USER";
 /// The folder of the confined host's 9p devices that stands for the real machine's `/`.
 pub const CONFINED_ROOT: &str = "misc/files";
 /// The initramfs holds kernel modules under this name followed by 0, 1 and so on, in the order of loading.

@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use thawbox_protocol::guest::agent::{GuestInit, Op, Reply, Request, VERSION};
+use thawbox_guest_protocol::agent::{GuestInit, Op, Reply, Request, VERSION};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_relay::ClientQueue;
 use tokio::net::UnixStream;

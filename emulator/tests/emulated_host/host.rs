@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tempfile::TempDir;
 use thawbox_emulator::{Emulator, Error};
-use thawbox_protocol::guest::agent::{AttachMode, Bytes, Exec, Op, Reply, Request, Status, Stream, VERSION};
+use thawbox_guest_protocol::agent::{AttachMode, Bytes, Exec, Op, Reply, Request, Status, Stream, VERSION};
 use thawbox_protocol::message::{receive, send};
 use thawbox_store::{Cache, Digest, Progress, cache_folder, shared_memory_folder};
 

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use tempfile::TempDir;
 use thawbox_emulator::{SCRATCH_FOLDER, immutable_path};
-use thawbox_protocol::guest::agent::{FailureKind, Input, Op, Reply, Status};
+use thawbox_guest_protocol::agent::{FailureKind, Input, Op, Reply, Status};
 use thawbox_protocol::message::{receive, send};
 
 use crate::host::{Host, Outcome, finish};

@@ -10,7 +10,7 @@ use std::thread;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::getsid;
 use thawbox_emulator::Emulator;
-use thawbox_protocol::guest::agent::{Op, Reply};
+use thawbox_guest_protocol::agent::{Op, Reply};
 use thawbox_protocol::message::receive;
 
 use crate::host::{Host, block_on};

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use thawbox_copy::{Choice, Destination, Mode, Owner};
-use thawbox_protocol::guest::agent::BUILD_TOOL;
+use thawbox_guest_protocol::agent::BUILD_TOOL;
 
 use crate::accounts::{Accounts, User};
 use crate::failure::invalid;

@@ -10,7 +10,7 @@ use std::path::Path;
 use rustix::fs::CWD;
 use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use thawbox_copy::Owner;
-use thawbox_protocol::guest::agent::BUILD_STAGING;
+use thawbox_guest_protocol::agent::BUILD_STAGING;
 
 use crate::failure::Context;
 

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::PollFlags;
-use thawbox_protocol::guest::agent::{Bytes, Exit, Reply, Stream};
+use thawbox_guest_protocol::agent::{Bytes, Exit, Reply, Stream};
 use thawbox_protocol::message::{self, CHUNK};
 
 use super::Command;

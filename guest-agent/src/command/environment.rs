@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::io;
 
 use rustix::fs::{self, Access};
-use thawbox_protocol::guest::agent::{Exec, SPARE_DESCENDANTS};
+use thawbox_guest_protocol::agent::{Exec, SPARE_DESCENDANTS};
 
 use crate::accounts::User;
 use crate::failure::invalid;
@@ -104,7 +104,7 @@ fn c_strings(texts: impl IntoIterator<Item = Vec<u8>>, what: &str) -> io::Result
 #[cfg(test)]
 mod tests {
     use rustix::process::{Gid, Uid};
-    use thawbox_protocol::guest::agent::{Bytes, TerminalSize};
+    use thawbox_guest_protocol::agent::{Bytes, TerminalSize};
 
     use super::*;
     use crate::accounts::Credentials;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, SpecialCodeIndex};
-use thawbox_protocol::guest::agent::Input;
+use thawbox_guest_protocol::agent::Input;
 
 /// How much is kept of what connections sent before they vanished. A live one is simply not read.
 const MAX_BACKLOG: usize = 1 << 20;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use rustix::event::{self, EventfdFlags};
 use rustix::io::Errno;
-use thawbox_protocol::guest::agent::{Bytes, Exec, FailureKind, SPARE_DESCENDANTS};
+use thawbox_guest_protocol::agent::{Bytes, Exec, FailureKind, SPARE_DESCENDANTS};
 use thawbox_protocol::lock;
 
 use super::environment::Invocation;

@@ -20,7 +20,7 @@ use client::Client;
 use pump::Pump;
 use rustix::process::{self, Pid, Signal};
 pub use service::{CommandService, Outcome};
-use thawbox_protocol::guest::agent::{Bytes, Exit, ProcessInfo, Reply, Scope, TerminalSize};
+use thawbox_guest_protocol::agent::{Bytes, Exit, ProcessInfo, Reply, Scope, TerminalSize};
 use thawbox_protocol::lock;
 
 use crate::cgroup::Cgroup;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{self, PollFd, PollFlags, Timespec};
-use thawbox_protocol::guest::agent::{Exit, Status};
+use thawbox_guest_protocol::agent::{Exit, Status};
 
 use super::input::Stdin;
 use super::output::Output;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use thawbox_protocol::guest::agent::{FailureKind, ProcessInfo};
+use thawbox_guest_protocol::agent::{FailureKind, ProcessInfo};
 use thawbox_protocol::lock;
 
 use super::{Client, Command};

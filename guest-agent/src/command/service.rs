@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use thawbox_protocol::guest::agent::{AttachMode, Op, Reply};
+use thawbox_guest_protocol::agent::{AttachMode, Op, Reply};
 
 use super::launch::Launcher;
 use super::registry::Registry;

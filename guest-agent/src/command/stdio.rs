@@ -9,7 +9,7 @@ use rustix::pipe::{self, PipeFlags};
 use rustix::process::Uid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
-use thawbox_protocol::guest::agent::TerminalSize;
+use thawbox_guest_protocol::agent::TerminalSize;
 
 use super::input::Stdin;
 use super::output::Output;

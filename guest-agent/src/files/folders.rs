@@ -10,7 +10,7 @@ use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, openat, unlinkat};
 use rustix::io::Errno;
-use thawbox_protocol::guest::files::{Info, MAX_ENTRIES};
+use thawbox_guest_protocol::files::{Info, MAX_ENTRIES};
 
 use super::info::describe_known;
 use super::paths::is_missing;

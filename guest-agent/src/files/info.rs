@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use thawbox_protocol::guest::agent::Bytes;
-use thawbox_protocol::guest::files::{Info, Kind};
+use thawbox_guest_protocol::agent::Bytes;
+use thawbox_guest_protocol::files::{Info, Kind};
 
 use super::labels;
 use crate::accounts::Names;

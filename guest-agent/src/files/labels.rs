@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
-use thawbox_protocol::guest::files::{MAX_LABEL_BYTES, MAX_LABELS};
+use thawbox_guest_protocol::files::{MAX_LABEL_BYTES, MAX_LABELS};
 
 use crate::failure::{Context, invalid};
 

@@ -14,7 +14,7 @@ mod writing;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use thawbox_protocol::guest::files::{Action, Message, Request};
+use thawbox_guest_protocol::files::{Action, Message, Request};
 use thawbox_protocol::message::{self, CHUNK};
 
 use crate::accounts::{Accounts, Names, User};

@@ -4,7 +4,7 @@ use std::fs::OpenOptions;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
-use thawbox_protocol::guest::files::Message;
+use thawbox_guest_protocol::files::Message;
 use thawbox_protocol::message::{self, CHUNK};
 
 use super::info::describe;

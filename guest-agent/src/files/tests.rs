@@ -10,7 +10,7 @@ use std::thread;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::process::{Gid, Uid};
 use tempfile::{TempDir, tempdir};
-use thawbox_protocol::guest::files::{ChangeKind, Kind, MAX_CHANGES, Message, Watch};
+use thawbox_guest_protocol::files::{ChangeKind, Kind, MAX_CHANGES, Message, Watch};
 use thawbox_protocol::message::{self, CHUNK};
 
 use super::watching::Tree;

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
-use thawbox_protocol::guest::files::Message;
+use thawbox_guest_protocol::files::Message;
 use thawbox_protocol::lock;
 use thawbox_protocol::message::{self, CHUNK};
 

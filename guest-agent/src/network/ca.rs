@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use thawbox_protocol::guest::network::{BUNDLE, PYTHON_FOLDER};
+use thawbox_guest_protocol::network::{BUNDLE, PYTHON_FOLDER};
 
 use crate::failure::Context;
 

@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use thawbox_protocol::guest::agent::{BLOCKED_PORT, VARIABLES_PORT};
+use thawbox_guest_protocol::agent::{BLOCKED_PORT, VARIABLES_PORT};
 
 use crate::failure::Context;
 use crate::sys::vsock;

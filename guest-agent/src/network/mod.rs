@@ -10,7 +10,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
 use std::os::fd::AsFd;
 
-use thawbox_protocol::guest::agent::Reply;
+use thawbox_guest_protocol::agent::Reply;
 
 use crate::connection::Connection;
 use crate::failure::Context;

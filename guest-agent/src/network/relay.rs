@@ -1,5 +1,5 @@
 //! Moves bytes both ways between a program's TCP connection and a vsock connection, which carries them in the
-//! frames of [`thawbox_protocol::guest::network`]. Each side learns whether the other has finished or has been reset.
+//! frames of [`thawbox_guest_protocol::network`]. Each side learns whether the other has finished or has been reset.
 //!
 //! One thread does it all, because a socket reports its reset only once, to whichever call comes first.
 
@@ -14,7 +14,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionread, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
-use thawbox_protocol::guest::network::{FRAME_HEADER, FrameDecoder};
+use thawbox_guest_protocol::network::{FRAME_HEADER, FrameDecoder};
 
 use super::socket_state::{self, Endpoints, SocketState};
 use crate::sys::tcp::unsent_bytes;

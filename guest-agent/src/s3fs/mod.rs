@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use control::{ControlRequest, MountArgs, UploadReport};
 use rustix::mount::{self, UnmountFlags};
-use thawbox_protocol::guest::agent::S3Mount;
+use thawbox_guest_protocol::agent::S3Mount;
 use thawbox_protocol::{lock, message};
 
 use crate::accounts::Credentials;

@@ -1,6 +1,7 @@
 //! Safe wrappers for what rustix does not offer.
 #![allow(unsafe_code, reason = "these system calls have no safe binding")]
 
+pub mod clock;
 pub mod files;
 pub mod interfaces;
 pub mod memory;

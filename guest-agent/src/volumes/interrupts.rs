@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use rustix::fs::{AtFlags, readlinkat, statat};
-use thawbox_protocol::guest::volumes::{INTERRUPT_PREFIX, WAITING};
+use thawbox_protocol::virtiofs::{INTERRUPT_PREFIX, WAITING};
 
 use crate::threads;
 

@@ -18,9 +18,9 @@ use cow::Overlay;
 pub use cow::is_copy_on_write;
 use rustix::fs::{AtFlags, Mode, OFlags, chownat, openat};
 use rustix::mount::{self, OpenTreeFlags, UnmountFlags};
-use thawbox_protocol::guest::agent::{Mount, MountMode};
-use thawbox_protocol::guest::volumes::TAG;
+use thawbox_guest_protocol::agent::{Mount, MountMode};
 use thawbox_protocol::lock;
+use thawbox_protocol::virtiofs::TAG;
 
 use crate::accounts::Credentials;
 use crate::failure::{Context, invalid};

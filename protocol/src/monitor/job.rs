@@ -59,6 +59,8 @@ pub struct Boot {
     pub memory: u64,
     /// Bytes of disk.
     pub disk: u64,
+    /// The most that the guest learns of the CPU's features.
+    pub cpu_baseline: CpuBaseline,
     /// An uncompressed ELF kernel.
     pub kernel: HostPath,
     /// Its initial file system.
@@ -69,6 +71,32 @@ pub struct Boot {
     pub storage: Storage,
     /// How the monitor confines itself.
     pub confinement: Confinement,
+}
+
+/// The CPU features that a guest gets, and that a host must then have to open its snapshots.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum CpuBaseline {
+    /// Those of the host.
+    #[default]
+    #[serde(rename = "host")]
+    Host,
+    /// SSE4.2, as in Nehalem and Bulldozer.
+    #[serde(rename = "x86-64-v2")]
+    V2,
+    /// AVX2, as in Haswell and Zen.
+    #[serde(rename = "x86-64-v3")]
+    V3,
+    /// AVX-512, as in Skylake's Xeons and Zen 4.
+    #[serde(rename = "x86-64-v4")]
+    V4,
+}
+
+impl CpuBaseline {
+    /// Its level in the x86-64 psABI.
+    pub fn level(self) -> Option<usize> {
+        (self != Self::Host).then_some(self as usize + 1)
+    }
 }
 
 /// A machine to start from a snapshot.

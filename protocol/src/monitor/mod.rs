@@ -11,13 +11,15 @@ mod job;
 mod pages;
 
 pub use command::{Answer, Command, Counters, Space, Usage};
-pub use job::{Boot, HostPath, Job, MemoryBackend, PageSets, Restore, Storage, Tracing, VolumeSpec};
+pub use job::{
+    Boot, CpuBaseline, HostPath, Job, MemoryBackend, PageSets, Restore, Storage, Tracing, VolumeSpec,
+};
 pub use pages::{BlockChanges, BlockPart, BlockPlan, MemoryPlan, PageRequest, PageResponse};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 /// The version of this protocol. Both ends come from one release, so they must match.
-pub const VERSION: u16 = 6;
+pub const VERSION: u16 = 7;
 /// Ports from this one up are not vsock ports.
 pub const FIRST_RESERVED_PORT: u32 = u32::MAX - 15;
 /// Carries the job, then [`Command`]s, and the [`Answer`]s to both.

@@ -8,7 +8,7 @@ use thawbox_store::{Blobs, IoContext, Progress};
 
 use super::builder::ImageBuilder;
 use super::documents::{self, Descriptor, DockerSaveEntry, Manifest};
-use super::layers::{self, Layer};
+use super::layers::{ImagePlan, Layer};
 use super::manifests::{self, ContentSource};
 use super::verify::verify;
 use super::{ImportError, Imported};
@@ -54,7 +54,7 @@ impl Bundle<'_> {
         };
         let manifests = Some(select(entries, tag, Descriptor::names, identity)?);
         let index = Manifest { manifests, ..Manifest::default() };
-        self.is_layout().then(|| manifests::import(self, index, blobs, progress)).transpose()
+        self.is_layout().then(|| manifests::import(self, index, u64::MAX, blobs, progress)).transpose()
     }
 
     /// Only in an archive, where the paths that it lists cannot lead to the host's files.
@@ -81,7 +81,14 @@ impl Bundle<'_> {
             let (stream, size) = self.open(path)?;
             Ok(Layer { stream, size, digest: None })
         });
-        layers::import(&configuration, layers, Budget::new(self.packed_bytes(u64::MAX)), blobs, progress)
+        let budget = Budget::new(self.packed_bytes(u64::MAX));
+        ImagePlan::new(&configuration, layers.len())?.apply(
+            layers,
+            budget,
+            blobs.new_file()?,
+            blobs,
+            progress,
+        )
     }
 
     fn read(&self, what: &'static str, name: &str) -> Result<Vec<u8>, Error> {

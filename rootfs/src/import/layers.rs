@@ -1,9 +1,8 @@
 //! Verifies an image's layers and applies them in order.
 
-use std::io::{self, Read};
-use std::time::{Duration, Instant};
+use std::io::Read;
 
-use thawbox_store::{Blobs, Progress};
+use thawbox_store::{AtomicFile, Blobs, Progress};
 
 use super::builder::ImageBuilder;
 use super::documents::{self, Configuration};
@@ -14,8 +13,6 @@ use crate::budget::{Budget, Limit, MAX_LAYERS};
 use crate::oci::OciDigest;
 use crate::{Error, Problem};
 
-const REPORT_INTERVAL: Duration = Duration::from_secs(5);
-
 /// A layer as it is stored, compressed or not.
 pub struct Layer<'a> {
     pub stream: Box<dyn Read + 'a>,
@@ -24,38 +21,55 @@ pub struct Layer<'a> {
     pub digest: Option<OciDigest>,
 }
 
-/// Applies `layers`, lowest first. Each is opened only when the one before it has been read.
-pub fn import<'a>(
-    configuration: &[u8],
-    layers: impl ExactSizeIterator<Item = Result<Layer<'a>, Error>>,
-    budget: Budget,
-    blobs: &Blobs,
-    progress: Progress,
-) -> Result<Imported, Error> {
-    let Configuration { platform, config, rootfs } =
-        documents::parse("the image's configuration", configuration)?;
-    let count = layers.len();
-    if !platform.is_supported() {
-        return Err(ImportError::WrongPlatform(vec![platform.to_string()]).into());
-    } else if count > MAX_LAYERS {
-        return Err(ImportError::TooManyLayers(count).into());
-    } else if count != rootfs.diff_ids.len() {
-        return Err(ImportError::LayerCount { layers: count, listed: rootfs.diff_ids.len() }.into());
+/// What an image's configuration says, once that is known to suit its layers.
+pub struct ImagePlan {
+    settings: ImageConfig,
+    diff_ids: Vec<OciDigest>,
+}
+
+impl ImagePlan {
+    /// For an image of `count` layers.
+    pub fn new(configuration: &[u8], count: usize) -> Result<Self, Error> {
+        let Configuration { platform, config, rootfs } =
+            documents::parse("the image's configuration", configuration)?;
+        if !platform.is_supported() {
+            return Err(ImportError::WrongPlatform(vec![platform.to_string()]).into());
+        } else if count > MAX_LAYERS {
+            return Err(ImportError::TooManyLayers(count).into());
+        } else if count != rootfs.diff_ids.len() {
+            return Err(ImportError::LayerCount { layers: count, listed: rootfs.diff_ids.len() }.into());
+        }
+        Ok(Self { settings: config.into(), diff_ids: rootfs.diff_ids })
     }
 
-    let output = blobs.new_file()?;
-    let mut builder = ImageBuilder::new(&output, budget);
-    for (index, (layer, diff_id)) in layers.zip(&rootfs.diff_ids).enumerate() {
-        apply(layer?, diff_id, &format!("layer {} of {count}", index + 1), &mut builder, progress)?;
+    /// Applies `layers` to `output`, lowest first. Each is taken only when the one before it has been read.
+    pub fn apply<'a>(
+        self,
+        layers: impl Iterator<Item = Result<Layer<'a>, Error>>,
+        budget: Budget,
+        output: AtomicFile,
+        blobs: &Blobs,
+        progress: Progress,
+    ) -> Result<Imported, Error> {
+        let Self { settings, diff_ids } = self;
+        let mut builder = ImageBuilder::new(&output, budget);
+        for (index, (layer, diff_id)) in layers.zip(&diff_ids).enumerate() {
+            apply(
+                layer?,
+                diff_id,
+                &format!("layer {} of {}", index + 1, diff_ids.len()),
+                &mut builder,
+                progress,
+            )?;
+        }
+        if let Some(path) = &settings.workdir {
+            let made = builder.tree.make_folder(path.as_bytes());
+            made.map_err(|problem| Error::Member { path: path.clone(), problem })?;
+            builder.budget.check_tree(&builder.tree)?;
+        }
+        progress("writing the image");
+        Ok(Imported { image: blobs.add(builder.finish(blobs)?.unwrap_or(output))?, settings })
     }
-    let settings = ImageConfig::from(config);
-    if let Some(path) = &settings.workdir {
-        let made = builder.tree.make_folder(path.as_bytes());
-        made.map_err(|problem| Error::Member { path: path.clone(), problem })?;
-        builder.budget.check_tree(&builder.tree)?;
-    }
-    progress("writing the image");
-    Ok(Imported { image: blobs.add(builder.finish(blobs)?.unwrap_or(output))?, settings })
 }
 
 fn apply(
@@ -69,9 +83,7 @@ fn apply(
     if size > Budget::MAX_BYTES {
         return Err(Limit::Bytes.into());
     }
-    let label = format!("{name}, {:.1} MB", size as f64 / 1e6);
-    progress(&label);
-    let stream = ProgressReader { stream, label, size, bytes_read: 0, reported: Instant::now(), progress };
+    progress(&format!("unpacking {name}, {:.1} MB", size as f64 / 1e6));
     let mut stored = VerifyingReader::new(stream, name.to_owned(), digest.as_ref(), Some(size));
     let unpacked = compression::decode(&mut stored).and_then(|tar| {
         let mut tar = VerifyingReader::new(tar, format!("the content of {name}"), Some(diff_id), None);
@@ -83,26 +95,4 @@ fn apply(
         stored.finish()?;
     }
     Ok(unpacked??)
-}
-
-/// Reports the progress of a slow layer at intervals.
-struct ProgressReader<'a, R> {
-    stream: R,
-    label: String,
-    size: u64,
-    bytes_read: u64,
-    reported: Instant,
-    progress: Progress<'a>,
-}
-
-impl<R: Read> Read for ProgressReader<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.stream.read(buffer)?;
-        self.bytes_read += count as u64;
-        if self.reported.elapsed() >= REPORT_INTERVAL {
-            self.reported = Instant::now();
-            (self.progress)(&format!("{}: {}%", self.label, self.bytes_read * 100 / self.size.max(1)));
-        }
-        Ok(count)
-    }
 }

@@ -5,19 +5,36 @@ use std::io::Read;
 use thawbox_store::{Blobs, Progress};
 
 use super::documents::{self, Descriptor, Manifest};
-use super::layers::{self, Layer};
+use super::layers::{ImagePlan, Layer};
 use super::verify::verify;
 use super::{ImportError, Imported};
 use crate::Error;
-use crate::budget::{Budget, MAX_INDEXES};
+use crate::budget::{Budget, Limit, MAX_INDEXES};
 use crate::oci::OciDigest;
-use crate::registry::Repository;
+use crate::registry::{Repository, prefetch};
+
+type LayerReader<'a> = Box<
+    dyn for<'b> FnOnce(
+            &mut dyn ExactSizeIterator<Item = Result<Box<dyn Read + 'b>, Error>>,
+        ) -> Result<Imported, Error>
+        + 'a,
+>;
 
 /// Where content is looked up by digest. What it hands out is not verified yet.
 pub trait ContentSource {
     fn open_manifest(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error>;
 
     fn open_blob(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error>;
+
+    /// Has `read` read these layers, which are digests and sizes. It may keep them in `blobs`' folder meanwhile.
+    fn read_layers(
+        &self,
+        layers: &[(OciDigest, u64)],
+        _: &Blobs,
+        read: LayerReader,
+    ) -> Result<Imported, Error> {
+        read(&mut layers.iter().map(|(digest, _)| self.open_blob(digest)))
+    }
 
     /// The size against which the unpacked size is judged, given that of the layers.
     fn packed_bytes(&self, layer_bytes: u64) -> u64 {
@@ -33,11 +50,22 @@ impl ContentSource for Repository<'_> {
     fn open_blob(&self, digest: &OciDigest) -> Result<Box<dyn Read + '_>, Error> {
         Ok(Box::new(self.blob(digest)?))
     }
+
+    fn read_layers(
+        &self,
+        layers: &[(OciDigest, u64)],
+        blobs: &Blobs,
+        read: LayerReader,
+    ) -> Result<Imported, Error> {
+        prefetch(self, layers, blobs.folder(), |streams| read(&mut streams.map(Ok)))
+    }
 }
 
+/// Fails before it reads a layer if they have more than `max_bytes` as they are stored.
 pub fn import(
     source: &impl ContentSource,
     top: Manifest,
+    max_bytes: u64,
     blobs: &Blobs,
     progress: Progress,
 ) -> Result<Imported, Error> {
@@ -55,10 +83,22 @@ pub fn import(
 
     let layer_bytes = layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
     let budget = Budget::new(source.packed_bytes(layer_bytes));
-    let layers = layers.into_iter().map(|Descriptor { digest, size, .. }| {
-        Ok(Layer { stream: source.open_blob(&digest)?, size, digest: Some(digest) })
+    if layer_bytes > Budget::MAX_BYTES {
+        return Err(Limit::Bytes.into());
+    } else if layer_bytes > max_bytes {
+        return Err(Limit::Download(max_bytes).into());
+    }
+    let plan = ImagePlan::new(&configuration, layers.len())?;
+    let layers = Vec::from_iter(layers.into_iter().map(|layer| (layer.digest, layer.size)));
+    // It creates the folder.
+    let output = blobs.new_file()?;
+    let read: LayerReader = Box::new(|streams| {
+        let described = streams.zip(&layers).map(|(stream, (digest, size))| {
+            Ok(Layer { stream: stream?, size: *size, digest: Some(digest.clone()) })
+        });
+        plan.apply(described, budget, output, blobs, progress)
     });
-    layers::import(&configuration, layers, budget, blobs, progress)
+    source.read_layers(&layers, blobs, read)
 }
 
 fn resolve_manifest(source: &impl ContentSource, mut manifest: Manifest) -> Result<Manifest, Error> {

@@ -23,7 +23,7 @@ use crate::Error;
 use crate::archive::TarKind;
 use crate::budget::Budget;
 use crate::oci::{Reference, is_reference};
-use crate::registry::{Login, Repository};
+use crate::registry::{Login, Repository, mirrors_of};
 use builder::ImageBuilder;
 use bundle::Bundle;
 pub use compression::decode as decompress;
@@ -85,22 +85,41 @@ pub fn import(source: &OsStr, blobs: &Blobs, progress: Progress) -> Result<Impor
     let names_archive =
         |text: &str| text.split(':').any(|part| ARCHIVE_ENDINGS.iter().any(|end| part.ends_with(end)));
     match source.to_str().filter(|text| is_reference(text) && !names_archive(text)) {
-        Some(reference) => pull(reference, &Login::Stored, blobs, progress),
+        Some(reference) => pull(reference, &Login::Stored, u64::MAX, blobs, progress),
         None => Err(ImportError::NoSource(source.into()).into()),
     }
 }
 
-/// Imports from a registry. A failure leaves nothing in `blobs`.
-pub fn pull(reference: &str, login: &Login, blobs: &Blobs, progress: Progress) -> Result<Imported, Error> {
+/// Imports from a registry, or from one of its mirrors. It refuses layers that have more than `max_bytes` as they are
+/// stored there. A failure leaves nothing in `blobs`.
+pub fn pull(
+    reference: &str,
+    login: &Login,
+    max_bytes: u64,
+    blobs: &Blobs,
+    progress: Progress,
+) -> Result<Imported, Error> {
     let reference = Reference::parse(reference).ok_or_else(|| ImportError::BadReference(reference.into()))?;
-    progress(&format!("pulling {reference}"));
-    let repository = Repository::new(&reference, login, progress);
-    let version = reference.version();
-    let top = documents::read("the manifest", repository.manifest(&version)?)?;
-    if let Some(digest) = &reference.digest {
-        verify(digest, "the manifest", &top)?;
+    let pull_from = |reference: &Reference, login: &Login| {
+        progress(&format!("pulling {reference}"));
+        let repository = Repository::new(reference, login, progress);
+        let top = documents::read("the manifest", repository.manifest(&reference.version())?)?;
+        if let Some(digest) = &reference.digest {
+            verify(digest, "the manifest", &top)?;
+        }
+        manifests::import(&repository, documents::parse("the manifest", &top)?, max_bytes, blobs, progress)
+    };
+    // A password is for the registry alone.
+    let at_mirror = if let Login::Stored = login { Login::Stored } else { Login::Anonymous };
+    for mirror in mirrors_of(&reference)? {
+        match pull_from(&mirror, &at_mirror) {
+            Err(error @ (Error::Registry(_) | Error::Import(_))) => {
+                progress(&format!("the mirror has failed: {error}"))
+            }
+            outcome => return outcome,
+        }
     }
-    manifests::import(&repository, documents::parse("the manifest", &top)?, blobs, progress)
+    pull_from(&reference, login)
 }
 
 fn split_path(source: &OsStr) -> Option<(&Path, Option<&str>)> {

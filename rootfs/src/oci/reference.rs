@@ -54,6 +54,18 @@ impl Reference {
         })
     }
 
+    /// The same image under `HOST[:PORT][/PATH]`, unless that is malformed.
+    pub fn moved_to(&self, place: &str) -> Option<Self> {
+        let text = format!("{place}/{}", self.repository);
+        let (registry, repository) = text.split_once('/')?;
+        (is_registry(registry) && repository.split('/').all(is_component)).then(|| Self {
+            registry: registry.to_ascii_lowercase(),
+            repository: repository.into(),
+            tag: self.tag.clone(),
+            digest: self.digest.clone(),
+        })
+    }
+
     /// Where the registry's API is.
     pub fn authority(&self) -> &str {
         if self.registry == DEFAULT_REGISTRY { "registry-1.docker.io" } else { &self.registry }

@@ -4,23 +4,32 @@ use url::form_urlencoded::Serializer;
 
 use super::challenge::Challenge;
 use super::credentials::{self, Credentials};
+use super::http::origin_of;
 use super::{Login, RegistryError, Repository};
 
 impl Repository<'_> {
-    /// The `Authorization` header for further requests, unless there is nothing to offer.
-    pub(super) fn authenticate(&self, challenge: &Challenge) -> Result<Option<String>, RegistryError> {
-        let credentials = match self.login {
-            Login::Stored => credentials::find(&self.reference.registry, self.progress)?,
-            Login::Anonymous => None,
-            Login::Password(name, password) => {
+    /// The `Authorization` header for further requests, unless there is nothing to offer. `other_host` is where a
+    /// redirect has led, and gets only credentials that are stored for itself.
+    pub(super) fn authenticate(
+        &self,
+        challenge: &Challenge,
+        other_host: Option<&str>,
+    ) -> Result<Option<String>, RegistryError> {
+        let credentials = match (self.login, other_host) {
+            (Login::Stored, _) => {
+                credentials::find(other_host.unwrap_or(&self.reference.registry), self.progress)?
+            }
+            (Login::Password(name, password), None) => {
                 Some(Credentials::Password(format!("{name}:{password}").into()))
             }
+            _ => None,
         };
         let basic = credentials.as_ref().and_then(Credentials::basic);
-        let Challenge::Bearer { realm, service } = challenge else { return Ok(basic) };
+        let Challenge::Bearer { realm, service, scope } = challenge else { return Ok(basic) };
 
-        let scope = format!("repository:{}:pull", self.reference.repository);
-        let mut fields = vec![("scope", scope.as_str())];
+        let own = format!("repository:{}:pull", self.reference.repository);
+        let mut fields =
+            Vec::from_iter(scope.as_deref().unwrap_or(&own).split(' ').map(|scope| ("scope", scope)));
         fields.extend(service.as_deref().map(|service| ("service", service)));
         let reply = if let Some(Credentials::RefreshToken(token)) = &credentials {
             fields.extend([
@@ -31,11 +40,11 @@ impl Repository<'_> {
             self.client.post_form(realm, &form(&fields))?
         } else {
             let separator = if realm.contains('?') { '&' } else { '?' };
-            self.client.get(
-                &format!("{realm}{separator}{}", form(&fields)),
-                "application/json",
-                basic.as_deref(),
-            )?
+            let url = format!("{realm}{separator}{}", form(&fields));
+            let origin = origin_of(&url)?;
+            self.client.get(&url, &[("accept", "application/json")], |host| {
+                basic.clone().filter(|_| host == origin)
+            })?
         };
         let body = self.require_success(reply)?.json();
         let usable = |token: &&str| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());

@@ -4,7 +4,7 @@
 #[derive(Debug, PartialEq)]
 pub enum Challenge {
     Basic,
-    Bearer { realm: String, service: Option<String> },
+    Bearer { realm: String, service: Option<String>, scope: Option<String> },
 }
 
 impl Challenge {
@@ -14,6 +14,7 @@ impl Challenge {
         let mut basic = false;
         let mut realm = None;
         let mut service = None;
+        let mut scope = None;
         for item in headers.flat_map(items) {
             let (before, value) =
                 item.split_once('=').map_or((&*item, None), |(key, value)| (key, Some(value)));
@@ -25,10 +26,11 @@ impl Challenge {
                 ("basic", _) => basic = true,
                 ("bearer", Some("realm")) => realm = value,
                 ("bearer", Some("service")) => service = value,
+                ("bearer", Some("scope")) => scope = value,
                 _ => {}
             }
         }
-        realm.map(|realm| Self::Bearer { realm, service }).or(basic.then_some(Self::Basic))
+        realm.map(|realm| Self::Bearer { realm, service, scope }).or(basic.then_some(Self::Basic))
     }
 }
 
@@ -61,7 +63,11 @@ mod tests {
             best(
                 r#"Basic realm="no", bearer scope="a:pull,realm=no", Realm = "https://a/t?b=\"c",service=d"#
             ),
-            Some(Challenge::Bearer { realm: "https://a/t?b=\"c".into(), service: Some("d".into()) })
+            Some(Challenge::Bearer {
+                realm: "https://a/t?b=\"c".into(),
+                service: Some("d".into()),
+                scope: Some("a:pull,realm=no".into())
+            })
         );
         assert_eq!(best("Negotiate, Basic"), Some(Challenge::Basic));
         assert_eq!(best("Digest realm=a, Bearer service=b"), None);

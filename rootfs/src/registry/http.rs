@@ -25,8 +25,8 @@ pub struct Client {
 
 pub struct HttpResponse {
     pub response: Response<Body>,
-    /// Whether redirects have left the origin that was asked.
-    pub is_cross_origin: bool,
+    /// The `SCHEME://HOST[:PORT]` that has answered, after any redirects.
+    pub origin: String,
 }
 
 impl HttpResponse {
@@ -49,7 +49,7 @@ impl Client {
         let registry_is_loopback = probe.is_some();
         // A TLS server answers plain HTTP with this status, or hangs up.
         let is_plain = probe
-            .and_then(|uri| http.agent_for(&uri).get(&uri).call().ok())
+            .and_then(|uri| http.without_proxy().get(&uri).call().ok())
             .is_some_and(|response| response.status() != StatusCode::BAD_REQUEST);
         let origin = format!("{}://{authority}", if is_plain { "http" } else { "https" });
         Self { origin, registry_is_loopback, http }
@@ -60,30 +60,30 @@ impl Client {
         &self.origin
     }
 
-    /// Follows redirects. `authorization` is no longer sent once they leave the scheme, host and port of `url`.
+    /// Follows redirects. Each origin on the way gets only the `authorization` that is meant for it.
     pub fn get(
         &self,
         url: &str,
-        accept: &str,
-        authorization: Option<&str>,
+        headers: &[(&str, &str)],
+        authorization: impl Fn(&str) -> Option<String>,
     ) -> Result<HttpResponse, RegistryError> {
         let mut url = Url::parse(url).or(Err(RegistryError::BadAddress))?;
-        let mut is_cross_origin = false;
         for _ in 0..=MAX_REDIRECTS {
             let uri = check_url(url.as_str(), self.registry_is_loopback)?;
-            let mut request = self.http.agent_for(&uri).get(&uri).header("accept", accept);
-            if let Some(authorization) = authorization.filter(|_| !is_cross_origin) {
-                request = request.header("authorization", authorization);
+            let origin = url.origin().ascii_serialization();
+            let authorization = authorization(&origin);
+            let mut request = self.http.agent_for(&uri).map_err(unreachable(&uri))?.get(&uri);
+            for (name, value) in
+                headers.iter().copied().chain(authorization.as_deref().map(|value| ("authorization", value)))
+            {
+                request = request.header(name, value);
             }
-            let reply =
-                HttpResponse { response: request.call().map_err(unreachable(&uri))?, is_cross_origin };
+            let reply = HttpResponse { response: request.call().map_err(unreachable(&uri))?, origin };
             let location = reply.headers("location").next().map(|location| url.join(location));
             let Some(next) = location.filter(|_| reply.response.status().is_redirection()) else {
                 return Ok(reply);
             };
-            let next = next.or(Err(RegistryError::BadAddress))?;
-            is_cross_origin |= next.origin() != url.origin();
-            url = next;
+            url = next.or(Err(RegistryError::BadAddress))?;
         }
         Err(RegistryError::TooManyRedirects(MAX_REDIRECTS))
     }
@@ -91,9 +91,19 @@ impl Client {
     /// Follows no redirect, because the form holds a secret.
     pub fn post_form(&self, url: &str, form: &str) -> Result<HttpResponse, RegistryError> {
         let uri = check_url(url, self.registry_is_loopback)?;
-        let request = self.http.agent_for(&uri).post(&uri).content_type("application/x-www-form-urlencoded");
-        Ok(HttpResponse { response: request.send(form).map_err(unreachable(&uri))?, is_cross_origin: false })
+        let request = self
+            .http
+            .agent_for(&uri)
+            .map_err(unreachable(&uri))?
+            .post(&uri)
+            .content_type("application/x-www-form-urlencoded");
+        Ok(HttpResponse { response: request.send(form).map_err(unreachable(&uri))?, origin: origin_of(url)? })
     }
+}
+
+/// In the form of [`HttpResponse::origin`].
+pub fn origin_of(url: &str) -> Result<String, RegistryError> {
+    Ok(Url::parse(url).or(Err(RegistryError::BadAddress))?.origin().ascii_serialization())
 }
 
 /// Names only the host, since the rest of a signed URL is a secret.

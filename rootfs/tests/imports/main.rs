@@ -5,5 +5,6 @@ mod fixtures;
 mod listing;
 mod refusals;
 mod registries;
+mod retries;
 mod servers;
 mod sign_in;

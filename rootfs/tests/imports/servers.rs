@@ -57,6 +57,7 @@ pub struct Request {
     pub target: String,
     pub host: String,
     pub authorization: String,
+    pub range: String,
     pub body: String,
 }
 
@@ -67,7 +68,14 @@ pub struct Mock {
 }
 
 impl Mock {
-    pub fn start(mut answer: impl FnMut(&Request) -> Vec<u8> + Send + 'static) -> Self {
+    pub fn start(answer: impl FnMut(&Request) -> Vec<u8> + Send + 'static) -> Self {
+        let answer = Mutex::new(answer);
+        Self::concurrent(move |request| answer.lock().unwrap()(request))
+    }
+
+    /// `answer` may wait for other requests.
+    pub fn concurrent(answer: impl Fn(&Request) -> Vec<u8> + Send + Sync + 'static) -> Self {
+        let answer = Arc::new(answer);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self { address: listener.local_addr().unwrap().to_string(), requests: Arc::default() };
         let requests = mock.requests.clone();
@@ -75,7 +83,8 @@ impl Mock {
             for mut stream in listener.incoming().flatten() {
                 let request = read_request(&stream);
                 requests.lock().unwrap().push(request.clone());
-                let _ = stream.write_all(&answer(&request));
+                let answer = answer.clone();
+                thread::spawn(move || stream.write_all(&answer(&request)));
             }
         });
         mock
@@ -96,6 +105,7 @@ fn read_request(stream: &TcpStream) -> Request {
             "get" | "post" => request.target = value.replace(" HTTP/1.1", ""),
             "host:" => request.host = value.into(),
             "authorization:" => request.authorization = value.into(),
+            "range:" => request.range = value.into(),
             "content-length:" => length = value.parse().unwrap(),
             _ => {}
         }
@@ -139,6 +149,7 @@ pub fn is_puller() -> bool {
     match thawbox_rootfs::pull(
         &reference,
         &thawbox_rootfs::Login::Stored,
+        u64::MAX,
         &Blobs::new("blobs".into()),
         &|line| eprintln!("{line}"),
     ) {

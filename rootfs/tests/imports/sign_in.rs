@@ -16,7 +16,7 @@ fn configure(shop: &Workshop, folder: &str, config: Value) {
     fs::write(shop.path(folder).join("config.json"), config.to_string()).unwrap();
 }
 
-/// Each token is good for two requests.
+/// Each token is good for two requests, and the layers, which are fetched at once, share one.
 fn token_gate(behind: &str, is_public: bool) -> Mock {
     let behind = behind.to_owned();
     let mut served = 0;
@@ -107,8 +107,27 @@ fn a_password_goes_to_the_registry_and_not_where_it_redirects() {
         assert_says(&pull_with(&shop, &front.address, &[]), outcome);
         let seen = storage.requests();
         assert!(!seen.is_empty());
-        assert!(
-            seen.iter().all(|request| request.authorization.is_empty() && request.target.starts_with("/v2/"))
-        );
+        assert!(seen.iter().all(|request| request.authorization.is_empty()), "{seen:?}");
     }
+}
+
+#[test]
+fn a_host_that_the_registry_redirects_to_gives_a_token_of_its_own_for_the_scope_that_it_names() {
+    let shop = Workshop::with_sample();
+    let registry = Registry::start(&shop);
+    let behind = registry.address.clone();
+    let other = Mock::start(move |request| match (&*request.target, &*request.authorization) {
+        ("/token?scope=repository%3Amoved%3Apull", "") => reply("200 OK", r#"{"token": "own"}"#),
+        (_, "Bearer own") => redirect(&behind, request),
+        _ => {
+            let challenge =
+                format!(r#"Bearer realm="http://{}/token",scope="repository:moved:pull""#, request.host);
+            reply(&format!("401 No\nWWW-Authenticate: {challenge}"), "")
+        }
+    });
+    let front = Mock::start(move |request| redirect(&other.address, request));
+    assert_eq!(
+        shop.accept(format!("{}/team/app", front.address)).image.digest,
+        shop.import("oci").image.digest
+    );
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use thawbox_protocol::guest::volumes::Stamp;
+use thawbox_guest_protocol::volumes::Stamp;
 use thawbox_protocol::text::printable_path;
 
 use crate::blob::Blob;

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use rustix::fs::{self, Access, Dir, FileType, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::Stamp;
+use thawbox_guest_protocol::volumes::Stamp;
 
 use crate::blob::{Blob, Mode};
 use crate::spool::Spool;

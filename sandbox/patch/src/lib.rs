@@ -28,7 +28,7 @@ pub use commits::{Fetched, MAX_PACK_BYTES, is_object_id};
 pub use error::Error;
 pub use policy::Filter;
 pub use repository::Repository;
-use thawbox_protocol::guest::agent::Change;
+use thawbox_guest_protocol::agent::Change;
 use thawbox_protocol::message;
 use thawbox_protocol::text::printable_path;
 
@@ -135,7 +135,7 @@ impl PatchContext<'_> {
     }
 }
 
-/// Gets the changes from a `guest` that has agreed to [`Op::Changes`](thawbox_protocol::guest::agent::Op::Changes), and
+/// Gets the changes from a `guest` that has agreed to [`Op::Changes`](thawbox_guest_protocol::agent::Op::Changes), and
 /// writes the patch that makes them in `base`. If nothing differs, nothing is written. This blocks.
 pub fn write_patch(
     guest: impl Read + Write,

@@ -5,8 +5,8 @@ use std::io::{BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use thawbox_protocol::guest::agent::Bytes;
-use thawbox_protocol::guest::volumes::Report;
+use thawbox_guest_protocol::agent::Bytes;
+use thawbox_guest_protocol::volumes::Report;
 use thawbox_protocol::message;
 use thawbox_protocol::text::printable;
 

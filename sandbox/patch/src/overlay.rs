@@ -7,7 +7,7 @@ use std::io::Read;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::path::{Path, PathBuf};
 
-use thawbox_protocol::guest::agent::Change;
+use thawbox_guest_protocol::agent::Change;
 use thawbox_protocol::message;
 use thawbox_protocol::text::printable;
 

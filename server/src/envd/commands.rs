@@ -10,7 +10,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use thawbox_api::{Command, Exit, ProcessInfo, Reason};
 use thawbox_client::{Event, Process};
-use thawbox_protocol::guest::agent::{SPARE_DESCENDANTS, Scope, Stream, TerminalSize};
+use thawbox_guest_protocol::agent::{SPARE_DESCENDANTS, Scope, Stream, TerminalSize};
 
 use super::Guest;
 use super::rpc::{Answer, Call, Failure, Sink, Unary, out_of_time};

@@ -89,14 +89,24 @@ impl Tenants {
         {
             return Err(format!("there is no snapshot {name:?}; one that is in S3 has to be pulled first"));
         }
+        check_secrets(self.sample_spec(tenant)?.config()).map_err(|error| error.to_string())
+    }
+
+    /// What a sandbox of `tenant` gets if it has a user and an organization.
+    fn sample_spec(&self, tenant: &str) -> Result<SandboxSpec, String> {
+        let store = &self.base(tenant).s3;
         let anybody = |fixed: &Option<String>| fixed.clone().or(Some("anybody".into()));
         let request = SandboxRequest {
-            user: anybody(&base.s3.user),
-            org: anybody(&base.s3.org),
+            user: anybody(&store.user),
+            org: anybody(&store.org),
             ..SandboxRequest::default()
         };
-        let spec = self.spec(tenant, &request).map_err(|error| error.message)?;
-        check_secrets(spec.config()).map_err(|error| error.to_string())
+        self.spec(tenant, &request).map_err(|error| error.message)
+    }
+
+    /// The S3 mounts of such a sandbox of the default tenant's.
+    pub fn sample_store(&self) -> Result<thawbox_api::config::S3, Error> {
+        Ok(self.sample_spec(DEFAULT).map_err(Error::Invalid)?.config().s3.clone())
     }
 
     /// If the new keys are not valid, the old ones stay.
@@ -314,8 +324,12 @@ impl Tenants {
 /// Fails if these settings need a secret or a credential that this process lacks.
 fn check_secrets(config: &Config) -> Result<(), thawbox_api::Error> {
     let secrets = Secrets::from_env(config);
-    if !config.s3.mounts.is_empty() {
-        secrets.s3()?;
+    // A source of credentials that is only down shows in `/readyz`.
+    if !config.s3.mounts.is_empty()
+        && let Err(error @ thawbox_s3::Error::NoCredentials(_)) =
+            thawbox_s3::CredentialSource::from_env().check()
+    {
+        return Err(error.into());
     }
     proxy(config, secrets.for_proxy(config)?, std::sync::Arc::new(|_| {})).map(drop)
 }

@@ -47,7 +47,11 @@ fn the_same_user_of_two_tenants_has_two_prefixes() {
         ["tenants/red/drop/", "tenants/red/users/u/", "tenants/red/orgs/o/:ro", "public/:ro"]
     );
     assert_eq!(prefixes(&tenants, "red", &SandboxRequest::default()).unwrap(), ["tenants/red/drop/"]);
-    assert_eq!(prefixes(&tenants, "red", &of_user("../blue")), Err(StatusCode::BAD_REQUEST));
+    assert_eq!(
+        prefixes(&tenants, "red", &of_user("../blue")).unwrap()[1],
+        "tenants/red/users/..2E..2E..2Fblue/"
+    );
+    assert_eq!(prefixes(&tenants, "red", &of_user("")), Err(StatusCode::BAD_REQUEST));
 }
 
 #[test]

@@ -1,18 +1,20 @@
 //! userfaultfd: it catches the first touch of a missing page, and notes the first write to a protected one.
-#![allow(unsafe_code, reason = "has the kernel copy pages into guest memory")]
+#![allow(unsafe_code, reason = "opens the descriptor, and has the kernel copy pages into guest memory")]
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 use std::thread;
 
 use thawbox_snapshot::{PAGE, Page};
-use userfaultfd::{Event, FeatureFlags, RegisterMode, Uffd, UffdBuilder};
+use userfaultfd::{Event, RegisterMode, Uffd};
 
 use crate::{Error, Mapping};
 
 /// `UFFD_FEATURE_WP_ASYNC`, from Linux 6.7: the kernel lifts a page's protection by itself when the page is written.
-const WP_ASYNC: FeatureFlags = FeatureFlags::from_bits_retain(1 << 15);
+const WP_ASYNC: u64 = 1 << 15;
 
 /// A userfaultfd that catches faults from the kernel too, which is where KVM touches guest memory.
 #[derive(Clone)]
@@ -25,16 +27,9 @@ pub struct Pager {
 impl Pager {
     /// Fails where this process may not use userfaultfd.
     pub fn new() -> Result<Self, Error> {
-        let open = |features| {
-            let uffd = UffdBuilder::new()
-                .close_on_exec(true)
-                .user_mode_only(false)
-                .require_features(features)
-                .create();
-            uffd.map(|uffd| Self { uffd: Arc::new(uffd), can_protect: !features.is_empty() })
-        };
-        let pager = open(WP_ASYNC).or_else(|_| open(FeatureFlags::empty()));
-        pager.map_err(|error| Error::NoUserfaultfd(cause_of(error).to_string()))
+        let open =
+            |features| open(features).map(|uffd| Self { uffd: Arc::new(uffd), can_protect: features != 0 });
+        open(WP_ASYNC).or_else(|_| open(0)).map_err(|cause| Error::NoUserfaultfd(cause.to_string()))
     }
 
     /// Makes each first touch of the anonymous `pages` wait for the thread of [`Self::serve`].
@@ -108,16 +103,39 @@ impl Pager {
     }
 }
 
+/// Through the device, or else the system call, which the crate would not try once the device has refused.
+fn open(features: u64) -> io::Result<Uffd> {
+    const API: u32 = 0xaa;
+    let checked = |result: i32| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
+    let device = File::options().read(true).write(true).open("/dev/userfaultfd");
+    // SAFETY: both calls take only flags, and return a new descriptor.
+    let uffd = unsafe {
+        Uffd::from_raw_fd(match device {
+            Ok(device) => checked(libc::ioctl(device.as_raw_fd(), libc::_IO(API, 0), libc::O_CLOEXEC))?,
+            Err(cause) => {
+                checked(libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC) as i32).map_err(|refusal| {
+                    io::Error::other(format!("/dev/userfaultfd: {cause}, and the system call: {refusal}"))
+                })?
+            }
+        })
+    };
+    let mut handshake = [API.into(), features, 0];
+    // SAFETY: that is `struct uffdio_api`, which `UFFDIO_API` reads and updates.
+    checked(unsafe {
+        libc::ioctl(uffd.as_raw_fd(), libc::_IOWR::<[u64; 3]>(API, 0x3f), &raw mut handshake)
+    })?;
+    Ok(uffd)
+}
+
 fn uffd_error(action: &'static str) -> impl Fn(userfaultfd::Error) -> Error {
     move |error| Error::Memory(action, cause_of(error))
 }
 
 fn cause_of(error: userfaultfd::Error) -> io::Error {
-    use userfaultfd::Error::{CopyFailed, OpenDevUserfaultfd, PartiallyCopied, SystemError};
+    use userfaultfd::Error::{CopyFailed, PartiallyCopied, SystemError};
     match error {
         CopyFailed(errno) | SystemError(errno) => io::Error::from_raw_os_error(errno as i32),
         PartiallyCopied(_) => io::Error::from_raw_os_error(libc::EAGAIN),
-        OpenDevUserfaultfd(cause) => io::Error::new(cause.kind(), format!("/dev/userfaultfd: {cause}")),
         other => io::Error::other(other),
     }
 }

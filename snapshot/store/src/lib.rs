@@ -7,6 +7,7 @@ mod cache;
 mod digest;
 mod folders;
 mod parallel;
+mod progress;
 mod verified;
 
 use std::io;
@@ -18,9 +19,7 @@ pub use cache::{BuildLock, Cache};
 pub use digest::Digest;
 pub use folders::{cache_folder, create_private, home_folder, shared_memory_folder};
 pub use parallel::in_parallel;
-
-/// Receives one line for a person about each step of a slow job.
-pub type Progress<'a> = &'a (dyn Fn(&str) + Send + Sync);
+pub use progress::{Progress, ProgressBar};
 
 /// Why the store could not do something.
 #[derive(Debug, thiserror::Error)]

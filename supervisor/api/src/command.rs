@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use thawbox_protocol::guest::agent::{Bytes, Exec, TerminalSize};
+use thawbox_guest_protocol::agent::{Bytes, Exec, TerminalSize};
 
 /// A command to run in a guest. No shell is involved.
 #[derive(Clone, Debug)]

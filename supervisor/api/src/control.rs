@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use thawbox_protocol::guest::agent::Op;
+use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::monitor::Counters;
 
 use crate::error::WireError;

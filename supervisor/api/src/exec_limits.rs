@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use thawbox_protocol::guest::agent::{Exec, Location, Op};
-use thawbox_protocol::guest::files::Action;
+use thawbox_guest_protocol::agent::{Exec, Location, Op};
+use thawbox_guest_protocol::files::Action;
 
 use crate::Error;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use thawbox_protocol::guest::agent::{self, Status};
+use thawbox_guest_protocol::agent::{self, Status};
 
 const TIMEOUT_CODE: u8 = 124;
 

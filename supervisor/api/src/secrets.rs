@@ -6,6 +6,7 @@ use std::env;
 use serde::{Deserialize, Serialize};
 use thawbox_egress::Secret;
 use thawbox_s3::CredentialSource;
+use thawbox_vmm_client::spawn_blocking;
 
 use crate::Error;
 use crate::config::{self, Config, is_snapshot_url};
@@ -38,10 +39,12 @@ impl Secrets {
     }
 
     /// The source of the operator's S3 credentials. Fails if it has none.
-    pub fn s3(&self) -> Result<CredentialSource, Error> {
+    pub async fn s3(&self) -> Result<CredentialSource, Error> {
         let source = self.s3.clone().ok_or(thawbox_s3::Error::NoCredentials("default".into()))?;
-        source.check()?;
-        Ok(source)
+        if source.is_ready() {
+            return Ok(source);
+        }
+        Ok(spawn_blocking(move || source.check().map(|()| source)).await?)
     }
 
     /// The values that no log may show.

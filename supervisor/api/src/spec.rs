@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
-use thawbox_protocol::monitor::MemoryBackend;
 use thawbox_protocol::monitor::jail::{Isolation, Jail};
+use thawbox_protocol::monitor::{CpuBaseline, MemoryBackend};
 use thawbox_snapshot::VmSize;
 use ureq::http::Uri;
 
@@ -35,6 +35,8 @@ pub struct MachineSpec {
     pub tenant: Option<String>,
     /// Its vCPUs, memory and disk.
     pub size: VmSize,
+    /// The CPU features that it gets, if it boots.
+    pub cpu_baseline: CpuBaseline,
     /// The name of its image.
     pub image: String,
     /// With absolute sources.
@@ -108,6 +110,7 @@ impl SandboxSpec {
         let machine = MachineSpec {
             tenant: config.tenant.clone(),
             size,
+            cpu_baseline: config.cpu_baseline.unwrap_or_default(),
             image: config.image.clone().unwrap_or(DEFAULT_IMAGE.into()),
             volumes: config.volumes.clone(),
             jail: config.jail.unwrap_or_default(),
@@ -159,6 +162,7 @@ impl SandboxSpec {
         let config = Config {
             tenant: all.tenant,
             from: all.from,
+            cpu_baseline: all.cpu_baseline,
             image: all.image,
             volumes: all.volumes,
             jail: all.jail,

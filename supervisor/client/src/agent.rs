@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use thawbox_api::Error;
 use thawbox_api::exec_limits::check_op;
-use thawbox_protocol::guest::agent::{Op, Reply};
+use thawbox_guest_protocol::agent::{Op, Reply};
 use thawbox_protocol::message;
 use thawbox_supervisor::{MAX_REPLY, receive_within};
 use tokio::io::AsyncRead;

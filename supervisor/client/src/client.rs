@@ -9,7 +9,7 @@ use thawbox_api::error::{protocol_error, system_error};
 use thawbox_api::{Cause, Command, Config, EndReason, Error, ProcessInfo, Sample, Stats};
 use thawbox_audit::Head;
 use thawbox_egress::transport::{Framing, Tunnel};
-use thawbox_protocol::guest::agent::{AttachMode, Failure, FailureKind, Op, Reply};
+use thawbox_guest_protocol::agent::{AttachMode, Failure, FailureKind, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::monitor::Counters;
 use thawbox_state::{SnapshotRecord, Status};

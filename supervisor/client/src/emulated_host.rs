@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use thawbox_api::error::{Error, host_error, system_error};
-use thawbox_protocol::guest::agent::{self, Op, Request};
+use thawbox_guest_protocol::agent::{self, Op, Request};
 use thawbox_protocol::message::asynchronous::send;
 use thawbox_supervisor::Node;
 use tokio::net::UnixStream;

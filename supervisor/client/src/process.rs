@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use thawbox_api::error::protocol_error;
 use thawbox_api::{Command, Error, Exit};
-use thawbox_protocol::guest::agent::{
-    AttachMode, Bytes, Exec, Input, Op, Reply, Scope, Stream, TerminalSize,
-};
+use thawbox_guest_protocol::agent::{AttachMode, Bytes, Exec, Input, Op, Reply, Scope, Stream, TerminalSize};
 use thawbox_protocol::message::CHUNK;
 use thawbox_protocol::message::asynchronous::send;
 use tokio::io::BufReader;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use thawbox_api::control::{ControlRequest, ControlResponse, LeaseChange, VERSION};
 use thawbox_api::error::{ended_error, system_error};
 use thawbox_api::{Cause, EndReason, Error};
-use thawbox_protocol::guest::agent::Op;
+use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_state::{SandboxDir, Status};
 use thawbox_supervisor::{Node, Notices, Supervisor};

@@ -8,10 +8,13 @@ use std::{io, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
+use rustix::net::sockopt;
+use thawbox_http_client::NoProxy;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot};
-use tokio::time::timeout;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use url::Url;
 
 use crate::error::Failure;
@@ -21,6 +24,10 @@ use crate::{Error, Policy};
 
 /// The timeout for a DNS lookup, for connecting to each address, and for the upstream proxy's response.
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long an address has to itself before the next is tried beside it, as RFC 8305 advises.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+/// Within the idle limit of any cloud's NAT. A guest's own keepalive ends inside the guest.
+const KEEPALIVE: Duration = Duration::from_secs(60);
 const MAX_ADDRESSES: usize = 4;
 const MAX_LOOKUPS: usize = 32;
 const MAX_PROXY_RESPONSE: usize = 8 << 10;
@@ -31,6 +38,7 @@ pub struct UpstreamProxy {
     authority: String,
     /// The whole `Proxy-Authorization` header line, or an empty string.
     credentials: String,
+    bypass: NoProxy,
 }
 
 impl FromStr for UpstreamProxy {
@@ -44,13 +52,18 @@ impl FromStr for UpstreamProxy {
         let token = BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>());
         let credentials =
             if pair == ":" { String::new() } else { format!("Proxy-Authorization: Basic {token}\r\n") };
-        Ok(Self { authority: format!("{host}:{port}"), credentials })
+        Ok(Self { authority: format!("{host}:{port}"), credentials, bypass: NoProxy::default() })
     }
 }
 
 impl UpstreamProxy {
+    /// Has these hosts dialled directly. They are written as in `NO_PROXY`.
+    pub fn except(self, hosts: &[String]) -> Self {
+        Self { bypass: NoProxy::new(&hosts.join(",")), ..self }
+    }
+
     async fn tunnel(&self, target: &str) -> io::Result<TcpStream> {
-        let mut stream = TcpStream::connect(&self.authority).await?;
+        let (mut stream, _) = connect_to_any(tokio::net::lookup_host(&self.authority).await?).await?;
         let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", self.credentials);
         stream.write_all(request.as_bytes()).await?;
         // Read byte by byte: whatever follows the response head comes from the server.
@@ -99,7 +112,9 @@ pub(crate) async fn dial(
     port: u16,
     decision: Decision,
 ) -> Result<(TcpStream, Option<IpAddr>), Failure> {
-    if let Some(proxy) = proxy.filter(|_| decision.address.is_none_or(is_public)) {
+    if let Some(proxy) = proxy
+        .filter(|proxy| decision.address.is_none_or(is_public) && !proxy.bypass.matches(&host.to_string()))
+    {
         let target = decision.address.map_or(host.clone(), Host::Address).with_port(port);
         return Ok((with_timeout(proxy.tunnel(&target)).await?, None));
     }
@@ -111,20 +126,45 @@ pub(crate) async fn dial(
     let check = |address| {
         if decision.address.is_some() { Ok(()) } else { policy.check_resolved(host, address, port) }
     };
-    let mut failure = addresses.first().and_then(|first| check(*first).err());
-    for address in interleave_families(addresses.into_iter().filter(|address| check(*address).is_ok()))
-        .take(MAX_ADDRESSES)
+    if let Some(first) =
+        addresses.first().filter(|_| addresses.iter().all(|address| check(*address).is_err()))
     {
-        match with_timeout(TcpStream::connect(SocketAddr::new(address, port))).await {
-            Ok(stream) => return Ok((stream, Some(address))),
-            Err(error) => failure = Some(error.into()),
+        check(*first)?;
+    }
+    let allowed = addresses.into_iter().filter(|address| check(*address).is_ok());
+    let (stream, address) = connect_to_any(allowed.map(|address| SocketAddr::new(address, port))).await?;
+    Ok((stream, Some(address.ip())))
+}
+
+/// Returns the first connection that is made. An address that does not answer holds up the next only for a moment.
+async fn connect_to_any(addresses: impl Iterator<Item = SocketAddr>) -> io::Result<(TcpStream, SocketAddr)> {
+    let mut addresses = interleave_families(addresses).take(MAX_ADDRESSES).peekable();
+    let mut attempts = JoinSet::new();
+    let mut failure = io::ErrorKind::HostUnreachable.into();
+    loop {
+        if let Some(address) = addresses.next() {
+            attempts.spawn(async move {
+                with_timeout(TcpStream::connect(address)).await.map(|stream| (stream, address))
+            });
+        }
+        let ended = tokio::select! {
+            ended = attempts.join_next() => ended,
+            () = sleep(ATTEMPT_DELAY), if addresses.peek().is_some() => continue,
+        };
+        match ended.ok_or(failure)?? {
+            Ok((stream, address)) => {
+                sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
+                sockopt::set_tcp_keepintvl(&stream, KEEPALIVE)?;
+                sockopt::set_socket_keepalive(&stream, true)?;
+                return Ok((stream, address));
+            }
+            Err(error) => failure = error,
         }
     }
-    Err(failure.unwrap_or(Failure::Io(io::ErrorKind::HostUnreachable.into())))
 }
 
 /// Takes turns between IPv4 and IPv6, since either may be broken.
-fn interleave_families(addresses: impl Iterator<Item = IpAddr>) -> impl Iterator<Item = IpAddr> {
+fn interleave_families(addresses: impl Iterator<Item = SocketAddr>) -> impl Iterator<Item = SocketAddr> {
     let mut seen = [0, 0];
     let mut ranked: Vec<_> = addresses
         .map(|address| {
@@ -146,6 +186,32 @@ mod tests {
 
     use super::*;
     use crate::Rule;
+
+    #[tokio::test]
+    async fn an_address_that_never_answers_is_overtaken_and_the_connection_has_keepalive() {
+        let bind = |address: &str| std::net::TcpListener::bind(address).unwrap();
+        let (silent, working) = (bind("127.0.0.1:0"), bind("127.0.0.1:0"));
+        let addresses = [&silent, &working].map(|listener| listener.local_addr().unwrap());
+        // With its queue full, it drops further packets.
+        rustix::net::listen(&silent, 0).unwrap();
+        let _queued = TcpStream::connect(addresses[0]).await.unwrap();
+        let overtaken = timeout(TIMEOUT - ATTEMPT_DELAY, connect_to_any(addresses.into_iter())).await;
+        let (stream, address) = overtaken.expect("it has waited for the first address to fail").unwrap();
+        assert_eq!(address, addresses[1]);
+        assert!(sockopt::socket_keepalive(&stream).unwrap());
+        assert_eq!(sockopt::tcp_keepidle(&stream).unwrap(), KEEPALIVE);
+    }
+
+    #[tokio::test]
+    async fn a_host_that_bypasses_the_proxy_is_resolved_and_checked_here() {
+        let mut policy = Policy::default();
+        let host = Host::parse("localhost").unwrap();
+        policy.allow(Rule::allowing("localhost:1").unwrap(), false);
+        let proxy = "http://127.0.0.1:1".parse::<UpstreamProxy>().unwrap().except(&["localhost".into()]);
+        let dialled =
+            dial(&policy, Some(&proxy), &Resolver::new(), &host, 1, policy.check(&host, 1).unwrap()).await;
+        assert!(matches!(dialled, Err(Failure::NotPublic(..))), "{dialled:?}");
+    }
 
     #[test]
     fn a_name_is_resolved_and_checked_without_the_runtimes_pool() {

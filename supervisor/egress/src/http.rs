@@ -10,7 +10,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Bytes, Incoming};
 use hyper::client::conn::http1::{self as client, SendRequest};
-use hyper::header::{CONNECTION, HOST, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use hyper::header::{CONNECTION, HOST, HeaderMap, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use hyper::http::uri::Authority;
 use hyper::server::conn::http1 as server;
 use hyper::service::service_fn;
@@ -109,6 +109,10 @@ impl Relay<'_> {
         record: &Arc<PendingEvent>,
     ) -> Result<Response<Body>, Failure> {
         self.check(&request)?;
+        // Java offers it with every request. It would hide the hosts of later ones, and a server is free to decline.
+        if self.allowed.check_unparseable("HTTP/2").is_err() {
+            decline_http2(request.headers_mut());
+        }
         // The response to TRACE would echo the secret to the guest.
         if self.is_tls && request.method() != Method::TRACE {
             for secret in self.allowed.secrets() {
@@ -148,15 +152,20 @@ impl Relay<'_> {
             let authority = Authority::try_from(server_name).ok().filter(|_| !text.contains('@'));
             self.allowed.check_server_name("HTTP host", authority.as_ref().map_or(&text, Authority::host))?;
         }
-        let hides_hosts =
-            |value: &HeaderValue| value.as_bytes().to_ascii_lowercase().windows(2).any(|pair| pair == b"h2");
-        if request.headers().get_all(UPGRADE).iter().any(hides_hosts) {
-            self.allowed.check_unparseable("HTTP/2")?;
-        }
         if request.method() == Method::CONNECT {
             self.allowed.check_unparseable("tunnel")?;
         }
         Ok(())
+    }
+}
+
+fn decline_http2(headers: &mut HeaderMap) {
+    let is_http2 =
+        |value: &HeaderValue| value.as_bytes().to_ascii_lowercase().windows(2).any(|pair| pair == b"h2");
+    if headers.get_all(UPGRADE).iter().any(is_http2) {
+        for name in [UPGRADE.as_str(), CONNECTION.as_str(), "http2-settings"] {
+            headers.remove(name);
+        }
     }
 }
 

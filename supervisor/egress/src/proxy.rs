@@ -4,7 +4,7 @@ use std::io::Cursor;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use thawbox_protocol::guest::network::{MAX_REQUEST, Reply, Request};
+use thawbox_guest_protocol::network::{MAX_REQUEST, Reply, Request};
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::mux::Channel;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

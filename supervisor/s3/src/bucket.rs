@@ -4,15 +4,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use md5::{Digest, Md5};
 use serde::Deserialize;
 use ureq::http::{Method, Response, StatusCode};
 
-use crate::service::{S3Request, encode_path, encode_query, parse};
+use crate::response::parse;
+use crate::service::{S3Request, encode_path, encode_query};
 use crate::session::Session;
 use crate::{Error, Role, Scope, Service};
 
 /// A metadata header with a random id, which identifies a write whose response was lost.
 const WRITE_ID: &str = "x-amz-meta-thawbox-write";
+/// What a copy with another content type keeps of the original, beside `x-amz-meta-*`.
+const KEPT_HEADERS: [&str; 5] =
+    ["cache-control", "content-disposition", "content-encoding", "content-language", "expires"];
 
 /// A client for one bucket, with one set of credentials. It does not validate keys: the store does.
 pub struct Bucket {
@@ -75,7 +81,7 @@ impl Bucket {
     }
 
     pub(crate) fn url(&self) -> String {
-        self.service.bucket_url(&self.name)
+        self.service.settings.endpoints.bucket_url(&self.name, self.service.home_region())
     }
 
     /// With credentials of `role` that reach only `scope`. They are fetched when they are first needed.
@@ -111,11 +117,10 @@ impl Bucket {
 
     /// The part of `range` that the object has, which must be at least a byte.
     pub fn read(&self, key: &str, range: Range<u64>, precondition: Precondition) -> Result<Vec<u8>, Error> {
-        let mut call =
+        let call =
             S3Request { object_limit: Some(range.end - range.start), ..self.call(Method::GET, key, &[]) };
-        call.headers.push(("range", format!("bytes={}-{}", range.start, range.end - 1)));
-        call.headers.extend(precondition.header());
-        let response = self.send(&call)?;
+        let call = call.with_headers([("range", format!("bytes={}-{}", range.start, range.end - 1))]);
+        let response = self.send(&call.with_headers(precondition.header()))?;
         if range.start > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
             return Err(Error::Malformed("range"));
         }
@@ -131,10 +136,26 @@ impl Bucket {
     /// Stores an object in one request, and returns its version.
     pub fn put(&self, key: &str, body: &[u8], precondition: Precondition) -> Result<String, Error> {
         let id = self.write_id();
-        let headers = precondition.header().into_iter().chain([id.clone()]).collect();
-        let sent = self.send(&S3Request { headers, body, ..self.call(Method::PUT, key, &[]) });
+        let call = self.put_call(key, &[], body).with_headers(self.new_object_headers(key));
+        let sent = self.send(&call.with_headers(precondition.header()).with_headers([id.clone()]));
         sent.and_then(|response| version_of(&response))
             .or_else(|error| self.recover_own_write(key, &id.1, error))
+    }
+
+    /// A bucket with Object Lock takes no content without its checksum.
+    pub(crate) fn put_call<'a>(&'a self, key: &str, query: &[(&str, &str)], body: &'a [u8]) -> S3Request<'a> {
+        let checksum = ("content-md5", BASE64_STANDARD.encode(Md5::digest(body)));
+        S3Request { body, ..self.call(Method::PUT, key, query) }.with_headers([checksum])
+    }
+
+    /// The content type that suits `key`, and the encryption that the settings ask for.
+    pub(crate) fn new_object_headers(&self, key: &str) -> Vec<(&'static str, String)> {
+        let mut headers = vec![("content-type", content_type(key).into())];
+        if let Some(kms_key) = &self.service.settings.kms_key {
+            headers.push(("x-amz-server-side-encryption", "aws:kms".into()));
+            headers.push(("x-amz-server-side-encryption-aws-kms-key-id", kms_key.clone()));
+        }
+        headers
     }
 
     pub(crate) fn write_id(&self) -> (&'static str, String) {
@@ -166,11 +187,22 @@ impl Bucket {
 
     /// Copies one version of an object of up to 5 GiB inside the store, and returns the copy's version.
     pub(crate) fn copy(&self, from: &str, version: &str, to: &str) -> Result<String, Error> {
-        let headers = vec![
-            ("x-amz-copy-source", format!("/{}/{}", self.name, encode_path(from))),
-            ("x-amz-copy-source-if-match", format!("\"{version}\"")),
-        ];
-        let response = self.send(&S3Request { headers, ..self.call(Method::PUT, to, &[]) })?;
+        let mut call =
+            self.call(Method::PUT, to, &[]).with_headers(self.new_object_headers(to)).with_headers([
+                ("x-amz-copy-source", format!("/{}/{}", self.name, encode_path(from))),
+                ("x-amz-copy-source-if-match", format!("\"{version}\"")),
+            ]);
+        // Programs write `page.tmp`, and rename it to `page.html`. S3 replaces all of the metadata, or none.
+        if content_type(from) != content_type(to) {
+            let original = self.send(&self.call(Method::HEAD, from, &[]))?;
+            let kept = original.headers().iter().filter_map(|(name, value)| {
+                let is_kept =
+                    KEPT_HEADERS.contains(&name.as_str()) || name.as_str().starts_with("x-amz-meta-");
+                Some((name.as_str(), value.to_str().ok().filter(|_| is_kept)?.into()))
+            });
+            call = call.with_headers(kept.chain([("x-amz-metadata-directive", "REPLACE".into())]));
+        }
+        let response = self.send(&call)?;
         Ok(unquote(&parse::<EtagResult>(response.body(), "answer to a copy")?.tag))
     }
 
@@ -184,8 +216,9 @@ impl Bucket {
         if self.head(key)?.is_none_or(|(current, _)| current != version) {
             return Ok(());
         }
-        let headers = Vec::from_iter(Precondition::Version(version).header());
-        match self.send(&S3Request { headers, ..self.call(Method::DELETE, key, &[]) }) {
+        match self
+            .send(&self.call(Method::DELETE, key, &[]).with_headers(Precondition::Version(version).header()))
+        {
             Err(error) if error.is_conflict() => Ok(()),
             Err(error) if error.status() == Some(501) => self.delete(key),
             outcome => outcome.map(drop),
@@ -200,12 +233,13 @@ impl Bucket {
         }
     }
 
-    pub(crate) fn call(&self, method: Method, key: &str, query: &[(&str, &str)]) -> S3Request<'static> {
-        let mut url = format!("{}/{}", self.url(), encode_path(key));
+    pub(crate) fn call(&self, method: Method, key: &str, query: &[(&str, &str)]) -> S3Request<'_> {
+        let mut target = format!("/{}", encode_path(key));
         if !query.is_empty() {
-            url = format!("{url}?{}", encode_query(query));
+            target = format!("{target}?{}", encode_query(query));
         }
-        S3Request::new(method, url)
+        let payer = self.service.settings.requester_pays.then(|| ("x-amz-request-payer", "requester".into()));
+        S3Request::new(Some(&self.name), method, target).with_headers(payer)
     }
 
     pub(crate) fn send(&self, call: &S3Request) -> Result<Response<Vec<u8>>, Error> {
@@ -213,18 +247,16 @@ impl Bucket {
         if let Some(store) = &self.service.fake_store {
             return store.answer(call);
         }
-        let Some(session) = &self.session else {
-            return self.service.send("s3", call, &self.service.credentials.load()?);
-        };
-        let send = || self.service.send("s3", call, &session.credentials(&self.service)?);
-        match send() {
-            Err(error) if error.has_code(&["ExpiredToken", "InvalidAccessKeyId", "InvalidToken"]) => {
-                session.invalidate();
-                send()
-            }
-            outcome => outcome,
+        match &self.session {
+            Some(session) => session.send(&self.service, call),
+            None => self.service.send_as_operator(call),
         }
     }
+}
+
+fn content_type(key: &str) -> &'static str {
+    let extension = key.rsplit_once('.').map_or("", |(_, extension)| extension);
+    mime_guess::from_ext(extension).first_raw().unwrap_or("application/octet-stream")
 }
 
 pub(crate) fn version_of(response: &Response<Vec<u8>>) -> Result<String, Error> {

@@ -2,9 +2,6 @@
 
 use std::sync::OnceLock;
 
-use ureq::http::Method;
-
-use crate::service::S3Request;
 use crate::upload::PART_BYTES;
 use crate::{Bucket, Error, Precondition, Uploader};
 
@@ -31,8 +28,8 @@ impl Probes {
         size: u64,
     ) -> Result<(), Error> {
         probe_once(&self.single, bucket, prefix, |key, precondition| {
-            let headers = Vec::from_iter(precondition.header());
-            bucket.send(&S3Request { headers, ..bucket.call(Method::PUT, key, &[]) }).map(drop)
+            let call = bucket.put_call(key, &[], &[]).with_headers(bucket.new_object_headers(key));
+            bucket.send(&call.with_headers(precondition.header())).map(drop)
         })?;
         if size > PART_BYTES {
             probe_once(&self.multipart, bucket, prefix, |key, precondition| {

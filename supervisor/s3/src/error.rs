@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -11,11 +12,14 @@ pub enum Error {
     BadEndpoint(String),
     /// There is nothing to sign with.
     #[error(
-        "S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the profile {0:?} \
-         an access key in ~/.aws/credentials"
+        "S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, set up the profile {0:?} in ~/.aws, \
+         or give this instance, task or pod a role"
     )]
     NoCredentials(String),
-    /// The shared credentials file exists, but cannot be read or parsed.
+    /// Their source is set up, and has failed.
+    #[error("cannot get the S3 credentials: {0}")]
+    Credentials(String),
+    /// A file of profiles exists, but cannot be read.
     #[error("cannot read the S3 credentials in {0:?}: {1}")]
     CredentialsFile(PathBuf, io::Error),
     /// The credentials or the request hold something that HTTP cannot carry.
@@ -30,16 +34,12 @@ pub enum Error {
         cause: Box<ureq::Error>,
     },
     /// The service answered with an error.
-    #[error("{host} answered {status} {code}: {message}")]
+    #[error("{host} answered {} {}: {}", refusal.status, refusal.code, refusal.message)]
     Refused {
         /// The service.
         host: String,
-        /// The HTTP status.
-        status: u16,
-        /// Such as `AccessDenied`.
-        code: String,
-        /// The service's message, made safe to print.
-        message: String,
+        /// What it said.
+        refusal: Box<Refusal>,
     },
     /// STS gave no credentials.
     #[error("cannot assume the role {role:?}: {cause}")]
@@ -69,15 +69,32 @@ pub enum Error {
     Source(io::Error),
 }
 
+/// An error that a service has answered with.
+#[derive(Debug, Default)]
+pub struct Refusal {
+    /// The HTTP status, or the one that a late failure stands for.
+    pub(crate) status: u16,
+    /// Such as `AccessDenied`.
+    pub(crate) code: String,
+    /// The service's message, made safe to print.
+    pub(crate) message: String,
+    /// Where it says that the bucket is.
+    pub(crate) region: Option<String>,
+    pub(crate) retry_after: Option<Duration>,
+}
+
 impl Error {
     /// Whether the object does not exist.
     pub fn is_missing(&self) -> bool {
-        matches!(self, Self::Refused { status: 404, code, .. } if code != "NoSuchBucket")
+        self.status() == Some(404) && !self.has_code(&["NoSuchBucket"])
     }
 
     /// Whether the object is not what the request expected it to be.
     pub(crate) fn is_conflict(&self) -> bool {
-        self.status() == Some(412) || self.is_missing() || matches!(self, Self::Replaced)
+        self.status() == Some(412)
+            || self.has_code(&["ConditionalRequestConflict"])
+            || self.is_missing()
+            || matches!(self, Self::Replaced)
     }
 
     /// Whether the credentials do not allow the request.
@@ -88,19 +105,35 @@ impl Error {
         }
     }
 
-    pub(crate) fn status(&self) -> Option<u16> {
-        if let Self::Refused { status, .. } = self { Some(*status) } else { None }
+    /// Whether the credentials have expired or been withdrawn.
+    pub(crate) fn rejects_credentials(&self) -> bool {
+        self.has_code(&[
+            "ExpiredToken",
+            "InvalidAccessKeyId",
+            "InvalidClientTokenId",
+            "InvalidToken",
+            "SignatureDoesNotMatch",
+        ])
     }
 
-    pub(crate) fn has_code(&self, codes: &[&str]) -> bool {
-        matches!(self, Self::Refused { code, .. } if codes.contains(&code.as_str()))
+    pub(crate) fn refusal(&self) -> Option<&Refusal> {
+        if let Self::Refused { refusal, .. } = self { Some(refusal) } else { None }
+    }
+
+    pub(crate) fn status(&self) -> Option<u16> {
+        self.refusal().map(|refusal| refusal.status)
+    }
+
+    fn has_code(&self, codes: &[&str]) -> bool {
+        self.refusal().is_some_and(|refusal| codes.contains(&refusal.code.as_str()))
     }
 
     /// Whether the same request may succeed later.
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self, Self::Unreachable { .. })
+        matches!(self, Self::Unreachable { cause, .. } if thawbox_http_client::is_transient(cause))
             || matches!(self.status(), Some(408 | 429 | 500 | 502..=599))
             || self.has_code(&[
+                "BadDigest",
                 "ConditionalRequestConflict",
                 "IncompleteBody",
                 "InternalError",

@@ -5,6 +5,7 @@
 mod bucket;
 mod conditions;
 mod credentials;
+mod endpoint;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -12,17 +13,19 @@ mod gateway;
 mod listing;
 mod orphans;
 mod policy;
+mod response;
 mod service;
 mod session;
 mod upload;
 
 use bucket::Object;
 pub use bucket::{Bucket, Precondition};
-pub use credentials::CredentialSource;
-pub use error::Error;
+pub use credentials::{CredentialSource, inherited_variables};
+pub use endpoint::{Endpoint, Endpoints, is_region, region_in_env, s3_endpoint_in_env, sts_endpoint_in_env};
+pub use error::{Error, Refusal};
 pub use gateway::{Access, AuditHook, Gateway, Grant};
 pub use policy::{SNAPSHOT_FOLDER, Scope};
-pub use service::{Endpoint, Service};
+pub use service::{Service, StoreSettings};
 pub use session::Role;
 use thawbox_protocol::lock;
 pub use upload::Uploader;

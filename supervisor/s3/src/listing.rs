@@ -8,7 +8,7 @@ use serde::Deserialize;
 use ureq::http::Method;
 
 use crate::bucket::unquote;
-use crate::service::parse;
+use crate::response::parse;
 use crate::{Bucket, Error, Object};
 
 const WHAT: &str = "listing";
@@ -68,6 +68,7 @@ pub(crate) fn walk(
 pub(crate) fn list(bucket: &Bucket, prefix: &str, after: &str, by_folder: bool) -> Result<Page, Error> {
     let start = format!("{prefix}{after}");
     let mut token = None::<String>;
+    let mut keys = BTreeMap::new();
     loop {
         let mut query = vec![("list-type", "2"), ("encoding-type", "url"), ("prefix", prefix)];
         query.extend(by_folder.then_some(("delimiter", "/")));
@@ -75,10 +76,10 @@ pub(crate) fn list(bucket: &Bucket, prefix: &str, after: &str, by_folder: bool) 
         query.extend(token.as_deref().map(|token| ("continuation-token", token)));
         let document: ListBucketResult =
             parse(bucket.send(&bucket.call(Method::GET, "", &query))?.body(), WHAT)?;
-        let mut keys = document.keys(prefix)?;
+        keys.extend(document.keys(prefix)?);
         keys.retain(|key, _| after.is_empty() || key.as_str() > after);
         match keys.keys().next_back().filter(|key| !key.is_empty()) {
-            // A page can be empty, where a versioned bucket has many deleted objects.
+            // A page can be empty, or hold only the folder's marker, where a versioned bucket has many deleted objects.
             None if document.is_truncated => {
                 let next = document.next_continuation_token.filter(|next| Some(next) != token.as_ref());
                 token = Some(next.ok_or(Error::Malformed(WHAT))?);

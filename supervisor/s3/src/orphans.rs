@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use ureq::http::Method;
 
-use crate::service::parse;
+use crate::response::parse;
 use crate::{Bucket, Error};
 
 /// An upload that has gained no part for this long is taken for an orphan. A part has at most 32 MiB.

@@ -10,7 +10,8 @@ use tempfile::NamedTempFile;
 use ureq::http::Method;
 
 use crate::bucket::{EtagResult, unquote, version_of};
-use crate::service::{S3Request, parse};
+use crate::response::parse;
+use crate::service::S3Request;
 use crate::{Bucket, Error, Precondition, lock, orphans};
 
 pub(crate) const PART_BYTES: u64 = 8 << 20;
@@ -92,10 +93,8 @@ impl Uploader {
     ) -> Result<String, Error> {
         let source = PartReader { reader, left: size, parts_taken: 0 };
         let id = self.bucket.write_id();
-        let begin = S3Request {
-            headers: vec![id.clone()],
-            ..self.bucket.call(Method::POST, key, &[("uploads", "")])
-        };
+        let begin = self.bucket.call(Method::POST, key, &[("uploads", "")]);
+        let begin = begin.with_headers(self.bucket.new_object_headers(key)).with_headers([id.clone()]);
         let CreateMultipartResult { upload_id } = parse(self.bucket.send(&begin)?.body(), "upload id")?;
         let record = self
             .records
@@ -138,8 +137,8 @@ impl Uploader {
         let send_next = || {
             let Some((number, body)) = lock(&source).take(length)? else { return Ok(None) };
             let call =
-                self.bucket.call(Method::PUT, key, &[("partNumber", &number.to_string()), ("uploadId", id)]);
-            Ok(Some((number, version_of(&self.bucket.send(&S3Request { body: &body, ..call })?)?)))
+                self.bucket.put_call(key, &[("partNumber", &number.to_string()), ("uploadId", id)], &body);
+            Ok(Some((number, version_of(&self.bucket.send(&call)?)?)))
         };
         let work = || {
             while let Some(part) = send_next().transpose() {
@@ -177,9 +176,9 @@ impl Uploader {
         };
         let parts: String = parts.iter().map(describe).collect();
         let body = format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>");
-        let mut call =
+        let call =
             S3Request { body: body.as_bytes(), ..self.bucket.call(Method::POST, key, &[("uploadId", id)]) };
-        call.headers.extend(precondition.header());
+        let call = call.with_headers(precondition.header());
         Ok(unquote(&parse::<EtagResult>(self.bucket.send(&call)?.body(), "answer to an upload")?.tag))
     }
 }

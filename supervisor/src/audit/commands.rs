@@ -9,7 +9,7 @@ use serde_json::json;
 use thawbox_api::config::{DEFAULT_IMAGE, Time};
 use thawbox_api::{Error, Exit};
 use thawbox_audit::Source;
-use thawbox_protocol::guest::agent::{Bytes, Exec, Op, Reply, Stream};
+use thawbox_guest_protocol::agent::{Bytes, Exec, Op, Reply, Stream};
 use thawbox_protocol::lock;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::text::printable;
@@ -163,7 +163,7 @@ impl CommandAudit {
             Reply::Dropped(stream, count) => grow(*stream, &[], *count),
             Reply::Exited(exit) => self.conclude(key, Source::Guest, Ok((*exit).into())),
             Reply::Failed(failure) => self.conclude(key, Source::Guest, Err(&printable(&failure.message))),
-            Reply::Done | Reply::Processes(_) => {}
+            Reply::Done | Reply::Processes(_) | Reply::Time(_) => {}
         }
     }
 

@@ -6,8 +6,8 @@ use serde_json::json;
 use thawbox_api::Error;
 use thawbox_api::config::volume::{Volume, volume_name};
 use thawbox_audit::Source;
-use thawbox_protocol::guest::agent::{Location, Op, Reply};
-use thawbox_protocol::guest::files::{Action, MAX_MESSAGE, Message, Request};
+use thawbox_guest_protocol::agent::{Location, Op, Reply};
+use thawbox_guest_protocol::files::{Action, MAX_MESSAGE, Message, Request};
 use thawbox_protocol::message;
 use thawbox_protocol::text::printable;
 

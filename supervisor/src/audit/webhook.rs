@@ -56,7 +56,8 @@ impl Webhook {
 }
 
 fn send(http: &HttpClient, url: &Uri, body: &str) -> Result<(), String> {
-    let request = http.agent_for(url).post(url).config().timeout_global(Some(TIMEOUT)).build();
+    let agent = http.agent_for(url).map_err(|error| error.to_string())?;
+    let request = agent.post(url).config().timeout_global(Some(TIMEOUT)).build();
     let status =
         request.content_type("application/json").send(body).map_err(|error| error.to_string())?.status();
     if status.is_success() { Ok(()) } else { Err(format!("it answered {status}")) }

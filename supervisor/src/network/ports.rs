@@ -10,7 +10,7 @@ use thawbox_api::Error;
 use thawbox_api::config::Port;
 use thawbox_egress::EgressProxy;
 use thawbox_egress::transport::{Framing, Socket};
-use thawbox_protocol::guest::agent::{Failure, FailureKind, Op, Reply};
+use thawbox_guest_protocol::agent::{Failure, FailureKind, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::mux::Channel;
 use tokio::net::{TcpListener, TcpStream};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use thawbox_api::Error;
 use thawbox_api::config::{Accel, Jail};
-use thawbox_emulator::{Emulator, FIXED_ADDRESSES};
+use thawbox_emulator::{Emulator, FIXED_ADDRESSES, PROFILE_VARIABLE};
 use thawbox_snapshot::Manifest;
 use thawbox_vmm_client::{MonitorLauncher, NativeHost, Snapshot, kvm_unavailable_reason};
 
@@ -13,7 +13,8 @@ use super::Node;
 impl Node {
     /// Decides between KVM and emulation.
     pub fn choose_accel(&self, wanted: Accel) -> Result<Accel, Error> {
-        match (wanted, kvm_unavailable_reason()) {
+        let is_asked_for = wanted == Accel::Auto && std::env::var_os(PROFILE_VARIABLE).is_some();
+        match (wanted, kvm_unavailable_reason().or(is_asked_for.then_some("THAWBOX_EMULATED_HOST is set"))) {
             (Accel::Emulated, _) => Ok(Accel::Emulated),
             (_, None) => Ok(Accel::Kvm),
             (Accel::Auto, Some(cause)) => {

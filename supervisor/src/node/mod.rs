@@ -23,15 +23,17 @@ pub const COLLECT_GARBAGE: &str = "collect-garbage";
 /// What a package has built ahead, in the layout of a cache, from the folder above the programs. It is a folder
 /// of its own because under `~/.local` its parent is also the user's home for sandboxes.
 const SEED: &str = "share/thawbox/seed";
-/// What thawbox's own processes take over from their caller's environment, beside `XDG_*` and `*_PROXY`.
-const INHERITED_VARIABLES: [&str; 8] = [
+/// What thawbox's own processes take over from their caller's environment, beside `XDG_*`, `*_PROXY` and AWS's settings.
+const INHERITED_VARIABLES: [&str; 10] = [
     "DOCKER_CONFIG",
     "HOME",
     "PATH",
     "RUST_BACKTRACE",
     "SSL_CERT_DIR",
     "SSL_CERT_FILE",
+    thawbox_emulator::PROFILE_VARIABLE,
     "THAWBOX_LOG",
+    thawbox_rootfs::MIRRORS_VARIABLE,
     "TMPDIR",
 ];
 
@@ -171,6 +173,7 @@ impl Node {
         let mut command = Command::new(&self.program);
         command.arg0(PROGRAM).arg(subcommand).current_dir("/").stdout(Stdio::null()).stderr(Stdio::null());
         command.env_clear().envs(env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_inherited)));
+        command.envs(thawbox_s3::inherited_variables());
         command.env("THAWBOX_HOME", self.home.path());
         command
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use thawbox_api::config::s3;
 use thawbox_api::{Command, Error, MachineSpec, SandboxSpec};
-use thawbox_protocol::guest::agent::{AttachMode, Exec, Op, Reply};
+use thawbox_guest_protocol::agent::{AttachMode, Exec, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_state::{LockedSandboxDir, SnapshotRecord};
 use thawbox_vmm_client::{Console, FirstCommand, Snapshot, Vm};

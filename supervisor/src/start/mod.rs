@@ -17,7 +17,7 @@ use serde_json::json;
 use thawbox_api::config::{Accel, MemoryBackend, s3, worktree};
 use thawbox_api::{Error, SandboxSpec};
 use thawbox_audit::{CREATE, FORMAT, PAUSE, ROLLBACK, Source};
-use thawbox_protocol::guest::agent::Op;
+use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::monitor::jail::JailFeature;
 use thawbox_protocol::text::printable;
 use thawbox_state::{LockedSandboxDir, SnapshotMeta};
@@ -77,9 +77,9 @@ pub async fn start(
     let store = &spec.config().s3;
     let saved_meta = saved.as_ref().map(|saved| &saved.record.meta);
 
-    let gateway = (!store.mounts.is_empty())
-        .then(|| s3::gateway(store, &id, secrets.s3()?, node.progress.clone()))
-        .transpose()?;
+    let credentials = if store.mounts.is_empty() { None } else { Some(secrets.s3().await?) };
+    let gateway =
+        credentials.map(|source| s3::gateway(store, &id, source, node.progress.clone())).transpose()?;
     let builder = VmBuilder::new(node, &spec, &id, command)?;
     let audit = AuditSink::open(&node.home.audit_logs(), &id, &spec, &secrets, node.progress.clone())?;
     // The log of a paused sandbox is new too if somebody has removed it.

@@ -90,7 +90,7 @@ async fn from_snapshot(
         let remote = RemoteSnapshot::new(
             from,
             &spec.config().s3,
-            secrets.s3()?,
+            secrets.s3().await?,
             &node.home,
             &node.cache,
             node.progress.clone(),

@@ -45,8 +45,8 @@ impl Home {
         self.join("logs")
     }
 
-    /// Notes that a record has gone, so that the next garbage collection has work.
-    pub(crate) fn mark_garbage(&self) {
+    /// Notes that a blob may have no record, so that the next garbage collection has work.
+    pub fn mark_garbage(&self) {
         if let Err(error) = File::create(self.join(GARBAGE)) {
             tracing::warn!(%error, "cannot note that there is garbage to collect");
         }

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use thawbox_protocol::guest::agent::{Bytes, Exec, Mount, MountMode, Op, Reply, S3Mount};
+use thawbox_guest_protocol::agent::{Bytes, Exec, Mount, MountMode, Op, Reply, S3Mount};
 use thawbox_protocol::monitor::{Command, VolumeSpec};
 use thawbox_snapshot::{BLOCK_PAGES, Manifest, WorkingSet, Workload};
 use thawbox_store::{Blob, Cache, Digest, IoContext};

@@ -4,10 +4,10 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use thawbox_guest_protocol::agent;
 use thawbox_initramfs::AGENT_DIGEST;
-use thawbox_protocol::guest::agent;
 use thawbox_protocol::monitor::jail::Confinement;
-use thawbox_protocol::monitor::{Boot, Job};
+use thawbox_protocol::monitor::{Boot, CpuBaseline, Job};
 use thawbox_snapshot::{Manifest, VmSize};
 use thawbox_store::{Blob, Cache, Digest, IoContext, Progress};
 
@@ -35,6 +35,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
 pub struct BootSpec {
     /// Its size.
     pub size: VmSize,
+    /// The CPU features that it gets.
+    pub cpu_baseline: CpuBaseline,
     /// Its kernel.
     pub kernel: Arc<Blob>,
     /// Its read-only image.
@@ -119,6 +121,7 @@ impl BootSpec {
             cpus: size.cpus,
             memory: size.memory,
             disk: size.disk,
+            cpu_baseline: self.cpu_baseline,
             kernel: launcher.path_of(&self.kernel),
             initramfs: launcher.path_of(&initramfs),
             arguments: self.all_arguments(),
@@ -146,9 +149,16 @@ impl BootSpec {
 
     /// The cache key of the base snapshot that this would make with `launcher`.
     pub(crate) async fn key(&self, launcher: &MonitorLauncher) -> Result<Digest, Error> {
-        let Self { size: VmSize { cpus, memory, disk }, kernel, image, arguments: _, boot_timeout: _ } = self;
+        let Self {
+            size: VmSize { cpus, memory, disk },
+            cpu_baseline,
+            kernel,
+            image,
+            arguments: _,
+            boot_timeout: _,
+        } = self;
         Ok(Digest::of_parts(&[
-            &[*cpus],
+            &[*cpus, *cpu_baseline as u8],
             &memory.to_le_bytes(),
             &disk.to_le_bytes(),
             &kernel.digest.0,

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use thawbox_protocol::guest::agent::READY_PORT;
+use thawbox_guest_protocol::agent::READY_PORT;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::monitor::{
     CONSOLE_PORT, DISK_HOLD_PORT, FAILURE_PORT, Failure, FailureKind, LOG_PORT, PAGE_PORT,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use thawbox_chain::{PartialLayer, StoredLayer};
-use thawbox_protocol::guest::agent;
+use thawbox_guest_protocol::agent;
 use thawbox_snapshot::{Layer, Manifest};
 use thawbox_store::{Blob, Blobs, Digest};
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use thawbox_protocol::guest::agent::{self, GuestInit, Mount, Op, Reply, Request, S3Mount};
+use thawbox_guest_protocol::agent::{self, GuestInit, Mount, Op, Reply, Request, S3Mount};
 use thawbox_protocol::lock;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::jail::{Isolation, Missing};

@@ -12,7 +12,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use thawbox_protocol::guest::agent::Bytes;
+use thawbox_guest_protocol::agent::Bytes;
 use thawbox_protocol::monitor::Tracing;
 use thawbox_snapshot::{BLOCK_PAGES, Envelope, PAGE, Pages, WorkingSet, Workload, block_pages};
 use thawbox_store::{Cache, Digest, IoContext, create_private};

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -53,6 +53,11 @@ impl Host {
         self.path("home").join(relative)
     }
 
+    /// Its `XDG_CACHE_HOME`.
+    pub fn cache_home(&self) -> &Path {
+        &self.cache_home
+    }
+
     /// The cache of an isolated host.
     pub fn cache(&self) -> PathBuf {
         assert!(self.owns_cache, "the shared cache is not for tests to change");
@@ -86,10 +91,15 @@ impl Host {
         let verb = words.next();
         let mut call = Call::new().with(|command| command.current_dir(self.folder.path())).args(verb);
         call = call.env("THAWBOX_HOME", self.path("home"));
-        // The credentials of whoever runs the tests must not be used.
-        call = call.with(|command| command.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SESSION_TOKEN"));
-        call =
-            call.env("AWS_SHARED_CREDENTIALS_FILE", self.path("credentials")).env("AWS_PROFILE", "default");
+        // The AWS settings of whoever runs the tests must not be used.
+        for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_")) {
+            call = call.with(|command| command.env_remove(name));
+        }
+        call = call
+            .env("AWS_SHARED_CREDENTIALS_FILE", self.path("credentials"))
+            .env("AWS_CONFIG_FILE", self.path("aws"));
+        // A store that is down for good would otherwise cost each request 30 s.
+        call = call.env("AWS_EC2_METADATA_DISABLED", "true").env("AWS_MAX_ATTEMPTS", "6");
         call = call.with(|command| command.envs(self.variables.borrow().clone()));
         call = call.env("XDG_CACHE_HOME", &self.cache_home);
         if matches!(verb, Some("run" | "create")) {

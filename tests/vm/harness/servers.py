@@ -48,6 +48,8 @@ class Web(SimpleHTTPRequestHandler):
         elif self.path == "/release":
             released.set()
             self.reply(204)
+        elif self.path == "/upgrade":
+            self.reply(101 if "Upgrade" in self.headers or "HTTP2-Settings" in self.headers else 204)
         elif self.path == "/socket":
             self.send_response(101)
             self.send_header("Connection", "Upgrade")

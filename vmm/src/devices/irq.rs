@@ -4,23 +4,19 @@ use std::sync::Arc;
 use std::task::Wake;
 
 use event_manager::{EventOps, EventSet, Events};
-use kvm_ioctls::VmFd;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use crate::arch::IoApic;
 use crate::error::{Error, HostContext};
 use crate::failure::fail;
 
 /// Interrupts the guest.
 pub type Interrupt = Box<dyn Fn() + Send>;
 
-/// An edge on a line of the IO-APIC. An irqfd would hand each one to a kernel worker, which is slower, and
-/// could still be holding one when the VM is saved.
-pub fn interrupt_line(vm: &Arc<VmFd>, line: u32) -> Interrupt {
-    let vm = Arc::clone(vm);
-    Box::new(move || {
-        // It fails only before the interrupt controllers exist, when there is no guest to tell.
-        let _ = vm.set_irq_line(line, true).and_then(|()| vm.set_irq_line(line, false));
-    })
+/// An edge on a line of the IO-APIC.
+pub fn interrupt_line(io_apic: &Arc<IoApic>, line: u32) -> Interrupt {
+    let io_apic = Arc::clone(io_apic);
+    Box::new(move || io_apic.raise(line))
 }
 
 /// Wakes the event loop. KVM rings it for the guest, and a mux's channels use it as their waker.

@@ -30,11 +30,12 @@ use virtio::{Device, Transport, TransportState};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use crate::arch::layout::{FIRST_VIRTIO_IRQ, PAGE_BYTES, SERIAL_IRQ, VIRTIO};
-use crate::arch::ports;
+use crate::arch::{IoApic, ports};
 use crate::error::{Error, HostContext};
 use crate::memory::AddressSpace;
 
 pub struct Devices {
+    pub io_apic: Arc<IoApic>,
     serial: Mutex<Serial>,
     /// A device's place in this list sets its address and its interrupt line.
     virtio: Vec<Arc<Mutex<Transport>>>,
@@ -64,7 +65,8 @@ impl DevicesState {
 impl Devices {
     /// The devices as at power-on, or as they were saved.
     pub fn new(
-        vm: &Arc<VmFd>,
+        vm: &VmFd,
+        io_apic: Arc<IoApic>,
         space: &'static AddressSpace,
         mux: &Mux,
         DeviceBackends { disk, fs }: DeviceBackends,
@@ -87,7 +89,7 @@ impl Devices {
             let doorbell = Doorbell::new()?;
             let notify = IoEventAddress::Mmio(address_of(slot) + virtio::NOTIFY);
             vm.register_ioevent(doorbell.event(), &notify, NoDatamatch).host("connect a device")?;
-            let interrupt = interrupt_line(vm, FIRST_VIRTIO_IRQ + slot as u32);
+            let interrupt = interrupt_line(&io_apic, FIRST_VIRTIO_IRQ + slot as u32);
             let state = saved.map(|saved| &saved.virtio[slot]);
             virtio.push(Arc::new(Mutex::new(Transport::new(device, dma, doorbell, interrupt, state)?)));
         }
@@ -96,12 +98,13 @@ impl Devices {
         let ignored = Doorbell::new()?;
         vm.register_ioevent(ignored.event(), &acknowledge, NoDatamatch).host("connect a device")?;
         let serial =
-            Serial::new(mux.clone(), interrupt_line(vm, SERIAL_IRQ), saved.map(|saved| &saved.serial))?;
-        Ok(Self { serial: Mutex::new(serial), virtio, disk })
+            Serial::new(mux.clone(), interrupt_line(&io_apic, SERIAL_IRQ), saved.map(|saved| &saved.serial))?;
+        Ok(Self { io_apic, serial: Mutex::new(serial), virtio, disk })
     }
 
     pub fn save(&self) -> DevicesState {
-        let Self { serial, virtio, disk: _ } = self; // the disk is saved as pages
+        // The IO-APIC is saved with the chipset, and the disk as pages.
+        let Self { io_apic: _, serial, virtio, disk: _ } = self;
         DevicesState {
             serial: lock(serial).save(),
             virtio: virtio.iter().map(|device| lock(device).save()).collect(),
@@ -133,15 +136,17 @@ impl Devices {
 
     pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
         data.fill(0);
-        if let Some((device, offset)) = self.virtio_at(address) {
-            virtio::read_register(device, offset, data);
+        match self.virtio_at(address) {
+            Some((device, offset)) => virtio::read_register(device, offset, data),
+            None => self.io_apic.read(address, data),
         }
     }
 
     /// Writes to the image arrive here too, and are dropped.
     pub fn write_mmio(&self, address: u64, data: &[u8]) {
-        if let Some((device, offset)) = self.virtio_at(address) {
-            virtio::write_register(device, offset, data);
+        match self.virtio_at(address) {
+            Some((device, offset)) => virtio::write_register(device, offset, data),
+            None => self.io_apic.write(address, data),
         }
     }
 

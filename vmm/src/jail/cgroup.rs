@@ -1,17 +1,27 @@
 //! A cgroup of the monitor's own, for limits on CPU, memory and threads.
 
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::{fs, io, process};
+use std::sync::OnceLock;
+use std::{io, process};
 
 use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
 use thawbox_protocol::monitor::jail::Isolation;
 
-use super::cannot;
+use super::{cannot, wait_for};
+use crate::error::{Error, HostContext};
+use crate::failure::exit;
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// The rest of the name is the monitor's process id.
+/// The rest of the name is the id of the process that made it.
 const PREFIX: &str = "thawbox-";
 const PERIOD_MICROSECONDS: u64 = 100_000;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// The process that was started, if the monitor has become its child.
+static WAITER: OnceLock<Pid> = OnceLock::new();
 
 /// Does nothing if there are no limits.
 pub(super) fn join(&Isolation { millicpus, memory, tasks, .. }: &Isolation) -> io::Result<()> {
@@ -41,7 +51,46 @@ pub(super) fn join(&Isolation { millicpus, memory, tasks, .. }: &Isolation) -> i
         // It is missing where swap is not accounted.
         let _ = fs::write(own.join("memory.swap.max"), "0");
     }
-    write(own.join("cgroup.procs"), "0")
+    // A container's seccomp filter may refuse clone3.
+    continue_in(&own).or_else(|_| write(own.join("cgroup.procs"), "0"))
+}
+
+/// Moving a process to a cgroup waits for an RCU grace period, and creating one there does not. So this returns in a new
+/// process, for which the old one only waits, and then ends in the same way. There must be one thread.
+#[expect(unsafe_code, reason = "clone3 has no safe binding")]
+fn continue_in(cgroup: &Path) -> io::Result<()> {
+    let folder = File::open(cgroup)?;
+    let waiter = getpid();
+    // SAFETY: it holds only numbers.
+    let blank = unsafe { std::mem::zeroed() };
+    let arguments = libc::clone_args {
+        flags: CLONE_INTO_CGROUP,
+        exit_signal: libc::SIGCHLD as u64,
+        cgroup: folder.as_raw_fd() as u64,
+        ..blank
+    };
+    // SAFETY: the kernel only reads the arguments, and the child gets a copy of a process with one thread.
+    let result = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let Some(child) = Pid::from_raw(result as i32) else {
+        WAITER.get_or_init(|| waiter);
+        return Ok(());
+    };
+    let status = wait_for(child).ok();
+    let _ = fs::remove_dir(cgroup);
+    if let Some(signal) = status.and_then(|status| Signal::from_named_raw(status.terminating_signal()?)) {
+        let _ = super::identity::forbid_new_privileges().and_then(|()| Ok(kill_process(waiter, signal)?));
+    }
+    exit(status.and_then(|status| status.exit_status()).unwrap_or(1))
+}
+
+/// The supervisor kills the process that it started. A change of ids would undo this.
+pub(super) fn die_with_waiter() -> Result<(), Error> {
+    let Some(waiter) = WAITER.get() else { return Ok(()) };
+    set_parent_process_death_signal(Some(Signal::KILL)).host("follow the parent process")?;
+    if getppid() == Some(*waiter) { Ok(()) } else { Err(Error::NoSupervisor) }
 }
 
 /// Fails unless every kind of limit could be set. It changes nothing.
@@ -64,7 +113,7 @@ fn parent<'a>(mut controllers: impl Iterator<Item = &'a str>) -> io::Result<Path
     Ok(parent)
 }
 
-/// A jailed monitor cannot remove its cgroup, so the next one does. Only an empty one can be removed.
+/// A monitor that is killed leaves its cgroup to the next one. Only an empty one can be removed.
 fn remove_stale(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let pid = entry.file_name().to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok());

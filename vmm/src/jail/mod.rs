@@ -14,6 +14,8 @@ use std::io;
 use std::path::Path;
 
 use mounts::MountRoot;
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
 pub use seccomp::Role;
 use seccomp::VolumeAccess;
 use thawbox_protocol::monitor::VolumeSpec;
@@ -32,21 +34,26 @@ pub struct JailBuilder<'a> {
 }
 
 impl<'a> JailBuilder<'a> {
-    /// Joins the cgroup. With volumes, every file that is opened from here on is on a read-only mount, unless
-    /// that is through [`Self::scratch`].
-    pub fn enter(
-        Confinement { jail, isolation }: &'a Confinement,
-        volumes: &'a [VolumeSpec],
-        scratch: &Path,
-    ) -> Result<Self, Error> {
-        let mut builder = Self { jail: *jail, isolation, volumes, mount_root: None, missing: Vec::new() };
+    /// Joins the cgroup, which may take a new process. So it comes before all that belongs to one, such as a userfaultfd.
+    pub fn new(Confinement { jail, isolation }: &'a Confinement) -> Self {
+        let mut builder =
+            Self { jail: *jail, isolation, volumes: &[], mount_root: None, missing: Vec::new() };
         builder.record(JailFeature::Cgroup, cgroup::join(isolation));
+        builder
+    }
+
+    /// With any `volumes`, every file that is opened from here on is on a read-only mount, unless that is through
+    /// [`Self::scratch`].
+    pub fn with_volumes(mut self, volumes: &'a [VolumeSpec], scratch: &Path) -> Result<Self, Error> {
+        self.volumes = volumes;
         // Without volumes, no thread has a system call that takes a path.
-        if *jail != Jail::Off && !volumes.is_empty() && builder.record(JailFeature::Mounts, mounts::unshare())
+        if self.jail != Jail::Off
+            && !volumes.is_empty()
+            && self.record(JailFeature::Mounts, mounts::unshare())
         {
-            builder.mount_root = Some(MountRoot::build(volumes, scratch)?);
+            self.mount_root = Some(MountRoot::build(volumes, scratch)?);
         }
-        Ok(builder)
+        Ok(self)
     }
 
     /// A writable path to the scratch folder, if its own path has become read-only.
@@ -81,6 +88,7 @@ impl<'a> JailBuilder<'a> {
                 threads::require_filters(VolumeAccess::of(&volumes));
             }
         }
+        cgroup::die_with_waiter()?;
         match self.missing.first().filter(|_| self.jail == Jail::Strict) {
             Some((layer, cause)) => Err(Error::Unconfined(*layer, cause.clone())),
             None => Ok((opened, self.missing)),
@@ -102,7 +110,7 @@ pub fn prepare() {
 /// Enters a jail for good, and tells which layers a sandbox would lack. There must be one thread.
 pub fn probe() -> Result<Missing, Error> {
     let confinement = Confinement { jail: Jail::On, isolation: Isolation::default() };
-    let mut builder = JailBuilder::enter(&confinement, &[], Path::new("/"))?;
+    let mut builder = JailBuilder::new(&confinement);
     builder.record(JailFeature::Cgroup, cgroup::check());
     if builder.record(JailFeature::Mounts, mounts::unshare()) {
         builder.mount_root = Some(MountRoot::build(&[], Path::new("/dev"))?);
@@ -110,6 +118,12 @@ pub fn probe() -> Result<Missing, Error> {
     let ((), missing) = builder.close(|_| Ok(()))?;
     SeccompGuard::new(Role::Main).apply();
     Ok(missing)
+}
+
+/// Waits for a child of this process to end.
+fn wait_for(child: Pid) -> io::Result<WaitStatus> {
+    let ended = retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()))?;
+    Ok(ended.ok_or(io::ErrorKind::WouldBlock)?.1)
 }
 
 /// Puts what was being done before the cause of a missing layer.

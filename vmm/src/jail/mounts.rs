@@ -2,7 +2,7 @@
 //!
 //! Landlock does not cover a file's mode or times, nor looking it up. So the monitor opens its own files
 //! through read-only mounts, and then moves to a root from which no other file can be named.
-#![allow(unsafe_code, reason = "unshare and mount_setattr have no safe binding")]
+#![allow(unsafe_code, reason = "fork, unshare and mount_setattr have no safe binding")]
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -12,12 +12,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode};
 use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
-use rustix::process::{self, getegid, geteuid};
+use rustix::process::{self, Pid, getegid, geteuid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use thawbox_protocol::monitor::VolumeSpec;
 
-use super::{cannot, landlock};
+use super::{cannot, landlock, wait_for};
 use crate::error::{Error, HostContext};
+use crate::failure::{exit, fail};
 
 /// The new root covers this folder, of which the monitor needs nothing more.
 const MOUNT_POINT: &str = "/sys";
@@ -32,23 +33,41 @@ pub(super) struct MountRoot {
     scratch: (OwnedFd, PathBuf),
 }
 
-/// Gives this process mounts of its own. It fails if that is not permitted.
+/// Gives this process mounts of its own. It fails if that is not permitted. There must be one thread.
 pub(super) fn unshare() -> io::Result<()> {
     // SAFETY: only the table of descriptors is unsafe to unshare.
     let unshare = |flags| unsafe { unshare_unsafe(flags) };
-    let uid = geteuid().as_raw();
-    let gid = getegid().as_raw();
-    if uid == 0 {
+    if geteuid().is_root() {
         unshare(UnshareFlags::NEWNS).map_err(cannot("make a mount namespace"))?;
     } else {
+        let [users, groups] = [geteuid().as_raw(), getegid().as_raw()].map(|id| format!("{id} {id} 1"));
+        let maps = [("setgroups", "deny"), ("uid_map", &users), ("gid_map", &groups)];
+        let map_ids =
+            || maps.iter().try_for_each(|(file, content)| fs::write(format!("/proc/self/{file}"), content));
+        // AppArmor lets a process enter a user namespace and then not use it, and there is no way back out.
+        try_in_child(|| unshare(UnshareFlags::NEWUSER).map_err(Into::into).and_then(|()| map_ids()))
+            .map_err(cannot("use a user namespace"))?;
         unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS).map_err(cannot("make a user namespace"))?;
-        let [users, groups] = [uid, gid].map(|id| format!("{id} {id} 1"));
-        for (file, content) in [("setgroups", "deny"), ("uid_map", &users), ("gid_map", &groups)] {
-            fs::write(format!("/proc/self/{file}"), content).map_err(cannot("use a user namespace"))?;
-        }
+        map_ids().host("use a user namespace").unwrap_or_else(|error| fail(error));
     }
     // Nothing that is mounted here reaches the host.
     mount_setattr(CWD, c"/", 0, libc::MS_SLAVE).map_err(cannot("change mounts, which takes Linux 5.12"))
+}
+
+/// Finds out how `steps` would end, without taking them in this process.
+fn try_in_child(steps: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    // SAFETY: this process has one thread.
+    let child = match unsafe { libc::fork() } {
+        ..0 => return Err(io::Error::last_os_error()),
+        pid => Pid::from_raw(pid),
+    };
+    let Some(child) = child else {
+        exit(steps().map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0))
+    };
+    match wait_for(child)?.exit_status() {
+        Some(0) => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EPERM))),
+    }
 }
 
 impl MountRoot {

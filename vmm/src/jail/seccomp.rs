@@ -22,8 +22,8 @@ pub enum Role {
     Stream,
     /// It serves page faults.
     Pager,
-    /// It wakes the main thread to try a lock again.
-    RetryTimer,
+    /// It syncs the volumes' files, and wakes the main thread to try a lock again.
+    VolumeWorker,
 }
 
 /// The most that any of a monitor's volumes allows.
@@ -57,8 +57,6 @@ const fn fcntl(command: c_int) -> Call {
     Where(SYS_fcntl, 1, !0, command)
 }
 
-const KVM_IRQ_LINE: Call = kvm(0x61);
-
 /// Memory that cannot be run, locks, time, and reporting a failure.
 const EVERY_THREAD: &[Call] = &[
     Any(SYS_brk),
@@ -75,7 +73,14 @@ const EVERY_THREAD: &[Call] = &[
 
 const STREAM: &[Call] = &[Any(SYS_read)];
 
-const RETRY_TIMER: &[Call] = &[Any(SYS_clock_nanosleep), Any(SYS_sched_yield)];
+const VOLUME_WORKER: &[Call] = &[
+    Any(SYS_close),
+    Any(SYS_fdatasync),
+    Any(SYS_fsync),
+    Any(SYS_sched_yield),
+    Any(SYS_syncfs),
+    fcntl(F_GETFD),
+];
 
 const USE_HUGE_PAGES: Call = Where(SYS_madvise, 2, !0, MADV_HUGEPAGE);
 const UFFDIO_REGISTER: Call = ioctl(0xaa, 0x00);
@@ -92,7 +97,6 @@ const PAGER: &[Call] = &[
 
 const VCPU: &[Call] = &[
     Any(SYS_rt_sigreturn),
-    KVM_IRQ_LINE,
     kvm(0x80), // KVM_RUN
 ];
 
@@ -115,15 +119,12 @@ const MAIN: &[Call] = &[
     ioctl(0xaa, 0x06), // UFFDIO_WRITEPROTECT
     ioctl(0x66, 0x10), // PAGEMAP_SCAN
     fcntl(F_GETFD),    // a build with debug assertions checks what it closes
-    KVM_IRQ_LINE,
-    kvm(0xce), // KVM_GET_STATS_FD
+    kvm(0xce),         // KVM_GET_STATS_FD
 ];
 
 const MAIN_WITH_SHARES: &[Call] = &[
-    Any(SYS_fdatasync),
     Any(SYS_flock),
     Any(SYS_fstatfs),
-    Any(SYS_fsync),
     Any(SYS_getdents64),
     Any(SYS_lseek),
     Any(SYS_name_to_handle_at),
@@ -151,7 +152,6 @@ const MAIN_WITH_WRITABLE_SHARES: &[Call] = &[
     Any(SYS_pwritev2),
     Any(SYS_renameat2),
     Any(SYS_symlinkat),
-    Any(SYS_syncfs),
     Any(SYS_unlinkat),
     Any(SYS_utimensat),
 ];
@@ -181,12 +181,12 @@ fn allowed(role: Role, access: VolumeAccess) -> Vec<Call> {
         (Role::Vcpu, _) => &[VCPU, VCPU_WITH_SHARES],
         (Role::Stream, _) => &[STREAM],
         (Role::Pager, _) => &[PAGER],
-        (Role::RetryTimer, _) => &[RETRY_TIMER],
+        (Role::VolumeWorker, _) => &[VOLUME_WORKER],
     };
     let ioctls = match role {
         Role::Main => arch::MAIN_IOCTLS,
         Role::Vcpu => arch::VCPU_IOCTLS,
-        Role::Stream | Role::Pager | Role::RetryTimer => &[],
+        Role::Stream | Role::Pager | Role::VolumeWorker => &[],
     };
     let mut calls = [EVERY_THREAD, &own.concat()].concat();
     calls.extend(ioctls.iter().copied().map(kvm));

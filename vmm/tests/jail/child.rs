@@ -66,7 +66,7 @@ impl User {
     /// Has `open` open something, and enters a strict jail. Returns that, and where the first share now is.
     pub fn jail<T>(&self, volumes: &[VolumeSpec], open: impl FnOnce() -> T) -> (T, PathBuf) {
         let confinement = Confinement { jail: Jail::Strict, ..Confinement::default() };
-        let builder = JailBuilder::enter(&confinement, volumes, self.folder.path()).unwrap();
+        let builder = JailBuilder::new(&confinement).with_volumes(volumes, self.folder.path()).unwrap();
         let opened = open();
         let first = |volumes: &[VolumeSpec]| Ok(volumes.first().map(|volume| volume.folder.as_ref().into()));
         (opened, builder.close(first).unwrap().0.unwrap_or_default())

@@ -15,6 +15,7 @@ use std::process::{Command, Stdio};
 use std::time::UNIX_EPOCH;
 
 use child::User;
+use landlock::{AccessFs, Ruleset, RulesetAttr, RulesetCreated};
 use libc::c_long;
 use rustix::process::{Uid, geteuid, getuid};
 use rustix::thread::{capabilities, no_new_privs, set_thread_uid};
@@ -24,7 +25,7 @@ use thawbox_protocol::mux::{Mux, Side};
 use thawbox_vmm::jail::{self, JailBuilder, Role, SeccompGuard};
 use thawbox_vmm::log;
 
-const ROLES: [Role; 5] = [Role::Main, Role::Vcpu, Role::Stream, Role::Pager, Role::RetryTimer];
+const ROLES: [Role; 5] = [Role::Main, Role::Vcpu, Role::Stream, Role::Pager, Role::VolumeWorker];
 
 #[track_caller]
 fn refused<T>(outcome: io::Result<T>, kind: ErrorKind) {
@@ -233,6 +234,27 @@ fn a_read_only_share_stays_so_and_a_single_file_opens_no_other() {
     }
 }
 
+/// AppArmor refuses the same step on Ubuntu 24.04: the first write to `/proc` from inside the namespace.
+#[test]
+fn where_a_user_namespace_cannot_be_used_the_monitor_stays_outside_it() {
+    let user = User::all().pop().unwrap();
+    user.check(|| {
+        let namespace = || fs::read_link("/proc/self/ns/user").unwrap();
+        let before = namespace();
+        let rules = Ruleset::default().handle_access(AccessFs::WriteFile).and_then(Ruleset::create);
+        rules.and_then(RulesetCreated::restrict_self).unwrap();
+        let confinement = Confinement::default();
+        let volumes = [user.volume(true)];
+        let builder = JailBuilder::new(&confinement).with_volumes(&volumes, Path::new("/")).unwrap();
+        assert_eq!((namespace(), getuid().as_raw()), (before, user.id));
+        let (layer, cause) = builder.close(|_| Ok(())).unwrap().1.remove(0);
+        assert_eq!(
+            format!("{layer}: {cause}"),
+            "mounts: cannot use a user namespace: Permission denied (os error 13)"
+        );
+    });
+}
+
 #[test]
 fn a_leaked_descriptor_is_closed() {
     let user = User::all().remove(0);
@@ -251,7 +273,7 @@ fn a_missing_layer_is_reported_or_if_the_jail_is_strict_is_fatal() {
         user.jail(&[], || ());
         let confinement =
             Confinement { jail, isolation: Isolation { tasks: Some(100), ..Isolation::default() } };
-        JailBuilder::enter(&confinement, &[], Path::new("/")).and_then(|builder| builder.close(|_| Ok(())))
+        JailBuilder::new(&confinement).close(|_| Ok(()))
     };
     user.check(|| assert_eq!(enter(Jail::On).unwrap().1[0].0.name(), "cgroup"));
     user.check(|| assert!(enter(Jail::Strict).unwrap_err().to_string().contains("cgroup layer is missing")));

@@ -80,7 +80,7 @@ impl Server {
         let outcome = self.dispatch(header, body, output);
         // On ESTALE the guest looks the file up afresh, and asks again.
         if let Some(audit_hook) = self.audit_hook.as_ref().filter(|_| outcome != Err(Errno::STALE)) {
-            let errno = outcome.err().map(Errno::raw_os_error);
+            let errno = outcome.as_ref().err().map(|errno| errno.raw_os_error());
             // It waits for room, so a flood slows the guest and loses nothing. A failure ends the monitor anyway.
             let _ = message::send(&mut &audit_hook.channel, &Activity { errno, ..activity });
         }

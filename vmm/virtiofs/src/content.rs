@@ -60,12 +60,6 @@ impl Server {
         if request.transfer_flags & abi::WRITE_CLEARS_SET_ID != 0 {
             self.clear_set_id(request.handle)?;
         }
-        // Linux leaves these to the server when a write bypasses its cache, as all do here.
-        match request.flags as i32 & libc::O_SYNC {
-            0 => {}
-            libc::O_DSYNC => fs::fdatasync(self.file(request.handle)?)?,
-            _ => fs::fsync(self.file(request.handle)?)?,
-        }
         Ok(written as u32)
     }
 

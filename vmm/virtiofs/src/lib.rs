@@ -20,7 +20,7 @@ mod quota;
 mod requests;
 mod root;
 mod state;
-
+mod syncs;
 mod volume;
 
 use std::collections::BTreeMap;
@@ -39,6 +39,8 @@ use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 pub use state::cache_timeout;
+pub use syncs::SyncJob;
+use syncs::Syncs;
 use thawbox_protocol::monitor::VolumeSpec;
 use thawbox_protocol::mux::Channel;
 use volume::Volume;
@@ -49,7 +51,9 @@ use zerocopy::{Immutable, IntoBytes};
 const MAX_TRANSFER: usize = 1 << 20;
 /// The longest request.
 pub const MAX_REQUEST: usize = MAX_TRANSFER + 4096;
-/// The most requests for locks that can wait at once. One more request may wait to hear of them.
+/// The most requests that can wait at once, which is as many as a queue holds.
+pub const MAX_PENDING: usize = 256;
+/// The most of them that can be for locks.
 pub const MAX_WAITING: usize = 96;
 const MAX_OPEN_FILES: usize = 16384;
 /// Descriptors that are left for the rest of the monitor.
@@ -72,14 +76,21 @@ pub enum Error {
 }
 
 /// What has become of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// The reply is ready.
     Reply,
     /// It needs no reply.
     NoReply,
-    /// It cannot be answered yet. Make it again after other requests, and often while [`Server::is_waiting`].
-    Wait,
+    /// It cannot be answered yet. Make this short request in its place: after other requests, after each of
+    /// [`Server::take_syncs`], and often while [`Server::waits_for_lock`].
+    Wait(Vec<u8>),
+}
+
+impl Outcome {
+    fn wait(header: &InHeader, body: &[u8]) -> Self {
+        Self::Wait([header.as_bytes(), body].concat())
+    }
 }
 
 /// The volumes of one guest, and what it knows and has open in them.
@@ -89,6 +100,7 @@ pub struct Server {
     handles: BTreeMap<u64, Handle>,
     next_handle: u64,
     locks: Locks,
+    syncs: Syncs,
     features: u64,
     /// The guest's default user, who owns every file that the guest has given no other owner.
     owner: Owner,
@@ -118,6 +130,7 @@ impl Server {
             handles: BTreeMap::new(),
             next_handle: 1,
             locks: Locks::default(),
+            syncs: Syncs::default(),
             features: 0,
             owner: (0, 0),
             overrides: Overrides::default(),
@@ -155,10 +168,16 @@ impl Server {
         }
         self.nodes = Nodes::new(BTreeMap::new(), self.nodes.next);
         self.locks = Locks::default();
+        self.syncs.forget_finished();
     }
 
-    /// Whether a request waits for something that only the host can end.
-    pub fn is_waiting(&self) -> bool {
+    /// The syncs that requests have begun to wait for.
+    pub fn take_syncs(&mut self) -> Vec<SyncJob> {
+        std::mem::take(&mut self.syncs.jobs)
+    }
+
+    /// Whether a request waits for a lock, which the host may release at any time.
+    pub fn waits_for_lock(&self) -> bool {
         !self.locks.waiting.is_empty()
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::CACHE_TIMEOUT;
+use thawbox_protocol::virtiofs::CACHE_TIMEOUT;
 
 use crate::abi::{Attr, AttrOut, EntryOut, Name};
 use crate::host::{self, Stat};

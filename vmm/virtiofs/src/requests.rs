@@ -1,15 +1,13 @@
 //! Reads each kind of request, and passes it to the module that serves it.
 
-use std::os::fd::AsFd;
-
-use rustix::fs::{self, AtFlags};
+use rustix::fs::AtFlags;
 use rustix::io::Errno;
+use zerocopy::IntoBytes;
 
 use crate::abi::{self, Body, InHeader, InitIn, InitOut, feature, opcode};
 use crate::entries::EntryName;
 use crate::listing::Listing;
-use crate::volume::Volume;
-use crate::{MAX_TRANSFER, Outcome, Result, Server, host, nodes, put};
+use crate::{MAX_TRANSFER, Outcome, Result, Server, nodes, put};
 
 const FEATURES: u64 = feature::ASYNC_READ
     | feature::POSIX_LOCKS
@@ -71,16 +69,20 @@ impl Server {
                     Listing::new(output, &request, header.opcode == opcode::READDIRPLUS),
                 )?;
             }
-            opcode::FSYNCDIR => fs::fsync(host::open_folder(self.locate_folder(node)?.file.as_fd())?)?,
-            opcode::SYNCFS => {
-                // One that fails does not keep the others from being synced.
-                let results: Vec<_> = self.volumes.iter_mut().map(Volume::sync).collect();
-                results.into_iter().collect::<Result<()>>()?;
+            // A monitor with no volumes has no thread for syncs.
+            opcode::SYNCFS if self.volumes.is_empty() => {}
+            opcode::FSYNC | opcode::FSYNCDIR | opcode::SYNCFS => return self.sync(header, body, output),
+            opcode::WRITE => {
+                let request = body.take()?;
+                let written = self.write(&request, body.0)?;
+                return self.finish_write(header, &request, written, output);
             }
-            opcode::SETLKW if !self.wait_for_lock(header, &Body(body.0).take()?)? => {
-                return Ok(Outcome::Wait);
+            opcode::SETLKW => {
+                let request: abi::LockIn = body.take()?;
+                if !self.wait_for_lock(header, &request)? {
+                    return Ok(Outcome::wait(header, request.as_bytes()));
+                }
             }
-            opcode::SETLKW => {}
             opcode::SYMLINK..=opcode::LINK | opcode::CREATE | opcode::RENAME2 => {
                 self.change_names(header, body, output)?
             }
@@ -133,14 +135,8 @@ impl Server {
         match header.opcode {
             opcode::OPEN => put(output, self.open(header.node, body.take::<abi::OpenIn>()?.flags)?),
             opcode::READ => self.read(&body.take()?, output)?,
-            opcode::WRITE => put(output, [self.write(&body.take()?, body.0)?, 0]),
             opcode::FALLOCATE => self.fallocate(&body.take()?)?,
             opcode::LSEEK => put(output, self.seek(&body.take()?)?),
-            opcode::FSYNC => {
-                let abi::FsyncIn { handle, flags, .. } = body.take()?;
-                let file = self.file(handle)?;
-                if flags & abi::SYNC_DATA_ONLY == 0 { fs::fsync(file) } else { fs::fdatasync(file) }?;
-            }
             opcode::FLUSH => self.flush(header.node, &body.take()?)?,
             opcode::RELEASE => self.release(body.take()?),
             opcode::GETLK => put(output, self.test_lock(&body.take()?)?),

@@ -1,12 +1,12 @@
 //! The root of the file system, which only the guest's agent uses. It holds a folder for each volume, and the
-//! two names of [`thawbox_protocol::guest::volumes`]. Its owner is the default owner of all files.
+//! two names of [`thawbox_protocol::virtiofs`]. Its owner is the default owner of all files.
 
 use std::fmt::Write;
 use std::os::fd::AsFd;
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::{INTERRUPT_PREFIX, WAITING};
+use thawbox_protocol::virtiofs::{INTERRUPT_PREFIX, WAITING};
 
 use crate::abi::{
     Attr, AttrOut, Body, Dirent, EntryOut, InHeader, Name, OpenOut, ROOT, SetattrIn, StatfsOut, TransferIn,
@@ -56,7 +56,9 @@ impl Server {
                     listing.add(dirent, volume.name.as_bytes(), || None)
                 });
             }
-            (WAITING_NODE, opcode::READLINK) if self.locks.waiting.is_empty() => return Ok(Outcome::Wait),
+            (WAITING_NODE, opcode::READLINK) if self.locks.waiting.is_empty() => {
+                return Ok(Outcome::wait(header, &[]));
+            }
             (WAITING_NODE, opcode::READLINK) => {
                 let mut text = String::new();
                 for (request, (thread, _)) in &self.locks.waiting {

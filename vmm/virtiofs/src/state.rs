@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::volumes::CACHE_TIMEOUT;
+use thawbox_protocol::virtiofs::CACHE_TIMEOUT;
 
 use crate::abi::Name;
 use crate::files::{self, Handle};
@@ -54,6 +54,7 @@ impl Server {
             nodes,
             handles,
             next_handle,
+            syncs: _, // their requests start them again
             locks,
             features,
             owner,

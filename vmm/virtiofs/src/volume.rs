@@ -72,21 +72,13 @@ impl Volume {
         self.is_dirty = self.writable;
     }
 
-    /// Makes the guest's changes durable.
-    pub fn sync(&mut self) -> Result<(), Errno> {
-        if !self.is_dirty {
-            return Ok(());
-        }
-        let opened = match &self.file {
-            Some(name) => {
-                let file = host::find(self.root.as_fd(), name)?;
-                host::open_regular(file.as_fd(), &self.stat(file.as_fd())?, OFlags::RDONLY)?
-            }
-            None => host::open_folder(self.root.as_fd())?,
-        };
-        fs::syncfs(opened)?;
-        self.is_dirty = false;
-        Ok(())
+    /// A file through which to sync the guest's changes, unless it has made none since the last call.
+    pub fn open_to_sync(&mut self) -> Option<Result<OwnedFd, Errno>> {
+        std::mem::take(&mut self.is_dirty).then(|| {
+            let Some(name) = &self.file else { return host::open_folder(self.root.as_fd()) };
+            let file = host::find(self.root.as_fd(), name)?;
+            host::open_regular(file.as_fd(), &self.stat(file.as_fd())?, OFlags::RDONLY)
+        })
     }
 
     pub fn is_hidden(&self, path: &[u8]) -> bool {

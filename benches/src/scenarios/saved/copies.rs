@@ -1,7 +1,7 @@
 //! The host's memory for each further copy of the snapshot that has served its heaviest request.
 
 use thawbox_client::Agent;
-use thawbox_protocol::guest::agent::AttachMode;
+use thawbox_guest_protocol::agent::AttachMode;
 use thawbox_sandbox::{Accel, Command, Sandbox};
 
 use super::Saved;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use thawbox_protocol::guest::files::{ChangeKind, Message, Watch};
+use thawbox_guest_protocol::files::{ChangeKind, Message, Watch};
 use thawbox_protocol::message;
 pub use tree::Tree;
 

@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::{Errno, ioctl_fionread};
-use thawbox_protocol::guest::files::{ChangeKind, MAX_CHANGES, Watch};
+use thawbox_guest_protocol::files::{ChangeKind, MAX_CHANGES, Watch};
 
 use crate::failure::invalid;
 use crate::files::folders::if_visible;

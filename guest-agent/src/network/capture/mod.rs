@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex};
 use dns::FakeAddresses;
 use flows::{Flows, Step};
 use packets::{Content, Packet};
-use thawbox_protocol::guest::network::{PORT, Reply, Request};
+use thawbox_guest_protocol::network::{PORT, Reply, Request};
 use thawbox_protocol::{lock, message};
 
 use super::{GUEST_ADDRESSES, PEER_ADDRESSES, relay};

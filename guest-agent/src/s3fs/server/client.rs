@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{Op, PORT, Reply, Request};
+use thawbox_guest_protocol::s3::{Op, PORT, Reply, Request};
 use thawbox_protocol::{lock, message};
 
 use crate::fuse::Result;

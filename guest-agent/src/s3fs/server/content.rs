@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{Attributes, Op};
+use thawbox_guest_protocol::s3::{Attributes, Op};
 use thawbox_protocol::lock;
 
 use super::Server;

@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 use std::time::Instant;
 
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{Op, Reply};
+use thawbox_guest_protocol::s3::{Op, Reply};
 use thawbox_protocol::lock;
 
 use super::Server;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use fuser::{FileAttr, FileType, INodeNo};
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::Op;
+use thawbox_guest_protocol::s3::Op;
 use thawbox_protocol::lock;
 
 use super::Server;

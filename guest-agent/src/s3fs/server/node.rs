@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use thawbox_protocol::guest::s3::{Attributes, Entry};
+use thawbox_guest_protocol::s3::{Attributes, Entry};
 
 pub struct Node {
     /// Its folder and its name there, unless it has been removed.

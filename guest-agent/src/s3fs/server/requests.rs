@@ -14,7 +14,7 @@ use fuser::{
 };
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::MAX_NAME;
+use thawbox_guest_protocol::s3::MAX_NAME;
 use thawbox_protocol::lock;
 
 use super::Server;

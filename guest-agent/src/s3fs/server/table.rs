@@ -5,7 +5,7 @@ use std::iter::successors;
 use std::time::Instant;
 
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::Entry;
+use thawbox_guest_protocol::s3::Entry;
 
 use super::failures::{Conflict, Failure};
 use super::node::{LocalAttributes, LookupResult, Node, wall_time};

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{MAX_NAME, Op};
+use thawbox_guest_protocol::s3::{MAX_NAME, Op};
 use thawbox_protocol::lock;
 
 use super::Server;

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use rustix::fs::Mode;
-use thawbox_protocol::guest::agent::{Bytes, Change};
-use thawbox_protocol::guest::volumes::Report;
+use thawbox_guest_protocol::agent::{Bytes, Change};
+use thawbox_guest_protocol::volumes::Report;
 use thawbox_protocol::{lock, message};
 
 use super::originals::Version;

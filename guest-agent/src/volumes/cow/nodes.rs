@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::Stamp;
+use thawbox_guest_protocol::volumes::Stamp;
 
 use super::files::Open;
 use crate::fuse::Result;

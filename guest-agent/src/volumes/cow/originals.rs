@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::Stamp;
+use thawbox_guest_protocol::volumes::Stamp;
 
 use super::tree::{Tree, if_present, kind, parent, stamp};
 use crate::fuse::{Result, errno};

@@ -16,8 +16,8 @@ use fuser::{
     ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{self, FallocateFlags, FileType, OFlags, RenameFlags, Timespec, Timestamps};
-use thawbox_protocol::guest::volumes::CACHE_TIMEOUT;
 use thawbox_protocol::lock;
+use thawbox_protocol::virtiofs::CACHE_TIMEOUT;
 
 use super::Shared;
 use super::files::check_room;

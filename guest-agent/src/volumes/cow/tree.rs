@@ -8,7 +8,7 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::Stamp;
+use thawbox_guest_protocol::volumes::Stamp;
 
 use crate::fuse::Result;
 

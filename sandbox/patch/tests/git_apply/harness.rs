@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use tempfile::TempDir;
+use thawbox_guest_protocol::agent::Change;
 use thawbox_patch::{Base, Error, Filter, Summary, write_patch};
-use thawbox_protocol::guest::agent::Change;
 use thawbox_protocol::message;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -8,9 +8,9 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
+use thawbox_guest_protocol::agent::{Bytes, Change};
+use thawbox_guest_protocol::volumes::{Report, Stamp};
 use thawbox_patch::{Base, Error, Filter, Repository, Summary, write_patch};
-use thawbox_protocol::guest::agent::{Bytes, Change};
-use thawbox_protocol::guest::volumes::{Report, Stamp};
 use thawbox_protocol::message::{receive, send};
 
 use crate::harness::{cleared, file, plant, replay, repository, stream, try_git, whole};

@@ -1,7 +1,7 @@
 //! A bad stream gives an error and no output.
 
+use thawbox_guest_protocol::agent::Change;
 use thawbox_patch::Error;
-use thawbox_protocol::guest::agent::Change;
 use thawbox_protocol::message::encode;
 
 use crate::harness::{cleared, file, link, plant, replay, stream, whole};

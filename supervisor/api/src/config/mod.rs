@@ -27,8 +27,8 @@ use serde::{Deserialize, Serialize};
 pub use size::{for_snapshot, vm_size};
 use syntax::maps_or_flags;
 pub use syntax::or_empty;
-pub use thawbox_protocol::monitor::MemoryBackend;
 pub use thawbox_protocol::monitor::jail::Jail;
+pub use thawbox_protocol::monitor::{CpuBaseline, MemoryBackend};
 pub use units::{OrNone, Percent, Size, Time};
 pub use volume::Volume;
 
@@ -55,6 +55,8 @@ pub struct Config {
     pub from: Option<String>,
     /// The number of vCPUs.
     pub cpus: Option<u32>,
+    /// The CPU features that a guest gets when it boots, so that its snapshots open on older hosts.
+    pub cpu_baseline: Option<CpuBaseline>,
     /// The size of memory. Only the pages that are touched cost anything.
     pub memory: Option<Size>,
     /// The size of the writable disk.
@@ -163,6 +165,7 @@ impl Config {
             image: self.image.or(fallback.image),
             from: self.from.or(fallback.from),
             cpus: self.cpus.or(fallback.cpus),
+            cpu_baseline: self.cpu_baseline.or(fallback.cpu_baseline),
             memory: self.memory.or(fallback.memory),
             disk: self.disk.or(fallback.disk),
             lease: self.lease.or(fallback.lease),

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::agent::{Mount, MountMode};
+use thawbox_guest_protocol::agent::{Mount, MountMode};
 use thawbox_protocol::monitor::VolumeSpec;
 use thawbox_store::{Digest, IoContext};
 

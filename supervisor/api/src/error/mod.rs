@@ -6,7 +6,7 @@ use std::io;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::agent::{Failure, FailureKind};
+use thawbox_guest_protocol::agent::{Failure, FailureKind};
 use thawbox_protocol::text::printable;
 pub use wire::WireError;
 

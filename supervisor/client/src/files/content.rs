@@ -3,7 +3,7 @@
 use std::io;
 
 use thawbox_api::Error;
-use thawbox_protocol::guest::files::Message;
+use thawbox_guest_protocol::files::Message;
 use thawbox_protocol::message::{self, CHUNK};
 use tokio::io::AsyncWriteExt;
 

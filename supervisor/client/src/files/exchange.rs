@@ -3,8 +3,8 @@
 use std::io;
 
 use thawbox_api::Error;
-use thawbox_protocol::guest::agent::Op;
-use thawbox_protocol::guest::files::{MAX_MESSAGE, Message, Request};
+use thawbox_guest_protocol::agent::Op;
+use thawbox_guest_protocol::files::{MAX_MESSAGE, Message, Request};
 use thawbox_protocol::message::{self, CHUNK};
 use thawbox_protocol::text::printable;
 use tokio::io::AsyncReadExt;

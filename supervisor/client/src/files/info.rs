@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use thawbox_api::Error;
-use thawbox_protocol::guest::files::{self as wire, Kind, MAX_LABELS};
+use thawbox_guest_protocol::files::{self as wire, Kind, MAX_LABELS};
 
 use super::exchange::bad_reply;
 

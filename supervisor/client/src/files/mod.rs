@@ -18,10 +18,10 @@ pub use content::{Reader, Writer};
 use exchange::{Exchange, bad_reply};
 pub use info::Info;
 use thawbox_api::Error;
-use thawbox_protocol::guest::agent::{Bytes, Location};
-pub use thawbox_protocol::guest::files::Kind;
-use thawbox_protocol::guest::files::{Action, MAX_ENTRIES, Message, Request};
-pub use thawbox_protocol::guest::files::{ChangeKind, Watch};
+use thawbox_guest_protocol::agent::{Bytes, Location};
+pub use thawbox_guest_protocol::files::Kind;
+use thawbox_guest_protocol::files::{Action, MAX_ENTRIES, Message, Request};
+pub use thawbox_guest_protocol::files::{ChangeKind, Watch};
 use thawbox_protocol::text::printable;
 pub use watcher::{Change, Watcher};
 

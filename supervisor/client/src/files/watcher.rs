@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use thawbox_api::Error;
-use thawbox_protocol::guest::files::{ChangeKind, MAX_CHANGES, Message};
+use thawbox_guest_protocol::files::{ChangeKind, MAX_CHANGES, Message};
 use thawbox_protocol::message::asynchronous::send;
 
 use super::exchange::{Exchange, bad_reply};

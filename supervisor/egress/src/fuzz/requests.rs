@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
 
-use thawbox_protocol::guest::network::{PORT, Reply, Request};
+use thawbox_guest_protocol::network::{PORT, Reply, Request};
 use thawbox_protocol::message;
 use thawbox_test_support::{Input, Wire, assert_printable, now, reached};
 

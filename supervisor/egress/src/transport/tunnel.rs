@@ -1,10 +1,10 @@
-//! A TCP stream in the frames of [`thawbox_protocol::guest::network`].
+//! A TCP stream in the frames of [`thawbox_guest_protocol::network`].
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use thawbox_protocol::guest::network::{FRAME_HEADER, FrameDecoder};
+use thawbox_guest_protocol::network::{FRAME_HEADER, FrameDecoder};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 const MAX_FRAME: usize = 64 << 10;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub(crate) use store::Store;
 use store::version;
-use thawbox_protocol::guest::s3::{Attributes, Op, RESERVED, Reply, Request};
+use thawbox_guest_protocol::s3::{Attributes, Op, RESERVED, Reply, Request};
 use thawbox_protocol::message;
 use thawbox_test_support::{Input, pattern, reached};
 
@@ -34,7 +34,7 @@ const MAX_REQUESTS: usize = 32;
 /// Sends requests, which must keep to their mount's prefix, access and quota.
 pub fn objects(data: &[u8]) {
     let mut input = Input::new(data);
-    let mut service = Service::new(Some("http://store.invalid".parse().unwrap()), None, "nowhere");
+    let mut service = Service::new(Default::default(), crate::CredentialSource::from_env());
     service.fake_store = Some(Store(BTreeMap::from(KEYS.map(|key| (key.into(), key.into()))).into()));
     let grant = |name: &str, prefix: &str, writable| {
         let scope = Scope { bucket: "bucket".into(), prefix: prefix.into(), writable };

@@ -6,13 +6,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Mutex;
 
 use percent_encoding::percent_decode_str;
-use thawbox_protocol::guest::s3::RESERVED;
+use thawbox_guest_protocol::s3::RESERVED;
 use ureq::http::{Method, Response};
 
 use super::{READ_ONLY, WRITABLE};
 use crate::conditions::PROBE;
 use crate::service::{S3Request, encode_path};
-use crate::{Error, lock};
+use crate::{Error, Refusal, lock};
 
 /// Short, so that small folders take several.
 const PAGE_KEYS: usize = 4;
@@ -30,7 +30,7 @@ fn decode(text: &str) -> String {
 }
 
 fn refusal(status: u16) -> Error {
-    Error::Refused { host: "store".into(), status, code: "Refused".into(), message: "no".into() }
+    Error::Refused { host: "store".into(), refusal: Box::new(Refusal { status, ..Refusal::default() }) }
 }
 
 fn check_key(key: &str, changes: bool) {
@@ -47,7 +47,7 @@ fn check_key(key: &str, changes: bool) {
 
 impl Store {
     pub fn answer(&self, call: &S3Request) -> Result<Response<Vec<u8>>, Error> {
-        let target = call.url.split_once("/bucket/").unwrap().1;
+        let target = call.target.strip_prefix('/').unwrap();
         assert!(target.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'#'), "{target:?}");
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let query = BTreeMap::from_iter(query.split('&').filter_map(|pair| pair.split_once('=')));

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::s3::Attributes;
+use thawbox_guest_protocol::s3::Attributes;
 
 use super::failure::Result;
 use crate::{Bucket, Error, Precondition, listing};

@@ -1,7 +1,7 @@
 //! The hook through which a guest's requests reach the audit log.
 
 use serde::Serialize;
-use thawbox_protocol::guest::s3::{Op, Request};
+use thawbox_guest_protocol::s3::{Op, Request};
 
 /// The most characters of the guest's own text in one field.
 const MAX_TEXT: usize = 1024;

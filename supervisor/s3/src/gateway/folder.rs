@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use thawbox_protocol::guest::s3::Entry;
+use thawbox_guest_protocol::s3::Entry;
 
 use super::attributes::{self, Index};
 use super::failure::Result;

@@ -19,10 +19,11 @@ pub use audit::{Access, AuditHook};
 use failure::Failure;
 use mount::Mount;
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{Op, Reply, Request};
+use thawbox_guest_protocol::s3::{Op, Reply, Request};
 use thawbox_protocol::message;
 
-use crate::{Bucket, Role, Scope, Service, lock};
+use crate::conditions::PROBE;
+use crate::{Bucket, Role, Scope, Service, listing, lock};
 
 /// How many different failures of the store the operator is told about.
 const MAX_REPORTS: usize = 8;
@@ -113,6 +114,15 @@ impl Gateway {
     /// Gets each mount's credentials, so that its first use need not wait for them. It blocks.
     pub fn fetch_credentials(&self) -> Result<(), crate::Error> {
         self.mounts.values().try_for_each(|mount| mount.bucket.fetch_credentials())
+    }
+
+    /// Fails unless the first mount of each bucket can be listed. It blocks.
+    pub fn check(&self) -> Result<(), crate::Error> {
+        let mut buckets = BTreeSet::new();
+        let mut mounts = self.mounts.values().filter(|mount| buckets.insert(&mount.grant.scope.bucket));
+        mounts.try_for_each(|mount| {
+            listing::list(&mount.bucket, &format!("{}{PROBE}", mount.prefix()), "", true).map(drop)
+        })
     }
 
     /// How many requests have been sent to the store and its STS, retries included.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{Attributes, Entry, MAX_READ, Op, Reply};
+use thawbox_guest_protocol::s3::{Attributes, Entry, MAX_READ, Op, Reply};
 
 use super::blocks::BlockCache;
 use super::failure::Result;
@@ -295,11 +295,20 @@ impl Mount {
     /// Fails unless the folder is empty. Returns the keys that even an empty one has: its marker and its
     /// attributes.
     pub fn check_empty(&self, target: &ObjectPath) -> Result<Vec<(String, u64)>> {
-        let page = listing::list(&self.bucket, &target.folder_prefix(), "", true)?;
-        if page.keys.keys().any(|key| !["", attributes::NAME].contains(&key.as_str())) {
-            return Err(Errno::NOTEMPTY.into());
+        let mut markers = Vec::new();
+        let mut after = Some(String::new());
+        // A store may end a page wherever it likes.
+        while let Some(last) = after {
+            let page = listing::list(&self.bucket, &target.folder_prefix(), &last, true)?;
+            if page.keys.keys().any(|key| !["", attributes::NAME].contains(&key.as_str())) {
+                return Err(Errno::NOTEMPTY.into());
+            }
+            markers.extend(
+                page.keys.into_iter().map(|(key, object)| (key, object.map_or(0, |object| object.size))),
+            );
+            after = page.until;
         }
-        Ok(page.keys.into_iter().map(|(key, object)| (key, object.map_or(0, |object| object.size))).collect())
+        Ok(markers)
     }
 
     pub fn delete_markers(&self, target: &ObjectPath, markers: &[(String, u64)]) -> Result<()> {

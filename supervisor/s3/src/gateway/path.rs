@@ -1,7 +1,7 @@
 //! The one place where a guest's paths become keys.
 
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{MAX_NAME, RESERVED};
+use thawbox_guest_protocol::s3::{MAX_NAME, RESERVED};
 
 /// S3's limit, less room for a folder's attributes.
 const MAX_KEY: usize = 1024 - 24;

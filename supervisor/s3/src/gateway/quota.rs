@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn deletions_that_race_free_their_room_once_and_the_figure_outlasts_a_failure() {
-        let mut service = Service::new(Some("http://store.invalid".parse().unwrap()), None, "nowhere");
+        let mut service = Service::new(Default::default(), crate::CredentialSource::from_env());
         service.fake_store = Some(Store(Mutex::default()));
         let bucket = Bucket::new(Arc::new(service), "bucket");
         let quota = Quota::new(Some(2 * cost(1)));

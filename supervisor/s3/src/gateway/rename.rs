@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::thread;
 
 use rustix::io::Errno;
-use thawbox_protocol::guest::s3::{Attributes, Entry};
+use thawbox_guest_protocol::s3::{Attributes, Entry};
 
 use super::attributes::{self, Index};
 use super::failure::Result;
@@ -13,7 +13,7 @@ use super::folder::FolderCache;
 use super::mount::Mount;
 use super::path::{ObjectPath, check_length};
 use super::quota::cost;
-use crate::{Object, SNAPSHOT_FOLDER, listing, lock};
+use crate::{Object, Precondition, SNAPSHOT_FOLDER, listing, lock};
 
 /// Past these, the failure is EXDEV, on which `mv` copies by itself.
 const MAX_COPY: u64 = 5 << 30;
@@ -89,6 +89,13 @@ impl Mount {
         }
         self.keep_folder(&from.folder, &format!("{}/", from.name))?;
         let changed = Mutex::new(Vec::new());
+        // Some stores have real folders, which they neither copy, nor delete while anything is in them.
+        let is_marker =
+            |(key, object): &(String, Object)| (key.is_empty() || key.ends_with('/')) && object.size == 0;
+        let (markers, objects): (Vec<_>, Vec<_>) = objects.into_iter().partition(is_marker);
+        in_parallel(&markers, |(key, _)| {
+            Ok(self.bucket.put(&format!("{target}{key}"), &[], Precondition::Anything).map(drop)?)
+        })?;
         in_parallel(&objects, |(key, Object { version, .. })| {
             let copied = self.bucket.copy(&format!("{source}{key}"), version, &format!("{target}{key}"))?;
             lock(&changed).extend((copied != *version).then(|| (key.clone(), version.clone(), copied)));
@@ -101,6 +108,12 @@ impl Mount {
         in_parallel(&objects, |(key, object)| {
             Ok(self.bucket.delete_version(&format!("{source}{key}"), &object.version)?)
         })?;
+        let depth = |key: &String| key.matches('/').count();
+        let mut markers = Vec::from_iter(markers.into_iter().map(|(key, _)| key));
+        markers.sort_by_key(depth);
+        for level in markers.chunk_by(|left, right| depth(left) == depth(right)).rev() {
+            in_parallel(level, |key| Ok(self.bucket.delete(&format!("{source}{key}"))?))?;
+        }
         Ok(changed.into_iter().map(|(_, old, new)| (old, new)).collect())
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use thawbox_api::Error;
 use thawbox_api::config::s3::{is_bucket, is_folder};
 use thawbox_api::config::{S3, SNAPSHOT_SCHEME, check_name};
-use thawbox_protocol::guest::s3::RESERVED;
+use thawbox_guest_protocol::s3::RESERVED;
 use thawbox_s3::SNAPSHOT_FOLDER;
 use thawbox_store::Digest;
 

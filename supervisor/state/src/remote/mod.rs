@@ -59,10 +59,7 @@ impl RemoteSnapshot {
         progress: Reporter,
     ) -> Result<Self, Error> {
         let address = Address::parse(url)?;
-        let bucket =
-            Bucket::new(Arc::new(s3::service(store)?.with_credentials(credentials.clone())), &address.bucket);
-        let bucket = Arc::new(bucket);
-        credentials.check()?;
+        let bucket = Arc::new(Bucket::new(s3::service(store, credentials)?, &address.bucket));
         Ok(Self { home: home.clone(), cache: cache.clone(), progress, address, bucket })
     }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use thawbox_protocol::guest::agent::{Exit, Failure, FailureKind, ProcessInfo, Reply, Status, Stream};
+use thawbox_guest_protocol::agent::{Exit, Failure, FailureKind, ProcessInfo, Reply, Status, Stream};
 use thawbox_protocol::message::asynchronous::{receive_body, send};
 use thawbox_sandbox::{Command, Error, Event, Host, Reason, Sandbox};
 use thawbox_test_support::{Input, assert_printable, confined, reached};

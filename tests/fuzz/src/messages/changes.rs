@@ -3,9 +3,9 @@
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
+use thawbox_guest_protocol::agent::{Bytes, Change};
+use thawbox_guest_protocol::volumes::{Report, Stamp};
 use thawbox_patch::{Base, Filter, write_patch};
-use thawbox_protocol::guest::agent::{Bytes, Change};
-use thawbox_protocol::guest::volumes::{Report, Stamp};
 use thawbox_test_support::{Input, assert_printable, confined, reached, scratch_root};
 
 const FILES: [&str; 5] =

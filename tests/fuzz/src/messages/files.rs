@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use thawbox_protocol::guest::agent::{Bytes, Failure, FailureKind};
-use thawbox_protocol::guest::files::{self as wire, ChangeKind, Kind, MAX_LABELS, Message, Watch};
+use thawbox_guest_protocol::agent::{Bytes, Failure, FailureKind};
+use thawbox_guest_protocol::files::{self as wire, ChangeKind, Kind, MAX_LABELS, Message, Watch};
 use thawbox_protocol::message::CHUNK;
 use thawbox_sandbox::Error;
 use thawbox_sandbox::files::{Files, Info};

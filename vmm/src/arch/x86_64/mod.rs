@@ -3,7 +3,8 @@
 pub mod boot;
 pub mod chipset;
 mod cpuid;
-mod feature_names;
+mod features;
+pub mod io_apic;
 pub mod layout;
 pub mod ports;
 pub mod seccomp;

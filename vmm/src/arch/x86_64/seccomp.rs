@@ -9,12 +9,12 @@ pub const OPEN: c_long = libc::SYS_open;
 
 /// The numbers of KVM's ioctls that a vCPU's thread needs.
 pub const VCPU_IOCTLS: &[c_int] = &[
+    0xa5, // KVM_SIGNAL_MSI
     0xad, // KVM_KVMCLOCK_CTRL
 ];
 
-/// Those that the main thread needs, to save the VM and to advance its clock.
+/// Those that the main thread needs, to interrupt the guest, to save the VM and to advance its clock.
 pub const MAIN_IOCTLS: &[c_int] = &[
-    0x62, // KVM_GET_IRQCHIP
     0x7b, // KVM_SET_CLOCK
     0x7c, // KVM_GET_CLOCK
     0x81, // KVM_GET_REGS
@@ -28,5 +28,6 @@ pub const MAIN_IOCTLS: &[c_int] = &[
     0xa1, // KVM_GET_DEBUGREGS
     0xa3, // KVM_GET_TSC_KHZ
     0xa4, // KVM_GET_XSAVE
+    0xa5, // KVM_SIGNAL_MSI
     0xa6, // KVM_GET_XCRS
 ];

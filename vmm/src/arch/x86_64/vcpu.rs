@@ -7,6 +7,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
+use thawbox_protocol::monitor::CpuBaseline;
 
 use super::cpuid;
 use crate::error::{Error, HostContext};
@@ -17,12 +18,9 @@ const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 
 /// The MSRs that the guest's CPU features let it use, in the order in which they are restored.
-const MSRS: [u32; 24] = [
+const MSRS: [u32; 23] = [
     TSC,
     0x3b,  // TSC_ADJUST
-    0x48,  // SPEC_CTRL
-    0x10a, // ARCH_CAPABILITIES
-    0x122, // TSX_CTRL
     0x140, // MISC_FEATURES_ENABLES
     0x174, // SYSENTER_CS
     0x175, // SYSENTER_ESP
@@ -31,7 +29,10 @@ const MSRS: [u32; 24] = [
     0x277, // PAT
     MTRR_DEFAULT_TYPE,
     0x4b56_4d01,  // kvm-clock's page
+    0x4b56_4d03,  // steal time
     0x4b56_4d04,  // paravirtual EOI
+    0x4b56_4d06,  // the vector of asynchronous page faults
+    0x4b56_4d02,  // their page. Writing it wakes the tasks that were saved while they waited for memory
     0xc000_0081,  // STAR
     0xc000_0082,  // LSTAR
     0xc000_0083,  // CSTAR
@@ -39,10 +40,14 @@ const MSRS: [u32; 24] = [
     0xc000_0102,  // KERNEL_GS_BASE
     0xc000_0103,  // TSC_AUX
     0xc001_0015,  // HWCR
-    0xc001_011f,  // VIRT_SPEC_CTRL
     0xc001_1029,  // DE_CFG
     TSC_DEADLINE, // it means nothing until the TSC and the local APIC are back
 ];
+/// SPEC_CTRL, ARCH_CAPABILITIES, TSX_CTRL and VIRT_SPEC_CTRL. KVM gives them values even for a guest that cannot use
+/// them, and another host could refuse those.
+const SPECULATION_MSRS: [u32; 4] = [0x48, 0x10a, 0x122, 0xc001_011f];
+/// The word of the XSAVE area that says which kinds of state it holds.
+const XSAVE_KINDS: usize = 128;
 /// Only the guest's timers depend on the TSC's rate, and they do not mind being out by this fraction.
 const TSC_TOLERANCE: u32 = 100;
 /// The bit of the local APIC's base address that marks the first vCPU.
@@ -67,20 +72,31 @@ pub struct VcpuState {
 impl VcpuState {
     pub fn save(vcpu: &VcpuFd) -> Result<Self, Error> {
         let read = || -> Result<Self, kvm_ioctls::Error> {
+            // Reading this accepts a pending INIT or SIPI, which changes the rest.
+            let mp_state = vcpu.get_mp_state()?;
+            let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?.as_slice().to_vec();
+            let mut xsave = vcpu.get_xsave()?;
+            // Old kernels also list the host's protection keys, which a host without them would refuse.
+            xsave.region[XSAVE_KINDS] &= cpuid::xcr0(&cpuid) as u32;
+            let speculation =
+                SPECULATION_MSRS.into_iter().filter(|_| cpuid::has_speculation_controls(&cpuid));
             Ok(Self {
-                // Reading this accepts a pending INIT or SIPI, which changes the rest.
-                mp_state: vcpu.get_mp_state()?,
+                mp_state,
                 tsc_khz: vcpu.get_tsc_khz()?,
-                cpuid: vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?.as_slice().to_vec(),
                 regs: vcpu.get_regs()?,
                 sregs: vcpu.get_sregs()?,
-                xsave: vcpu.get_xsave()?,
+                xsave,
                 xcrs: vcpu.get_xcrs()?,
                 debug_regs: vcpu.get_debug_regs()?,
-                msrs: MSRS.into_iter().filter_map(|index| Some((index, read_msr(vcpu, index)?))).collect(),
+                msrs: MSRS
+                    .into_iter()
+                    .chain(speculation)
+                    .filter_map(|index| Some((index, read_msr(vcpu, index)?)))
+                    .collect(),
                 // A timer that fires meanwhile leaves its deadline for the local APIC, so that is read second.
                 lapic: vcpu.get_lapic()?,
                 events: vcpu.get_vcpu_events()?,
+                cpuid,
             })
         };
         read().host("save a vCPU")
@@ -137,12 +153,12 @@ fn restoring_writes(saved: &[(u32, u64)], is_first_vcpu: bool) -> Vec<(u32, u64)
 }
 
 /// Gives new vCPUs their CPUID, and the settings that firmware would.
-pub fn reset(kvm: &Kvm, vcpus: &[VcpuFd]) -> Result<(), Error> {
-    let supported = cpuid::supported(kvm)?;
+pub fn reset(kvm: &Kvm, vcpus: &[VcpuFd], baseline: CpuBaseline) -> Result<(), Error> {
+    let offered = cpuid::offer(&cpuid::supported(kvm)?, baseline)?;
     for (id, vcpu) in (0..).zip(vcpus) {
-        cpuid::set(vcpu, &cpuid::for_vcpu(&supported, id, vcpus.len() as u32))?;
+        cpuid::set(vcpu, &cpuid::for_vcpu(&offered, id, vcpus.len() as u32))?;
         set_firmware_msrs(vcpu)?;
-        set_xcr0(vcpu, cpuid::xcr0(&supported))?;
+        set_xcr0(vcpu, cpuid::xcr0(&offered))?;
     }
     Ok(())
 }
@@ -179,8 +195,12 @@ fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
     batch.as_slice().get(..count)?.first().map(|entry| entry.data).filter(|value| *value != 0)
 }
 
+fn is_known(msr: &u32) -> bool {
+    MSRS.contains(msr) || SPECULATION_MSRS.contains(msr)
+}
+
 fn write_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<(), Error> {
-    if values.iter().any(|(index, _)| !MSRS.contains(index)) {
+    if values.iter().any(|(index, _)| !is_known(index)) {
         return Err(Error::BadState("MSRs"));
     }
     let entries: Vec<_> =
@@ -203,7 +223,7 @@ mod tests {
         let VcpuState { tsc_khz, cpuid, regs, msrs, .. } = crate::vm::tests::fixture().vcpus.remove(0);
         assert_eq!((tsc_khz, cpuid.len(), regs.rip), (2_445_388, 29, 0xffff_ffff_814c_8bf3));
         assert!(msrs.contains(&(MTRR_DEFAULT_TYPE, 0x806)));
-        assert!(msrs.iter().all(|(index, _)| MSRS.contains(index)));
+        assert!(msrs.iter().all(|(index, _)| is_known(index)));
     }
 
     #[test]

@@ -1,33 +1,31 @@
 //! virtio-fs (section 5.11 of the virtio 1.2 specification), which carries requests to the file server.
 
-mod retry_timer;
 #[cfg(any(test, fuzzing))]
 pub mod tests;
+mod worker;
 
 use std::io::{Read, Write};
 use std::mem;
 use std::task::Context;
 use std::time::Duration;
 
-use retry_timer::RetryTimer;
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::volumes::TAG;
 use thawbox_protocol::monitor::{Usage, VolumeSpec};
 use thawbox_protocol::mux::Channel;
-use thawbox_virtiofs::{MAX_REQUEST, MAX_WAITING, Outcome, Server};
+use thawbox_protocol::virtiofs::TAG;
+use thawbox_virtiofs::{MAX_PENDING, MAX_REQUEST, Outcome, Server};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
+use worker::Worker;
 
 use super::virtio::{Device, DeviceInfo, PendingRequest, Queue, QueueError};
 use crate::error::{Error, HostContext};
 
 const TAG_BYTES: usize = 36;
-/// A request that waits is short.
-const MAX_WAITING_BYTES: usize = 256;
 
 pub struct Fs {
     server: Server,
     waiting: Vec<(PendingRequest, Vec<u8>)>,
-    retry_timer: Option<RetryTimer>,
+    worker: Option<Worker>,
     input: Vec<u8>,
     output: Vec<u8>,
 }
@@ -42,7 +40,7 @@ struct FsState {
 impl Fs {
     pub fn new(volumes: &[VolumeSpec]) -> Result<Self, Error> {
         let server = Server::new(volumes)?;
-        Ok(Self { server, waiting: Vec::new(), retry_timer: None, input: Vec::new(), output: Vec::new() })
+        Ok(Self { server, waiting: Vec::new(), worker: None, input: Vec::new(), output: Vec::new() })
     }
 
     /// For how much longer, by its own clock, the guest of a saved device may use what it has cached.
@@ -66,14 +64,10 @@ impl Fs {
                     let written = request.writer()?.write(&self.output).or(Err(QueueError::Buffers))?;
                     queue.complete(request, written)?;
                 }
-                Outcome::Wait
-                    if may_wait
-                        && self.waiting.len() <= MAX_WAITING
-                        && self.input.len() <= MAX_WAITING_BYTES =>
-                {
-                    self.waiting.push((request.into_pending(), self.input.clone()));
+                Outcome::Wait(again) if may_wait && self.waiting.len() < MAX_PENDING => {
+                    self.waiting.push((request.into_pending(), again));
                 }
-                Outcome::Wait => return Err(QueueError::CannotWait),
+                Outcome::Wait(_) => return Err(QueueError::CannotWait),
             }
         }
         Ok(())
@@ -82,7 +76,7 @@ impl Fs {
     fn retry(&mut self, queue: &mut Queue) -> Result<(), QueueError> {
         for (pending, request) in mem::take(&mut self.waiting) {
             match self.server.serve(&request, &mut self.output) {
-                Outcome::Wait => self.waiting.push((pending, request)),
+                Outcome::Wait(again) => self.waiting.push((pending, again)),
                 Outcome::Reply => queue.answer(pending, &self.output)?,
                 Outcome::NoReply => queue.answer(pending, &[])?,
             }
@@ -94,15 +88,17 @@ impl Fs {
     pub fn start(&mut self, channel: Channel) -> Result<(), Error> {
         self.server.report_to(channel);
         if self.server.has_volumes() {
-            self.retry_timer = Some(RetryTimer::start().host("start a thread")?.keep_thread());
+            self.worker = Some(Worker::start().host("start a thread")?.keep_thread());
         }
         Ok(())
     }
 
-    fn arm_retry_timer(&mut self, context: &Context) -> Result<(), QueueError> {
-        let retry_timer =
-            self.retry_timer.take().map_or_else(RetryTimer::start, Ok).or(Err(QueueError::CannotWait))?;
-        self.retry_timer.insert(retry_timer).set(context.waker());
+    fn submit_slow_work(&mut self, context: &Context) -> Result<(), QueueError> {
+        let syncs = self.server.take_syncs();
+        if !syncs.is_empty() || self.server.waits_for_lock() {
+            let worker = self.worker.take().map_or_else(Worker::start, Ok).or(Err(QueueError::CannotWait))?;
+            self.worker.insert(worker).submit(syncs, self.server.waits_for_lock(), context.waker());
+        }
         Ok(())
     }
 }
@@ -122,7 +118,7 @@ impl Device for Fs {
         self.serve_queue(urgent, false)?;
         self.serve_queue(requests, true)?;
         self.retry(requests)?;
-        if self.server.is_waiting() { self.arm_retry_timer(context) } else { Ok(()) }
+        self.submit_slow_work(context)
     }
 
     fn measure(&mut self, usage: &mut Usage) {
@@ -136,7 +132,7 @@ impl Device for Fs {
     }
 
     fn save(&self) -> Vec<u8> {
-        let Self { server, waiting, retry_timer: _, input: _, output: _ } = self;
+        let Self { server, waiting, worker: _, input: _, output: _ } = self;
         postcard::to_stdvec(&FsState { server: server.save(), waiting: waiting.clone() })
             .expect("plain data always encodes")
     }
@@ -144,7 +140,7 @@ impl Device for Fs {
     fn restore(&mut self, state: &[u8]) -> Result<(), Error> {
         let invalid = || Error::BadState("volumes");
         let FsState { server, waiting } = postcard::from_bytes(state).map_err(|_| invalid())?;
-        if waiting.len() > MAX_WAITING + 1 {
+        if waiting.len() > MAX_PENDING {
             return Err(invalid());
         }
         self.waiting = waiting;

@@ -49,7 +49,11 @@ impl Connection for Direct {
         match self.server.serve(request, &mut reply) {
             Outcome::Reply => self.replies.push_back(reply),
             Outcome::NoReply => {}
-            Outcome::Wait => panic!("the device repeats requests that wait, so they belong in its tests"),
+            Outcome::Wait(again) => {
+                let sync = self.server.take_syncs().pop();
+                sync.expect("the device repeats requests for locks, so they belong in its tests").run();
+                self.submit(&again);
+            }
         }
     }
 

@@ -11,7 +11,8 @@ use std::time::{Instant, SystemTime};
 pub use copy_up::Intent;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, RenameFlags, Stat, Uid};
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::{CACHE_TIMEOUT, Stamp};
+use thawbox_guest_protocol::volumes::Stamp;
+use thawbox_protocol::virtiofs::CACHE_TIMEOUT;
 
 use super::originals::{Originals, Version};
 use super::tree::{Entry, Tree, kind, parent, stamp};

@@ -15,7 +15,7 @@ pub use port::Port;
 pub use rules::{Allow, Egress, Narrow};
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
-use thawbox_egress::{EgressProxy, Limits, Narrowing, Policy, Rule, Settings, Sink};
+use thawbox_egress::{EgressProxy, Limits, Narrowing, Policy, Rule, Settings, Sink, UpstreamProxy};
 
 use super::file::locate;
 use super::syntax::or_empty;
@@ -41,6 +41,9 @@ pub struct Network {
     pub ports: Vec<Port>,
     /// `http://[USER:PASSWORD@]HOST:PORT` of a proxy to go through. It is trusted to resolve names.
     pub proxy: Option<String>,
+    /// The hosts that are dialled directly all the same: names with their subdomains, addresses and ranges.
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
+    pub no_proxy: Vec<String>,
     /// PEM files of certificates that inspected servers may have as their root, beside this machine's.
     #[serde(deserialize_with = "or_empty")]
     pub roots: Vec<PathBuf>,
@@ -63,6 +66,7 @@ impl Network {
             hosts: fallback.hosts.into_iter().chain(self.hosts).collect(),
             ports: [fallback.ports, self.ports].concat(),
             proxy: self.proxy.or(fallback.proxy),
+            no_proxy: [fallback.no_proxy, self.no_proxy].concat(),
             roots: [fallback.roots, self.roots].concat(),
             max_bandwidth: self.max_bandwidth.or(fallback.max_bandwidth),
             max_bytes: self.max_bytes.or(fallback.max_bytes),
@@ -141,7 +145,12 @@ pub fn proxy(
             total: network.max_bytes.map(|size| size.0),
             connections: network.max_connections.unwrap_or(MAX_CONNECTIONS),
         },
-        proxy: network.proxy.as_deref().map(str::parse).transpose()?,
+        proxy: network
+            .proxy
+            .as_deref()
+            .map(str::parse::<UpstreamProxy>)
+            .transpose()?
+            .map(|proxy| proxy.except(&network.no_proxy)),
         roots: network.roots.clone(),
         sink,
     })?)

@@ -1,5 +1,6 @@
 //! An S3 store, and who uses it.
 
+mod id;
 mod mount;
 
 use std::sync::Arc;
@@ -8,35 +9,42 @@ use std::time::Duration;
 pub use mount::S3Mount;
 pub use mount::{is_bucket, is_folder};
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::agent;
-use thawbox_s3::{CredentialSource, Gateway, Role, Service};
+use thawbox_guest_protocol::agent;
+use thawbox_s3::{
+    CredentialSource, Endpoints, Gateway, Role, Service, StoreSettings, is_region, region_in_env,
+    s3_endpoint_in_env, sts_endpoint_in_env,
+};
 use thawbox_vmm_client::Reporter;
 
 use super::syntax::maps_or_flags;
 use super::{Size, Time, Volume};
 use crate::Error;
 
-const DEFAULT_REGION: &str = "us-east-1";
 const DEFAULT_REFRESH: Duration = Duration::from_secs(2);
 const MAX_MOUNTS: usize = 16;
-const MAX_ID: usize = 128;
 
 /// Where a sandbox's lasting files and pushed snapshots are. It holds no credentials: those are the
-/// process's own, from `AWS_ACCESS_KEY_ID` and its kin or from `~/.aws/credentials`.
+/// process's own, from wherever AWS's tools would take them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct S3 {
-    /// `http://HOST[:PORT]` or `https://HOST[:PORT]`. The default is AWS.
+    /// `http://HOST[:PORT]` or `https://HOST[:PORT]`. The default is `AWS_ENDPOINT_URL`, or else AWS.
     pub endpoint: Option<String>,
     /// Where STS is, if not at `endpoint`.
     pub sts_endpoint: Option<String>,
-    /// The store's region.
+    /// The region to try first. The default is `AWS_REGION`, or else the profile's.
     pub region: Option<String>,
     /// The bucket of every mount that names none.
     pub bucket: Option<String>,
     /// The role from which each mount gets credentials of its own.
     pub role_arn: Option<String>,
+    /// What the role's trust policy asks for as `sts:ExternalId`.
+    pub external_id: Option<String>,
+    /// The KMS key that new objects ask for, where a bucket's default will not do.
+    pub kms_key: Option<String>,
+    /// Whether to pay for the requests to buckets that ask for that.
+    pub requester_pays: Option<bool>,
     /// `false` is for a store with no STS. Only thawbox's own checks then keep a sandbox to its prefixes.
     pub sts: Option<bool>,
     /// Whose sandbox it is. It gets `/private`.
@@ -64,6 +72,9 @@ impl S3 {
             region: self.region.or(fallback.region),
             bucket: self.bucket.or(fallback.bucket),
             role_arn: self.role_arn.or(fallback.role_arn),
+            external_id: self.external_id.or(fallback.external_id),
+            kms_key: self.kms_key.or(fallback.kms_key),
+            requester_pays: self.requester_pays.or(fallback.requester_pays),
             sts: self.sts.or(fallback.sts),
             user: self.user.or(fallback.user),
             org: self.org.or(fallback.org),
@@ -78,10 +89,9 @@ impl S3 {
     pub(super) fn checked(&self, volumes: &[Volume]) -> Result<Self, Error> {
         for (key, id) in [("user", &self.user), ("org", &self.org)] {
             if let Some(id) = id {
-                check_id(key, id)?;
+                id::check(key, id)?;
             }
         }
-        service(self)?;
         let mut mounts =
             all_mounts(self).iter().map(|mount| mount.completed(self)).collect::<Result<Vec<_>, _>>()?;
         match mounts.iter_mut().find(|mount| mount.target.as_os_str() == "/private") {
@@ -90,13 +100,16 @@ impl S3 {
             None => {}
         }
         check_targets(&mounts, volumes)?;
+        // It is stored, so that a sandbox's unsent writes never go to another store when it is resumed.
+        let endpoint = self.endpoint.clone().or_else(|| s3_endpoint_in_env().filter(|_| !mounts.is_empty()));
+        settings(&Self { endpoint: endpoint.clone(), ..self.clone() })?;
         match (&self.role_arn, self.sts) {
             (Some(_), Some(false)) => Err(invalid("role_arn cannot be used without STS")),
             (None, None | Some(true)) if !mounts.is_empty() => Err(invalid(
                 "mounts need role_arn (--s3-role), so that the store keeps users apart; for a store with no \
                  STS, set sts: false (--s3-no-sts)",
             )),
-            _ => Ok(Self { mounts, ..self.clone() }),
+            _ => Ok(Self { endpoint, mounts, ..self.clone() }),
         }
     }
 
@@ -113,22 +126,6 @@ impl S3 {
         ];
         all.into_iter().filter(move |(is_wanted, _)| applies && *is_wanted).map(|(_, mount)| mount)
     }
-}
-
-/// An id becomes part of a key, a policy and a session tag, and must be mere text in each.
-fn check_id(key: &str, id: &str) -> Result<(), Error> {
-    let is_plain = |next: char| next.is_alphanumeric() || "_.:=+@-".contains(next);
-    if id.chars().all(is_plain)
-        && !id.contains("..")
-        && !id.starts_with('.')
-        && (1..=MAX_ID).contains(&id.len())
-    {
-        return Ok(());
-    }
-    Err(invalid(&format!(
-        "{id:?} is not a valid {key} id: use up to {MAX_ID} bytes of letters, digits and _ . : = + @ -, with \
-         no `..` and no `.` first"
-    )))
 }
 
 fn check_targets(mounts: &[S3Mount], volumes: &[Volume]) -> Result<(), Error> {
@@ -165,15 +162,35 @@ pub fn for_guest(store: &S3) -> Vec<agent::S3Mount> {
     store.mounts.iter().map(|mount| mount.for_guest(store)).collect()
 }
 
-/// A client, which has made no connection yet.
-pub fn service(store: &S3) -> Result<Service, Error> {
-    let region = store.region.as_deref().unwrap_or(DEFAULT_REGION);
-    if region.is_empty() || !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-    {
+/// A client, which has made no connection yet. What `store` leaves open, AWS's variables decide.
+pub fn service(store: &S3, credentials: CredentialSource) -> Result<Arc<Service>, Error> {
+    let store = S3 {
+        endpoint: store.endpoint.clone().or_else(s3_endpoint_in_env),
+        sts_endpoint: store.sts_endpoint.clone().or_else(sts_endpoint_in_env),
+        region: store.region.clone().or_else(region_in_env),
+        ..store.clone()
+    };
+    Ok(Arc::new(Service::new(settings(&store)?, credentials)))
+}
+
+fn settings(store: &S3) -> Result<StoreSettings, Error> {
+    if let Some(region) = store.region.as_ref().filter(|region| !is_region(region)) {
         return Err(invalid(&format!("{region:?} is not a region")));
     }
+    let is_word = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+    for (key, text) in [("kms_key", &store.kms_key), ("external_id", &store.external_id)] {
+        if !text.as_ref().is_none_or(is_word) {
+            return Err(invalid(&format!("{key} must be ASCII, with no spaces")));
+        }
+    }
     let parse = |text: &Option<String>| text.as_deref().map(str::parse).transpose();
-    Ok(Service::new(parse(&store.endpoint)?, parse(&store.sts_endpoint)?, region))
+    Ok(StoreSettings {
+        endpoints: Endpoints { s3: parse(&store.endpoint)?, sts: parse(&store.sts_endpoint)? },
+        region: store.region.clone(),
+        kms_key: store.kms_key.clone(),
+        external_id: store.external_id.clone(),
+        requester_pays: store.requester_pays == Some(true),
+    })
 }
 
 /// The gateway that serves the mounts of the sandbox `id`. It makes no request yet.
@@ -183,7 +200,7 @@ pub fn gateway(
     credentials: CredentialSource,
     report: Reporter,
 ) -> Result<Gateway, Error> {
-    let service = Arc::new(service(store)?.with_credentials(credentials));
+    let service = service(store, credentials)?;
     let role = store.role_arn.clone().map(|arn| Role { arn, session_name: format!("thawbox-{id}") });
     let grants = store.mounts.iter().map(|mount| mount.grant(store)).collect();
     let refresh = store.refresh.map_or(DEFAULT_REFRESH, |time| time.0);
@@ -218,13 +235,10 @@ mod tests {
     }
 
     #[test]
-    fn an_id_cannot_mean_anything_in_a_key_or_a_policy() {
-        for id in
-            ["", "a/b", "..", "a..b", ".", "*", "a?", "${aws:userid}", "a\"", "a'", "a b", "a\n", "{org}"]
-        {
-            let error = settings(id).checked(&[]).unwrap_err().to_string();
-            assert!(error.contains("not a valid user id"), "{id:?}: {error}");
-        }
+    fn an_id_of_any_kind_gets_a_folder() {
+        assert_eq!(settings("auth0|64f1c2").checked(&[]).unwrap().mounts[0].prefix, "users/auth0..7C64f1c2/");
+        let error = settings("u1\n").checked(&[]).unwrap_err().to_string();
+        assert!(error.contains("not a valid user id"), "{error}");
     }
 
     #[test]

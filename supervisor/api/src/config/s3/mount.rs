@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use thawbox_protocol::guest::agent;
-use thawbox_protocol::guest::s3::RESERVED;
+use thawbox_guest_protocol::agent;
+use thawbox_guest_protocol::s3::RESERVED;
 use thawbox_s3::{Grant, Scope};
 use thawbox_store::Digest;
 
+use super::id::folder_name;
 use super::{S3, invalid};
 use crate::Error;
 use crate::config::Size;
@@ -80,8 +81,8 @@ impl S3Mount {
         let mut prefix = self.prefix.strip_suffix('/').unwrap_or(&self.prefix).to_owned();
         for (mark, id) in [("{user}", &store.user), ("{org}", &store.org)] {
             if prefix.contains(mark) {
-                prefix = prefix
-                    .replace(mark, id.as_deref().ok_or_else(|| refuse(&format!("{mark} is not given")))?);
+                let id = id.as_deref().ok_or_else(|| refuse(&format!("{mark} is not given")))?;
+                prefix = prefix.replace(mark, &folder_name(id));
             }
         }
         if !self.prefix.is_empty() {

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use script::{ACTIVITY, AGENT, CONTROL, calls, whole_stream};
 use thawbox_chain::{PartialLayer, StoredLayer};
-use thawbox_protocol::guest::agent::Op;
+use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::monitor::{Activity, Answer};
 use thawbox_snapshot::{Layer, LayerStack, Manifest, PAGE, VmSize};
 use thawbox_store::{Blobs, Cache};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use thawbox_protocol::guest::agent::READY_PORT;
+use thawbox_guest_protocol::agent::READY_PORT;
 use thawbox_protocol::monitor::{
     Activity, Answer, BlockPart, CONSOLE_PORT, CONTROL_PORT, Counters, FAILURE_PORT, Failure, FailureKind,
     FsOp, LOG_PORT, PAGE_PORT, PageRequest, PageSets, Space, Usage,

@@ -7,13 +7,12 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use kvm_ioctls::{Kvm, VcpuFd};
+use kvm_ioctls::VcpuFd;
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
 use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::layout::{self, PAGE_BYTES};
-use super::vcpu;
 use crate::error::{Error, HostContext};
 
 /// x86's `COMMAND_LINE_SIZE`, less the NUL.
@@ -28,7 +27,6 @@ pub struct BootFiles {
 
 /// Puts the kernel and what it expects in `memory`, which has `ram_bytes`, and points the first vCPU at it.
 pub fn load_linux(
-    kvm: &Kvm,
     vcpus: &[VcpuFd],
     memory: &GuestMemoryMmap,
     ram_bytes: u64,
@@ -42,7 +40,6 @@ pub fn load_linux(
     write(memory, layout::BOOT_PARAMS, zero_page(ram_bytes, initramfs).as_slice())?;
     write(memory, layout::MP_TABLE, &mp_table::build(vcpus.len() as u8))?;
 
-    vcpu::reset(kvm, vcpus)?;
     // The guest starts the other vCPUs itself.
     long_mode::enter(memory, &vcpus[0], loaded.kernel_load.0)
 }

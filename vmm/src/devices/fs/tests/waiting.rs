@@ -2,7 +2,7 @@
 
 use libc::{F_RDLCK, F_WRLCK};
 use rustix::io::Errno;
-use thawbox_protocol::guest::volumes::{INTERRUPT_PREFIX, WAITING};
+use thawbox_protocol::virtiofs::{INTERRUPT_PREFIX, WAITING};
 use thawbox_test_support::Scratch;
 use thawbox_test_support::fuse::locks::{record, set, whole};
 use thawbox_test_support::fuse::*;

@@ -120,7 +120,7 @@ pub enum Op {
     Flush,
     /// As [`Op::ConnectFramed`], without frames. Only the agents in older snapshots serve it.
     Connect(u16),
-    /// Adds this certificate, in PEM, to [`crate::guest::network::BUNDLE`], and answers [`Reply::Done`].
+    /// Adds this certificate, in PEM, to [`crate::network::BUNDLE`], and answers [`Reply::Done`].
     InstallCa(String),
     /// As [`Op::Attach`], but only up to the offset `limit`. It does not hold the command back from there on,
     /// and the rest of each stream counts as dropped when the command ends.
@@ -132,10 +132,10 @@ pub enum Op {
         /// Where to stop.
         limit: u64,
     },
-    /// Does something to one file or folder. The rest of the connection is as [`crate::guest::files`] says.
-    File(crate::guest::files::Request),
+    /// Does something to one file or folder. The rest of the connection is as [`crate::files`] says.
+    File(crate::files::Request),
     /// Connects to this port on the guest's loopback, and answers [`Reply::Done`]. The rest of the connection leads
-    /// there, in the frames of [`crate::guest::network`], and the host sends none of it before the answer.
+    /// there, in the frames of [`crate::network`], and the host sends none of it before the answer.
     ConnectFramed(u16),
     /// For a command that has ended: answers [`Reply::Done`] if what was written to S3 mounts while it ran is
     /// stored. Otherwise it fails with [`FailureKind::Other`] and a warning for the command's user.
@@ -143,6 +143,10 @@ pub enum Op {
     CheckWrites(u32),
     /// Writes all dirty data to the disk, and answers [`Reply::Done`].
     Sync,
+    /// Answered with [`Reply::Time`].
+    ReadClock,
+    /// Adds this many microseconds to the wall clock, gradually if they are few, and answers [`Reply::Done`].
+    AdjustClock(i64),
 }
 
 /// A command to start.
@@ -228,6 +232,8 @@ pub enum Reply {
     Exited(Exit),
     /// Running and recently finished commands, oldest first.
     Processes(Vec<ProcessInfo>),
+    /// The guest's wall clock, since the Unix epoch.
+    Time(Duration),
 }
 
 /// One of a command's output streams.
@@ -290,7 +296,7 @@ pub struct Mount {
 /// An S3 prefix, and where it appears in the guest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct S3Mount {
-    /// What [`crate::guest::s3::Request`] calls it.
+    /// What [`crate::s3::Request`] calls it.
     pub name: String,
     /// An absolute path.
     pub target: Bytes,
@@ -335,6 +341,6 @@ pub enum Change {
     Failed(String),
     /// That was all.
     End,
-    /// The only change that an agent sends if it records originals. [`crate::guest::volumes::Report`] says what follows.
+    /// The only change that an agent sends if it records originals. [`crate::volumes::Report`] says what follows.
     Listing,
 }

@@ -1,7 +1,7 @@
 //! What the guest's file servers ask of the supervisor's S3 gateway.
 //!
 //! A connection carries one [`Request`] and its [`Reply`] at a time. Paths are relative to the mount, and the
-//! mount itself is the empty path. As with [`crate::guest::agent`], these types only grow.
+//! mount itself is the empty path. As with [`crate::agent`], these types only grow.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub const RESERVED: &str = ".thawbox-";
 /// What the guest sends.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
-    /// The name of an [`crate::guest::agent::S3Mount`].
+    /// The name of an [`crate::agent::S3Mount`].
     pub mount: String,
     /// What the operation is about.
     pub path: String,

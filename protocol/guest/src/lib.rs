@@ -3,6 +3,8 @@
 pub mod agent;
 mod common;
 pub mod files;
+#[cfg(test)]
+mod fixtures;
 pub mod network;
 pub mod s3;
 pub mod volumes;

@@ -1,6 +1,6 @@
 //! What the guest's connection capture asks of the supervisor.
 //!
-//! A connection begins with one [`Request`] and its [`Reply`]. As with [`crate::guest::agent`], these types only grow.
+//! A connection begins with one [`Request`] and its [`Reply`]. As with [`crate::agent`], these types only grow.
 //!
 //! A vsock connection that is reset reads as one that has ended, so a TCP stream crosses it in frames: a
 //! little-endian `u32` length, and that many bytes. An empty frame is TCP's FIN. A stream that stops without one

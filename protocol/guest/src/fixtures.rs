@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::guest::agent::{self, Bytes, Failure, FailureKind, Location};
-use crate::guest::{files, network, s3, volumes};
-use crate::message;
+use crate::agent::{self, Bytes, Failure, FailureKind, Location};
+use crate::{files, network, s3};
+use thawbox_protocol::{message, virtiofs};
 
 const TIME: Duration = Duration::new(5, 6);
 
@@ -44,7 +44,7 @@ fn failure() -> Failure {
 fn ports_and_names() {
     assert_eq!([agent::PORT, agent::READY_PORT, s3::PORT, network::PORT], [1024, 1025, 1026, 1027]);
     assert_eq!(
-        [volumes::TAG, volumes::WAITING, volumes::INTERRUPT_PREFIX],
+        [virtiofs::TAG, virtiofs::WAITING, virtiofs::INTERRUPT_PREFIX],
         ["shares", "waiting", "interrupt-"]
     );
 }
@@ -101,6 +101,9 @@ fn requests_to_the_agent() {
     pin(Op::File(request), b"\x11\x01p\x01\x01u\x01\x00");
     pin(Op::ConnectFramed(443), &[18, 0xbb, 3]);
     pin(Op::CheckWrites(7), &[19, 7]);
+    pin(Op::Sync, &[20]);
+    pin(Op::ReadClock, &[21]);
+    pin(Op::AdjustClock(-2), &[22, 3]);
     pin(agent::Input::Stdin(bytes("i")), b"\x00\x01i");
     pin(agent::Input::CloseStdin, &[1]);
     pin_order([AttachMode::Attached, AttachMode::Detached, AttachMode::Owned]);
@@ -122,6 +125,7 @@ fn replies_of_the_agent() {
     pin(Reply::Output(Stream::Stdout, bytes("o")), b"\x03\x00\x01o");
     pin(Reply::Dropped(Stream::Stderr, 8), &[4, 1, 8]);
     pin(Reply::Exited(exit), &[5, 1, 9, 0, 2]);
+    pin(Reply::Time(TIME), &[7, 5, 6]);
     pin(Reply::Processes(vec![process]), b"\x06\x01\x07\x01\x01a\x01u\x05\x06\x01\x01\x09\x00\x02\x03\x00");
     pin(Status::Code(200), &[0, 200]);
     pin_order([Other, ProgramNotFound, NotExecutable, NoSuchProcess, DiskFull, Unsupported]);

@@ -1,6 +1,6 @@
-//! Operations on one file or folder of a guest, which [`Op::File`](crate::guest::agent::Op::File) asks for.
+//! Operations on one file or folder of a guest, which [`Op::File`](crate::agent::Op::File) asks for.
 //!
-//! After the request, both sides send [`Message`]s. As in [`crate::guest::agent`], these types only grow.
+//! After the request, both sides send [`Message`]s. As in [`crate::agent`], these types only grow.
 
 use std::io::{self, ErrorKind};
 
@@ -73,13 +73,13 @@ pub struct Watch {
 /// What either side sends after the request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    /// The agent did not get as far as the request. These are the bytes of [`crate::guest::agent::Reply::Failed`].
+    /// The agent did not get as far as the request. These are the bytes of [`crate::agent::Reply::Failed`].
     Refused(Failure),
     /// The operation failed.
     Failed(Fault),
     /// Describes a file.
     Info(Box<Info>),
-    /// This many bytes of a file follow, unframed: at most [`crate::message::CHUNK`].
+    /// This many bytes of a file follow, unframed: at most [`thawbox_protocol::message::CHUNK`].
     Data(u32),
     /// That was all.
     End,
@@ -199,8 +199,8 @@ impl From<io::Error> for Fault {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guest::agent::{FailureKind, Reply};
-    use crate::message::encode;
+    use crate::agent::{FailureKind, Reply};
+    use thawbox_protocol::message::encode;
 
     #[test]
     fn an_agent_that_knows_no_files_is_understood() {

@@ -1,23 +1,10 @@
 //! What the host and the guest agent agree on about volumes.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::common::Bytes;
 
-/// The virtio-fs device's tag.
-pub const TAG: &str = "shares";
-/// A link in its root. Reading it blocks until a request waits for a lock, and then yields `REQUEST:THREAD`
-/// for each that does, with spaces between.
-pub const WAITING: &str = "waiting";
-/// Looking this up in its root, followed by such a `REQUEST`, ends that wait with EINTR.
-pub const INTERRUPT_PREFIX: &str = "interrupt-";
-/// How long the guest may cache names and attributes, on virtio-fs and on a copy-on-write mount over it. The monitor
-/// moves a restored guest's clock on by this much, so that they have all expired.
-pub const CACHE_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// What an agent sends after [`Change::Listing`](crate::guest::agent::Change::Listing).
+/// What an agent sends after [`Change::Listing`](crate::agent::Change::Listing).
 ///
 /// First comes a `Path` for each file or link that the guest may have made, changed or removed, and then `End`.
 /// The host may then send lists of those paths, as `Vec<Bytes>`, until it hangs up. Each list is answered with two
@@ -71,7 +58,7 @@ impl Stamp {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guest::agent::Change;
+    use crate::agent::Change;
 
     #[test]
     fn reports_keep_their_encoding() {

@@ -1,9 +1,14 @@
 //! `doctor`: what a machine lacks, and how to mend that.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::{env, fs};
+mod apparmor;
+mod hints;
+mod self_test;
+mod tuning;
 
+use std::path::Path;
+
+use clap::Args;
+use hints::{install_hint, is_in_path, kvm_hint, userfaultfd_hint};
 use serde::Serialize;
 use thawbox_api::config::Accel;
 use thawbox_api::error::protocol_error;
@@ -11,18 +16,27 @@ use thawbox_protocol::monitor::jail::{JailFeature, Missing};
 use thawbox_protocol::monitor::{Answer, Job};
 use thawbox_protocol::text::printable;
 use thawbox_rootfs::DISK_BYTES;
+use thawbox_sandbox::Host;
 use thawbox_store::AtomicFile;
 use thawbox_supervisor::Node;
 use thawbox_vmm_client::{Monitor, kvm_unavailable_reason};
 
-/// Each package manager, how it installs, and its name for the package of `qemu-system-x86_64`.
-const MANAGERS: [(&str, &str, &str); 4] = [
-    ("apt-get", "install", QEMU_PACKAGE),
-    ("dnf", "install", "qemu-system-x86-core"),
-    ("pacman", "-S", "qemu-system-x86"),
-    ("zypper", "install", "qemu-x86"),
-];
-const QEMU_PACKAGE: &str = "qemu-system-x86";
+use crate::args::Format;
+use crate::listings;
+use crate::signals::Signals;
+use crate::stdio::print_line;
+
+#[derive(Args)]
+pub struct Options {
+    /// Also start, save, fork and resume real sandboxes, and print a report for a bug
+    #[arg(long)]
+    self_test: bool,
+    /// Only print the AppArmor profile that Ubuntu 24.04 and later need for these programs
+    #[arg(long, conflicts_with_all = ["self_test", "json"])]
+    apparmor_profile: bool,
+    #[command(flatten)]
+    format: Format,
+}
 
 /// One finding of [`check`].
 #[derive(Clone, Debug, Serialize)]
@@ -49,6 +63,25 @@ pub enum Health {
 
 type Finding = (Health, String);
 
+/// Returns the exit status.
+pub async fn doctor(host: &Host, options: Options) -> anyhow::Result<u8> {
+    if options.apparmor_profile {
+        print_line(apparmor::profile(&host.as_ref().monitor)?.trim_end())?;
+        return Ok(0);
+    }
+    let mut found = Vec::new();
+    if options.self_test {
+        found.push(self_test::describe_host());
+        match self_test::run(host, &mut Signals::catch()?).await? {
+            Ok(results) => found.extend(results),
+            Err(status) => return Ok(status),
+        }
+    }
+    // The self-test has built what was missing, so these come second.
+    found.extend(check(host.as_ref()).await);
+    listings::checks(&found, options.format)
+}
+
 /// Looks at everything that sandboxes need. It builds nothing.
 pub async fn check(node: &Node) -> Vec<Check> {
     let mut found = match kvm_unavailable_reason() {
@@ -74,7 +107,7 @@ pub async fn check(node: &Node) -> Vec<Check> {
 
 /// For a machine whose KVM cannot be used, for this `cause`.
 async fn check_emulation(node: &Node, cause: &str) -> Vec<(&'static str, Finding)> {
-    let fallback = "so sandboxes run on the emulated host, which is slow and less sehint";
+    let fallback = "so sandboxes run on the emulated host, which is slow and less secure";
     let host = match thawbox_emulator::missing_packages()[..] {
         [] => buildable(node.emulator().is_prepared(), &[]),
         ref missing => installed(missing),
@@ -104,7 +137,8 @@ async fn check_emulation(node: &Node, cause: &str) -> Vec<(&'static str, Finding
 async fn check_qemu_jail(node: &Node) -> Finding {
     let benefit =
         "in force: the QEMU of sandboxes has a list of system calls, no network, and only their files";
-    outcome(node.emulator().connect(&*node.progress).await.map(|_| benefit))
+    let connected = node.emulator().connect(&*node.progress).await;
+    outcome(connected.map(|_| benefit).map_err(|error| format!("{error}{}", apparmor::hint())))
 }
 
 /// Has a monitor try KVM, userfaultfd and its jail.
@@ -125,6 +159,7 @@ async fn check_monitor(node: &Node, accel: Accel) -> Vec<(&'static str, Finding)
         let refused = |cause| (Health::Warning, format!("{cause}; {fallback}. {}", userfaultfd_hint()));
         checks.push(("kvm", (Health::Ok, "hardware virtualization works".into())));
         checks.push(("userfaultfd", refusal.map_or((Health::Ok, "permitted".into()), refused)));
+        checks.extend(tuning::check());
     }
     checks.extend(JailFeature::ALL.map(|layer| (layer.name(), describe(layer, &missing))));
     checks
@@ -152,7 +187,10 @@ fn describe(layer: JailFeature, missing: &Missing) -> Finding {
         ),
     };
     match missing.iter().find(|(absent, _)| *absent == layer) {
-        Some((_, cause)) => (Health::Warning, format!("not in force ({}), so {lack}", printable(cause))),
+        Some((_, cause)) => {
+            let hint = if layer == JailFeature::Mounts { apparmor::hint() } else { "" };
+            (Health::Warning, format!("not in force ({}), so {lack}{hint}", printable(cause)))
+        }
         None => (Health::Ok, format!("in force: {benefit}")),
     }
 }
@@ -200,88 +238,16 @@ fn installed(missing: &[&str]) -> Finding {
     }
 }
 
-fn install_hint(packages: &[&str], has: impl Fn(&str) -> bool) -> String {
-    let packages = packages.join(" ");
-    match MANAGERS.into_iter().find(|(manager, ..)| has(manager)) {
-        Some((manager, verb, qemu)) => {
-            format!("run `sudo {manager} {verb} {}`", packages.replace(QEMU_PACKAGE, qemu))
-        }
-        None => format!("install this system's counterparts of Debian's {packages}"),
-    }
-}
-
-fn is_in_path(program: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
-}
-
-fn kvm_hint() -> String {
-    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let has = |flag| cpu.split_whitespace().any(|word| word == flag);
-    let module = if has("GenuineIntel") { "kvm_intel" } else { "kvm_amd" };
-    match (has("vmx") || has("svm"), has("hypervisor")) {
-        (true, _) => access_hint("kvm").unwrap_or_else(|| {
-            format!("Run `sudo modprobe {module}`, or start this container with `--device /dev/kvm`")
-        }),
-        (false, true) => format!(
-            "This is a virtual machine, so turn on nested virtualization for it: in a cloud, choose a machine type \
-             that has it, or bare metal; under KVM, load {module} with `nested=1` and give QEMU `-cpu host`"
-        ),
-        (false, false) => "Turn on VT-x or SVM in the firmware's settings".into(),
-    }
-}
-
-fn userfaultfd_hint() -> String {
-    access_hint("userfaultfd").unwrap_or_else(|| {
-        "There is no /dev/userfaultfd: boot Linux 6.1 or later, or start this container with \
-         `--device /dev/userfaultfd`"
-            .into()
-    })
-}
-
-/// How this user comes to open a device, if that exists.
-fn access_hint(name: &str) -> Option<String> {
-    let device = fs::metadata(Path::new("/dev").join(name)).ok()?;
-    Some(access_commands(name, device.gid() != 0 && device.mode() & 0o060 == 0o060))
-}
-
-fn access_commands(name: &str, is_open_to_a_group: bool) -> String {
-    let join = format!("sudo usermod --append --groups \"$(stat -c %G /dev/{name})\" \"$(id -un)\"");
-    let mut commands = vec![join];
-    if !is_open_to_a_group {
-        let rule = format!(r#"KERNEL=="{name}", GROUP="kvm", MODE="0660""#);
-        let apply =
-            format!("sudo udevadm control --reload && sudo udevadm trigger --settle --name-match={name}");
-        commands.splice(..0, [format!("echo '{rule}' | sudo tee /etc/udev/rules.d/60-{name}.rules"), apply]);
-    }
-    format!("To permit it, run this and log in again:\n    {}", commands.join("\n    "))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn packages_are_named_as_the_systems_manager_knows_them() {
-        let hint = |manager| install_hint(&[QEMU_PACKAGE, "e2fsprogs"], |name| name == manager);
-        assert_eq!(hint("apt-get"), "run `sudo apt-get install qemu-system-x86 e2fsprogs`");
-        assert_eq!(hint("dnf"), "run `sudo dnf install qemu-system-x86-core e2fsprogs`");
-        assert!(hint("another").ends_with("of Debian's qemu-system-x86 e2fsprogs"));
-    }
-
-    #[test]
     fn a_disk_is_really_formatted_and_then_removed() {
         let folder = tempfile::tempdir().unwrap();
         assert_eq!(check_disks(folder.path()).0, Health::Ok);
-        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+        assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
         let (health, detail) = check_disks(Path::new("/dev/null/cache"));
         assert!(health == Health::Error && detail.contains("/dev/null/cache"), "{detail}");
-    }
-
-    #[test]
-    fn only_a_device_that_no_group_may_open_needs_a_udev_rule() {
-        let open = access_commands("kvm", true);
-        let closed = access_commands("kvm", false);
-        assert!(open.contains("usermod") && !open.contains("udev"), "{open}");
-        assert!(closed.contains(r#"KERNEL=="kvm""#) && closed.ends_with(r#""$(id -un)""#), "{closed}");
     }
 }
