@@ -139,6 +139,17 @@ def test_a_supervisor_renews_its_credentials_with_no_secret_in_its_environment(c
     assert TOKEN not in Path(f"/proc/{row['pid']}/environ").read_text()
 
 
+def test_a_sandbox_that_was_made_for_aws_is_not_resumed_on_another_store(cli, mock):
+    mock.s3 = lambda _: EMPTY
+    cli.variables |= {**KEYS, "AWS_MAX_ATTEMPTS": "1"}
+    del cli.variables["AWS_ENDPOINT_URL"]
+    sandbox = cli("create", *SMALL_FLAGS, "--s3-no-sts", "--s3-mount", "s3://agents/in:/in:ro")
+    cli("pause", sandbox)
+    cli.variables["AWS_ENDPOINT_URL"] = mock.url
+    cli("resume", sandbox)
+    assert cli.attempt("exec", sandbox, "ls", "/in").returncode != 0
+
+
 def test_a_server_on_an_instance_asks_for_credentials_once_and_is_ready_only_while_its_store_works(mock):
     def readiness():
         return server.request("GET", "/readyz")

@@ -2,7 +2,6 @@
 //! to port 443.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use percent_encoding::percent_decode_str;
 use ureq::config::Config;
 use ureq::http::Uri;
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
@@ -53,10 +52,7 @@ impl ForwardTransport {
     fn authorization(&self) -> String {
         let Some(name) = self.proxy.username() else { return String::new() };
         let pair = format!("{name}:{}", self.proxy.password().unwrap_or_default());
-        format!(
-            "\r\nproxy-authorization: Basic {}",
-            BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&pair)))
-        )
+        format!("\r\nproxy-authorization: Basic {}", BASE64_STANDARD.encode(pair))
     }
 }
 
@@ -105,7 +101,7 @@ mod tests {
     #[test]
     fn each_request_on_a_connection_names_its_whole_url_and_its_body_is_left_alone() {
         let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://ann:p%40ss@{}", proxy.local_addr().unwrap());
+        let url = format!("http://ann:p%2540s@{}", proxy.local_addr().unwrap());
         let seen = thread::spawn(move || {
             let mut stream = BufReader::new(proxy.accept().unwrap().0);
             [(); 2].map(|()| {
@@ -125,7 +121,7 @@ mod tests {
             assert_eq!(client.agent_for(&uri).unwrap().put(&uri).send("a b\r").unwrap().status(), 200);
         }
         let expected =
-            "PUT http://store.invalid:9000/a?b HTTP/1.1, proxy-authorization: Basic YW5uOnBAc3M=, a b\\r";
+            "PUT http://store.invalid:9000/a?b HTTP/1.1, proxy-authorization: Basic YW5uOnAlNDBz, a b\\r";
         assert_eq!(seen.join().unwrap(), [expected; 2]);
     }
 }

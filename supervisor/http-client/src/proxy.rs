@@ -62,7 +62,7 @@ impl NoProxy {
 }
 
 fn normalize(host: &str) -> String {
-    host.trim_matches(['.', '[', ']']).to_ascii_lowercase()
+    host.trim_start_matches("*.").trim_matches(['.', '[', ']']).to_ascii_lowercase()
 }
 
 #[cfg(test)]
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn the_exceptions_cover_subdomains_and_ranges() {
-        let list = NoProxy::new("Corp.example, .lan.,10.0.0.0/8 ,fd00::/8,192.0.2.1");
+        let list = NoProxy::new("*.Corp.example, .lan.,10.0.0.0/8 ,fd00::/8,192.0.2.1");
         for host in ["corp.example", "s3.CORP.example.", "lan", "a.lan", "10.1.2.3", "[fd00::1]", "192.0.2.1"]
         {
             assert!(list.matches(host), "{host}");

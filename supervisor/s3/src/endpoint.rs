@@ -77,6 +77,11 @@ impl Endpoints {
         }
     }
 
+    /// One of AWS's endpoints that is named outright has only its own region's buckets.
+    pub(crate) fn serves_other_regions(&self) -> bool {
+        !self.s3.as_ref().is_some_and(Endpoint::is_aws)
+    }
+
     pub(crate) fn is_aws(&self) -> bool {
         self.s3.as_ref().is_none_or(Endpoint::is_aws)
     }

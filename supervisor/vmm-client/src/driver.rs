@@ -5,6 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
 use thawbox_guest_protocol::agent::READY_PORT;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::monitor::{
@@ -174,7 +175,10 @@ async fn reap(mut child: Child) -> Option<ExitStatus> {
         Err(_) => {
             warn!("killing the monitor, which has not exited at the end of its stream");
             let kill = async {
-                child.start_kill()?;
+                match process_behind(&child) {
+                    Some(monitor) => kill_process(monitor, Signal::KILL)?,
+                    None => child.start_kill()?,
+                }
                 child.wait().await
             };
             timeout(KILL_TIMEOUT, kill).await.unwrap_or_else(|late| Err(late.into()))
@@ -183,9 +187,15 @@ async fn reap(mut child: Child) -> Option<ExitStatus> {
     exit.inspect_err(|error| warn!(%error, "cannot wait for the monitor to exit")).ok()
 }
 
+/// A monitor with limits goes on in a child, and the first process ends only once that has let go of everything.
+fn process_behind(first: &Child) -> Option<Pid> {
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", first.id()?)).ok()?;
+    Pid::from_raw(children.trim().parse().ok()?)
+}
+
 pub(crate) fn vanished(status: Option<ExitStatus>) -> Failure {
     let message = match status {
-        Some(status) if status.signal() == Some(rustix::process::Signal::SYS.as_raw()) => {
+        Some(status) if status.signal() == Some(Signal::SYS.as_raw()) => {
             let message = "the monitor made a system call that its jail forbids; the kernel's log names it";
             return Failure { kind: FailureKind::Other, message: message.into() };
         }

@@ -10,7 +10,7 @@ use crate::Error;
 const MIN_CPU: f64 = 0.01;
 const MAX_CPU: f64 = 1024.0;
 const MIN_MEMORY: u64 = 16 << 20;
-/// Beside one for each vCPU: the main thread, the stream, two pagers, the alarm, and two of the kernel's own.
+/// Beside one for each vCPU: the main thread, the stream, two pagers, the volumes' worker, and two of the kernel's own.
 const OTHER_THREADS: u32 = 7;
 
 /// Limits of the host's cgroup v2. By default there are none.

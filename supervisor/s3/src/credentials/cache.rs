@@ -59,9 +59,19 @@ impl CredentialCache {
             .map(Cached::into_credentials)
     }
 
+    fn unexpired(&self) -> Option<Credentials> {
+        let is_valid = |cached: &Cached| SystemTime::now() < cached.expiry.unwrap_or(cached.renewal);
+        lock(&self.current).clone().filter(is_valid).map(Cached::into_credentials)
+    }
+
     /// The credentials, from `fetch` if they are due to be renewed.
     pub fn get(&self, fetch: impl FnOnce() -> Result<Credentials, Error>) -> Result<Credentials, Error> {
-        let _renewing = lock(&self.renewing);
+        let _renewing = match (self.renewing.try_lock(), self.unexpired()) {
+            (Ok(turn), _) => turn,
+            // A renewal can hang, and holds up only its own request.
+            (Err(_), Some(credentials)) => return Ok(credentials),
+            (Err(_), None) => lock(&self.renewing),
+        };
         if let Some(credentials) = self.fresh() {
             return Ok(credentials);
         }
@@ -113,6 +123,12 @@ mod tests {
         );
         make_due();
         assert_eq!(get(Err(Error::Unsignable)), Some("900".into()));
+        make_due();
+        let slow_renewal = || {
+            assert_eq!(get(Err(Error::Unsignable)), Some("900".into()));
+            Ok(ending_in(902))
+        };
+        assert_eq!(cache.get(slow_renewal).unwrap().access_key_id(), "902");
         make_due();
         assert_eq!(get(Ok(ending_in(0))), Some("0".into()));
         assert_eq!(get(Err(Error::Unsignable)), None);

@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
@@ -18,6 +19,7 @@ use aws_smithy_runtime_api::client::http::{
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
+use rustix::process::{Pid, Signal, kill_process};
 use ureq::http::{HeaderValue, Method, Uri};
 
 use super::variable;
@@ -70,12 +72,24 @@ fn profile() -> String {
 
 /// On a thread and a runtime of its own, since the caller may be on another runtime's.
 fn run<T: Send>(work: impl Future<Output = T> + Send) -> io::Result<T> {
-    let limited = async { tokio::time::timeout(TIMEOUT, work).await };
+    run_within(TIMEOUT, work)
+}
+
+fn run_within<T: Send>(limit: Duration, work: impl Future<Output = T> + Send) -> io::Result<T> {
+    let limited = async { tokio::time::timeout(limit, pin!(work)).await.inspect_err(|_| kill_children()) };
     let drive =
         || Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(limited)?);
     thread::scope(|scope| {
         thread::Builder::new().spawn_scoped(scope, drive)?.join().expect("the SDK does not panic")
     })
+}
+
+/// The SDK would leave a `credential_process` that hangs behind, at each attempt.
+fn kill_children() {
+    let children = fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+    for child in children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+        let _ = kill_process(child, Signal::KILL);
+    }
 }
 
 /// The SDK would pass over a file that it cannot read, stumble on a byte order mark, and not say where a mistake is.
@@ -162,6 +176,17 @@ fn is_of_this_host(uri: &Uri) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_helper_that_outlasts_the_time_limit_is_killed() {
+        let mut helper = None;
+        let work = async {
+            helper = Some(std::process::Command::new("sleep").arg("60").spawn().unwrap());
+            std::future::pending::<()>().await;
+        };
+        assert_eq!(run_within(Duration::ZERO, work).unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert_eq!(helper.unwrap().wait().unwrap().code(), None);
+    }
 
     #[test]
     fn no_metadata_service_is_asked_through_a_proxy() {
