@@ -36,23 +36,24 @@ install_linters() {
 # QEMU includes it in Debian 12, and it is a package of its own in Debian 13.
 install_virtiofsd() { [[ -x /usr/lib/qemu/virtiofsd ]] || install_packages virtiofsd; }
 
-# Only unpacks the package: installing it would start a registry that listens on every address.
-provide_registry() {
-    local folder=$target/registry
-    has docker-registry && return
+# Installing a server's package would start it. Arguments: a folder under target/, and the packages to unpack there.
+unpack_packages() {
     update_lists
-    mkdir -p -- "$folder"
-    (cd -- "$folder" && apt-get -q download docker-registry && dpkg-deb --extract ./*.deb . && rm ./*.deb) ||
-        die "cannot download the package docker-registry"
+    mkdir -p -- "$target/$1"
+    (cd -- "$target/$1" && apt-get -q download "${@:2}" >&2 &&
+        for file in ./*.deb; do dpkg-deb --extract "$file" . && rm -- "$file" || exit; done) ||
+        die "cannot download ${*:2}"
 }
 
-# Arguments: a folder under target/, and the package to install there.
+provide_registry() { has docker-registry || unpack_packages registry docker-registry; }
+
+# Arguments: a folder under target/, and the packages to install there.
 install_from_conda() {
     local manager
     manager=$(command -v micromamba mamba conda | head -n 1) || true
     [[ -n $manager ]] || die "the tests need $2 in PATH, or micromamba, mamba or conda to install it"
-    "$manager" create --quiet --yes --prefix "$target/$1" --override-channels --channel conda-forge "$2" >&2 ||
-        die "cannot install $2 from conda-forge"
+    "$manager" create --quiet --yes --prefix "$target/$1" --override-channels --channel conda-forge "${@:2}" >&2 ||
+        die "cannot install ${*:2} from conda-forge"
 }
 
 # Debian has neither of these S3 stores.

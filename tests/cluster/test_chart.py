@@ -1,0 +1,144 @@
+"""The Helm chart and the container image, on the cluster that scripts/test-cluster starts."""
+
+import base64
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+from e2b import Sandbox
+
+from harness import ACCEL, ROOT, TIMEOUT, eventually, forget_foreign_variables, new_key
+
+CHART = ROOT / "packaging/helm/thawbox"
+VALUES = {
+    "image": {"repository": "localhost/thawbox", "pullPolicy": "Never"},
+    "config": {"accel": ACCEL, "memory": "128MiB", "disk": "128MiB"},
+}
+# It keeps its count only in memory.
+COUNTER = "n=0; while read _; do n=$((n + 1)); echo $n >answer; done <>ask"
+
+forget_foreign_variables()
+
+
+def attempt(*arguments, document=None):
+    return subprocess.run(arguments, input=json.dumps(document), capture_output=True, text=True)
+
+
+def call(*arguments, document=None):
+    result = attempt(*arguments, document=document)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def get(*what):
+    return json.loads(call("kubectl", "get", *what, "--output", "json"))
+
+
+def create(kind, name, **fields):
+    document = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}
+    call("kubectl", "create", "--filename", "-", document=document)
+
+
+class Release:
+    def __init__(self, name):
+        self.name = name
+        # Both nodes see this folder, as they would a disk on the network.
+        folder = Path(os.environ["CLUSTER"], f"{name}-disk")
+        folder.mkdir()
+        disk = {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "100Gi"}}
+        create("PersistentVolume", name, spec={**disk, "hostPath": {"path": str(folder)}})
+
+    def install(self, *flags):
+        call("helm", "upgrade", "--install", self.name, CHART, "--values", "-", *flags, document=VALUES)
+        return self.await_pod()
+
+    def await_pod(self):
+        """Returns the new pod, once the Service leads to it."""
+        rollout = attempt("kubectl", "rollout", "status", f"deployment/{self.name}", f"--timeout={TIMEOUT}s")
+        selector = ["--selector", f"app.kubernetes.io/instance={self.name}"]
+        assert rollout.returncode == 0, call("kubectl", "describe", "pods", *selector) + self.log()
+        self.url = f"http://{get('service', self.name)['spec']['clusterIP']}:7070"
+        eventually("the Service leads to the pod", self.is_ready)
+        [pod] = get("pods", *selector)["items"]
+        return pod
+
+    def log(self):
+        return attempt("kubectl", "logs", f"deployment/{self.name}").stdout
+
+    def is_ready(self):
+        try:
+            return httpx.get(f"{self.url}/readyz", timeout=1).is_success
+        except httpx.TransportError:
+            return False
+
+    def key(self):
+        return base64.b64decode(get("secret", self.name)["data"]["api-key"]).decode()
+
+    def options(self, key):
+        return {"api_url": self.url, "sandbox_url": self.url, "api_key": key, "request_timeout": TIMEOUT}
+
+
+def test_a_process_outlasts_an_upgrade_a_drain_and_a_reinstallation():
+    release = Release("thawbox")
+    first = release.install()
+    key = release.key()
+    sandbox = Sandbox.create(timeout=3600, **release.options(key))
+    sandbox.commands.run("mkfifo ask answer")
+    sandbox.commands.run(COUNTER, background=True, timeout=0).disconnect()
+
+    def count():
+        connected = Sandbox.connect(sandbox.sandbox_id, **release.options(key))
+        return int(connected.commands.run("echo >ask; cat answer").stdout)
+
+    assert count() == 1
+    second = release.install("--set", "config.serve.max_sandboxes=7")
+    assert second["metadata"]["name"] != first["metadata"]["name"]
+    assert count() == 2
+    metrics = httpx.get(f"{release.url}/metrics", headers={"Authorization": f"Bearer {key}"}).text
+    assert "thawbox_capacity 7" in metrics
+
+    node = second["spec"]["nodeName"]
+    call("kubectl", "drain", node, "--delete-emptydir-data")
+    assert release.await_pod()["spec"]["nodeName"] != node
+    assert count() == 3
+    call("kubectl", "uncordon", node)
+
+    call("helm", "uninstall", release.name, "--cascade", "foreground", "--wait")
+    release.install()
+    assert count() == 4
+    call("helm", "uninstall", release.name)
+
+
+def test_a_pod_without_privileges_serves_a_tenant():
+    # In the place of a device plugin, which would also hand the device over.
+    patch = json.dumps({"status": {"capacity": {"devices.test/kvm": "1"}}})
+    call("kubectl", "patch", "node", "node2", "--subresource", "status", "--patch", patch)
+    key = new_key()
+    create("Secret", "tenants", stringData={"keys": f"research {key}\n"})
+    release = Release("confined")
+    pod = release.install(
+        "--set-json", 'devices={"devices.test/kvm": 1}',
+        # The emulated host needs no device, but a user namespace.
+        "--set", "config.accel=emulated,seccompProfile.type=Unconfined",
+        "--set", "keys.tenantsSecret=tenants,ingress.domain=sandboxes.test",
+    )
+    assert "privileged" not in pod["spec"]["containers"][0]["securityContext"]
+    sandbox = Sandbox.create(**release.options(key))
+    assert sandbox.commands.run("python3 -c 'print(6 * 7)'").stdout == "42\n"
+    assert sandbox.get_host(80).endswith(".sandboxes.test")
+    assert get("ingress", release.name)["spec"]["rules"][0]["host"] == "*.sandboxes.test"
+    call("helm", "uninstall", release.name)
+
+
+@pytest.mark.parametrize("setting, cause", [
+    ("image.repository=", "set image.repository"),
+    ("replicas=2", "replicas"),
+    ("config.serve.on_shutdown=keep", "end with their pod"),
+    ("config.serve.listen=80", "config.serve.listen cannot be set"),
+])
+def test_a_value_that_cannot_work_is_refused(setting, cause):
+    result = attempt("helm", "template", CHART, "--values", "-", "--set", setting, document=VALUES)
+    assert result.returncode != 0 and cause in result.stderr
