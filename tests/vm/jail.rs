@@ -28,7 +28,8 @@ fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
             );
             assert_eq!([field("CapPrm:"), field("CapAmb:")], ["0000000000000000"; 2], "{status}");
             assert!(field("Uid:").split('\t').take(3).all(|id| id != "0"), "{status}");
-            assert_eq!(field("FDSize:"), "1024", "the table of descriptors would grow under threads");
+            // A table that grows under threads waits for a grace period. KVM's own thread has none.
+            assert!(field("FDSize:") == "1024" || field("Name:").starts_with("kvm-"), "{status}");
             names.insert(field("Name:"));
         }
         assert!(threads.split(' ').all(|name| names.contains(name)), "{names:?}");

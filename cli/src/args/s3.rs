@@ -8,10 +8,10 @@ use thawbox_sandbox::{Config, S3, S3Mount, Size};
 #[derive(Args)]
 #[command(next_help_heading = "S3 options")]
 pub struct StoreOptions {
-    /// The store, as http[s]://HOST[:PORT]; credentials come from AWS_ACCESS_KEY_ID and its kin [default: AWS]
+    /// The store, as http[s]://HOST[:PORT]; credentials are found as AWS's tools find them [default: $AWS_ENDPOINT_URL, or AWS]
     #[arg(long, value_name = "URL")]
     s3_endpoint: Option<String>,
-    /// Its region [default: us-east-1]
+    /// Its region [default: $AWS_REGION, the profile's, or us-east-1]
     #[arg(long, value_name = "NAME")]
     s3_region: Option<String>,
 }
