@@ -30,14 +30,14 @@ fn a_wall_clock_that_has_strayed_is_put_right() {
 }
 
 /// Before Linux 6.7, KVM ignores a restored TSC that has run for less than a second. No Linux boots that quickly under
-/// emulation, so this guest is a few instructions, which print a dot every 2^27 cycles or so and stop if the TSC goes back.
+/// emulation, so this guest is a few instructions, which print a line every 2^27 cycles or so and stop if the TSC goes back.
 #[tokio::test]
 async fn a_young_guests_tsc_does_not_go_back() {
     const WATCHER: &[&[u8]] = &[
         b"\x0f\x31\x48\xc1\xe2\x20\x48\x09\xd0", // again: rdtsc; shl rdx, 32; or rax, rdx
         b"\x48\x39\xd8\x72\x15",                 // cmp rax, rbx; jb back
         b"\x48\x93\x48\x31\xd8\x48\xc1\xe8\x1b", // xchg rax, rbx; xor rax, rbx; shr rax, 27
-        b"\x74\xe7\x66\xba\xf8\x03\xb0\x2e\xee", // jz again; mov dx, 0x3f8; mov al, '.'; out dx, al
+        b"\x74\xe7\x66\xba\xf8\x03\xb0\x0a\xee", // jz again; mov dx, 0x3f8; mov al, '\n'; out dx, al
         b"\x90\xeb\xdd",                         // nop; jmp again
         b"\xb0\xfe\xe6\x64",                     // back: reset the machine
     ];
@@ -60,7 +60,7 @@ async fn a_young_guests_tsc_does_not_go_back() {
         boot_timeout: Duration::from_secs(240),
     };
     let console = |name| Console::writing_to(std::fs::File::create(host.path(name)).unwrap());
-    let await_dots = async |name, vm: &thawbox_vmm_client::Vm| {
+    let await_lines = async |name, vm: &thawbox_vmm_client::Vm| {
         while host.read(name).len() < 8 {
             assert!(vm.monitor.is_running(), "{}", vm.monitor.stopped().await);
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -68,9 +68,9 @@ async fn a_young_guests_tsc_does_not_go_back() {
     };
     let instance = InstanceConfig::default();
     let original = spec.power_on(&launcher, &instance, &console("before")).await.unwrap();
-    await_dots("before", &original).await;
+    await_lines("before", &original).await;
     let snapshot = original.save(&node.cache.blobs(), SaveKind::Pause).await.unwrap();
     let copy =
         snapshot.restore(&launcher, None, Preload::Record, &instance, &console("after")).await.unwrap();
-    await_dots("after", &copy).await;
+    await_lines("after", &copy).await;
 }
