@@ -45,6 +45,7 @@ def create(kind, name, **fields):
 class Release:
     def __init__(self, name):
         self.name = name
+        self.selector = f"--selector=app.kubernetes.io/instance={name}"
         # Both nodes see this folder, as they would a disk on the network.
         folder = Path(os.environ["CLUSTER"], f"{name}-disk")
         folder.mkdir()
@@ -55,18 +56,25 @@ class Release:
         call("helm", "upgrade", "--install", self.name, CHART, "--values", "-", *flags, document=VALUES)
         return self.await_pod()
 
+    def uninstall(self):
+        call("helm", "uninstall", self.name)
+        eventually("its pod has gone", lambda: not get("pods", self.selector)["items"])
+
     def await_pod(self):
         """Returns the new pod, once the Service leads to it."""
         rollout = attempt("kubectl", "rollout", "status", f"deployment/{self.name}", f"--timeout={TIMEOUT}s")
-        selector = ["--selector", f"app.kubernetes.io/instance={self.name}"]
-        assert rollout.returncode == 0, call("kubectl", "describe", "pods", *selector) + self.log()
+        assert rollout.returncode == 0, rollout.stderr + self.diagnosis()
         self.url = f"http://{get('service', self.name)['spec']['clusterIP']}:7070"
         eventually("the Service leads to the pod", self.is_ready)
-        [pod] = get("pods", *selector)["items"]
+        [pod] = get("pods", self.selector)["items"]
         return pod
 
-    def log(self):
-        return attempt("kubectl", "logs", f"deployment/{self.name}").stdout
+    def restarts(self):
+        return get("pods", self.selector)["items"][0]["status"]["containerStatuses"][0]["restartCount"]
+
+    def diagnosis(self):
+        pods = call("kubectl", "describe", "pods", self.selector)
+        return pods + attempt("kubectl", "logs", f"deployment/{self.name}").stdout
 
     def is_ready(self):
         try:
@@ -81,7 +89,7 @@ class Release:
         return {"api_url": self.url, "sandbox_url": self.url, "api_key": key, "request_timeout": TIMEOUT}
 
 
-def test_a_process_outlasts_an_upgrade_a_drain_and_a_reinstallation():
+def test_a_process_outlasts_an_upgrade_a_drain_a_reinstallation_and_a_crash():
     release = Release("thawbox")
     first = release.install()
     key = release.key()
@@ -106,10 +114,16 @@ def test_a_process_outlasts_an_upgrade_a_drain_and_a_reinstallation():
     assert count() == 3
     call("kubectl", "uncordon", node)
 
-    call("helm", "uninstall", release.name, "--cascade", "foreground", "--wait")
+    release.uninstall()
     release.install()
     assert count() == 4
-    call("helm", "uninstall", release.name)
+
+    # This kills all in the pod's own PID namespace. The sandbox goes back to its last pause.
+    attempt("kubectl", "exec", f"deployment/{release.name}", "--", "sh", "-c", "kill -KILL -1")
+    eventually("the container has restarted", lambda: release.restarts() == 1)
+    release.await_pod()
+    assert count() == 4
+    release.uninstall()
 
 
 def test_a_pod_without_privileges_serves_a_tenant():
@@ -130,7 +144,7 @@ def test_a_pod_without_privileges_serves_a_tenant():
     assert sandbox.commands.run("python3 -c 'print(6 * 7)'").stdout == "42\n"
     assert sandbox.get_host(80).endswith(".sandboxes.test")
     assert get("ingress", release.name)["spec"]["rules"][0]["host"] == "*.sandboxes.test"
-    call("helm", "uninstall", release.name)
+    release.uninstall()
 
 
 @pytest.mark.parametrize("setting, cause", [
