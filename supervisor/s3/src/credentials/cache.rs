@@ -59,7 +59,8 @@ impl CredentialCache {
             .map(Cached::into_credentials)
     }
 
-    fn unexpired(&self) -> Option<Credentials> {
+    /// The credentials for as long as requests may use them, which is also during their renewal.
+    pub fn unexpired(&self) -> Option<Credentials> {
         let is_valid = |cached: &Cached| SystemTime::now() < cached.expiry.unwrap_or(cached.renewal);
         lock(&self.current).clone().filter(is_valid).map(Cached::into_credentials)
     }

@@ -90,7 +90,7 @@ impl CredentialSource {
 
     /// The parts of the credentials so far that no log may show.
     pub fn secret_values(&self) -> Vec<String> {
-        let Some(own) = self.in_variables().or_else(|| self.cache.fresh()) else { return Vec::new() };
+        let Some(own) = self.in_variables().or_else(|| self.cache.unexpired()) else { return Vec::new() };
         [Some(own.secret_access_key()), own.session_token()].into_iter().flatten().map(Into::into).collect()
     }
 
@@ -107,5 +107,20 @@ impl CredentialSource {
     fn in_variables(&self) -> Option<Credentials> {
         let [id, secret, token, _] = SECRETS.map(|name| self.secrets.get(name).cloned());
         Some(Credentials::new(id?, secret?, token, None, "variables"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_that_are_due_for_renewal_are_still_kept_out_of_logs() {
+        let time = |seconds: u64| serde_json::json!({ "secs_since_epoch": seconds, "nanos_since_epoch": 0 });
+        let current = serde_json::json!({ "id": "KEY", "secret": "secret", "expiry": time(1 << 33), "renewal": time(0) });
+        let source = serde_json::json!({ "secrets": {}, "cache": { "current": current } });
+        let source: CredentialSource = serde_json::from_value(source).unwrap();
+        assert!(!source.is_ready());
+        assert_eq!(source.secret_values(), ["secret"]);
     }
 }
