@@ -52,8 +52,12 @@ class Release:
         disk = {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "100Gi"}}
         create("PersistentVolume", name, spec={**disk, "hostPath": {"path": str(folder)}})
 
-    def install(self, *flags):
+    def apply(self, *flags):
         call("helm", "upgrade", "--install", self.name, CHART, "--values", "-", *flags, document=VALUES)
+        self.url = f"http://{get('service', self.name)['spec']['clusterIP']}:7070"
+
+    def install(self, *flags):
+        self.apply(*flags)
         return self.await_pod()
 
     def uninstall(self):
@@ -64,8 +68,7 @@ class Release:
         """Returns the new pod, once the Service leads to it."""
         rollout = attempt("kubectl", "rollout", "status", f"deployment/{self.name}", f"--timeout={TIMEOUT}s")
         assert rollout.returncode == 0, rollout.stderr + self.diagnosis()
-        self.url = f"http://{get('service', self.name)['spec']['clusterIP']}:7070"
-        eventually("the Service leads to the pod", self.is_ready)
+        eventually("the Service leads to the pod", lambda: self.status("/readyz") == 200)
         [pod] = get("pods", self.selector)["items"]
         return pod
 
@@ -76,11 +79,11 @@ class Release:
         pods = call("kubectl", "describe", "pods", self.selector)
         return pods + attempt("kubectl", "logs", f"deployment/{self.name}").stdout
 
-    def is_ready(self):
+    def status(self, path):
         try:
-            return httpx.get(f"{self.url}/readyz", timeout=1).is_success
+            return httpx.get(self.url + path, timeout=1).status_code
         except httpx.TransportError:
-            return False
+            return None
 
     def key(self):
         return base64.b64decode(get("secret", self.name)["data"]["api-key"]).decode()
@@ -144,6 +147,17 @@ def test_a_pod_without_privileges_serves_a_tenant():
     assert sandbox.commands.run("python3 -c 'print(6 * 7)'").stdout == "42\n"
     assert sandbox.get_host(80).endswith(".sandboxes.test")
     assert get("ingress", release.name)["spec"]["rules"][0]["host"] == "*.sandboxes.test"
+    release.uninstall()
+
+
+def test_the_server_can_be_reached_while_its_store_is_down():
+    release = Release("storeless")
+    store = {"endpoint": "http://127.0.0.1:1", "sts": False, "mounts": ["s3://agents/in:/in:ro"]}
+    keys = [{"name": name, "value": "test"} for name in ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]]
+    release.apply("--set-json", f"config.s3={json.dumps(store)}", "--set-json", f"env={json.dumps(keys)}")
+    eventually("the Service leads to the pod", lambda: release.status("/healthz") == 200)
+    eventually("the store is missed", lambda: "cannot be used" in httpx.get(f"{release.url}/readyz").text)
+    assert release.status("/readyz") == 503
     release.uninstall()
 
 
