@@ -175,7 +175,9 @@ impl Service {
         credentials: &Credentials,
     ) -> Option<String> {
         let refusal = error.refusal().filter(|refusal| matches!(refusal.status, 301 | 307 | 400))?;
-        self.settings.endpoints.serves_other_regions().then_some(())?;
+        if !self.settings.endpoints.serves_other_regions() {
+            return None;
+        }
         // An answer to HEAD has no body, and only the bucket's own is sure to have the header.
         let ask_bucket = || {
             let head = S3Request::new(call.bucket, Method::HEAD, "/".into());

@@ -69,7 +69,7 @@ impl Server {
         let header = InHeader { opcode: opcode::FSYNC, ..*header };
         let sync = FsyncIn { handle: write.handle, flags, padding: written };
         self.start_sync(&header, &sync)?;
-        Ok(Outcome::Wait([header.as_bytes(), sync.as_bytes()].concat()))
+        Ok(Outcome::wait(&header, sync.as_bytes()))
     }
 
     /// Serves `FSYNC`, `FSYNCDIR` and `SYNCFS`.

@@ -165,11 +165,11 @@ pub fn for_guest(store: &S3) -> Vec<agent::S3Mount> {
 /// A client, which has made no connection yet. What `store` leaves open, AWS's variables decide.
 pub fn service(store: &S3, credentials: CredentialSource) -> Result<Arc<Service>, Error> {
     let endpoint = store.endpoint.clone().or_else(s3_endpoint_in_env);
-    service_of_checked(&S3 { endpoint, ..store.clone() }, credentials)
+    service_at_own_endpoint(&S3 { endpoint, ..store.clone() }, credentials)
 }
 
 /// Here no endpoint means AWS, whatever the variables say by now.
-fn service_of_checked(store: &S3, credentials: CredentialSource) -> Result<Arc<Service>, Error> {
+fn service_at_own_endpoint(store: &S3, credentials: CredentialSource) -> Result<Arc<Service>, Error> {
     let store = S3 {
         sts_endpoint: store.sts_endpoint.clone().or_else(sts_endpoint_in_env),
         region: store.region.clone().or_else(region_in_env),
@@ -205,7 +205,7 @@ pub fn gateway(
     credentials: CredentialSource,
     report: Reporter,
 ) -> Result<Gateway, Error> {
-    let service = service_of_checked(store, credentials)?;
+    let service = service_at_own_endpoint(store, credentials)?;
     let role = store.role_arn.clone().map(|arn| Role { arn, session_name: format!("thawbox-{id}") });
     let grants = store.mounts.iter().map(|mount| mount.grant(store)).collect();
     let refresh = store.refresh.map_or(DEFAULT_REFRESH, |time| time.0);
