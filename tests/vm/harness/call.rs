@@ -6,10 +6,11 @@ use std::io::{Read, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Process, comes_true};
+use super::{Process, TIMEOUT, comes_true, comes_true_within};
 
 /// How thawbox's own lines on stderr begin.
 const PREFIX: &str = "thawbox: ";
@@ -65,7 +66,7 @@ impl Call {
         let mut child = self.0.spawn().expect("thawbox starts");
         let stdout = Capture::of(child.stdout.take());
         let stderr = Capture::of(child.stderr.take());
-        Running { line, child, stdout, stderr }
+        Running { line, child, stdout, stderr, timeout: TIMEOUT }
     }
 
     #[track_caller]
@@ -103,9 +104,16 @@ pub struct Running {
     child: Child,
     stdout: Capture,
     stderr: Capture,
+    timeout: Duration,
 }
 
 impl Running {
+    /// For a command that does as much as so many tests: the wait for its end lasts that many times longer.
+    pub fn as_long_as(mut self, tests: u32) -> Self {
+        self.timeout *= tests;
+        self
+    }
+
     /// Takes `source` to be its stdout.
     pub fn heard_through(mut self, source: impl Read + Send + 'static) -> Self {
         self.stdout = Capture::of(Some(source));
@@ -143,7 +151,7 @@ impl Running {
 
     pub(super) fn finish_or_give_up(mut self) -> Outcome {
         self.child.stdin = None;
-        let ended = comes_true(|| self.has_exited() && self.stdout.is_over() && self.stderr.is_over());
+        let ended = comes_true_within(self.timeout, || self.has_exited() && self.stdout.is_over() && self.stderr.is_over());
         let status = ended.then(|| self.child.wait().unwrap());
         self.outcome(status)
     }

@@ -39,10 +39,14 @@ pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
     assert!(comes_true(condition), "gave up waiting until {what}");
 }
 
-fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
+fn comes_true(condition: impl FnMut() -> bool) -> bool {
+    comes_true_within(TIMEOUT, condition)
+}
+
+fn comes_true_within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !condition() {
-        if began.elapsed() > TIMEOUT {
+        if began.elapsed() > timeout {
             return false;
         }
         thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(1), LONGEST_PAUSE));
