@@ -22,7 +22,7 @@ fn bench(host: &Host, size: &str, options: &str) -> Call {
 /// One run has up to eight scenarios, and may build a base snapshot on a host that is itself emulated.
 #[track_caller]
 fn report_of(call: Call) -> Value {
-    serde_json::from_str(&call.start().as_long_as(4).exits(0).text()).unwrap()
+    serde_json::from_str(&call.start().counting_as(4).exits(0).text()).unwrap()
 }
 
 fn results(report: &Value) -> &[Value] {

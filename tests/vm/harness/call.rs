@@ -109,7 +109,7 @@ pub struct Running {
 
 impl Running {
     /// For a command that does as much as so many tests: the wait for its end lasts that many times longer.
-    pub fn as_long_as(mut self, tests: u32) -> Self {
+    pub fn counting_as(mut self, tests: u32) -> Self {
         self.timeout *= tests;
         self
     }
@@ -151,7 +151,9 @@ impl Running {
 
     pub(super) fn finish_or_give_up(mut self) -> Outcome {
         self.child.stdin = None;
-        let ended = comes_true_within(self.timeout, || self.has_exited() && self.stdout.is_over() && self.stderr.is_over());
+        let ended = comes_true_within(self.timeout, || {
+            self.has_exited() && self.stdout.is_over() && self.stderr.is_over()
+        });
         let status = ended.then(|| self.child.wait().unwrap());
         self.outcome(status)
     }
