@@ -163,7 +163,12 @@ impl Shared<'_> {
     pub fn cached(&self, key: &Digest) -> Option<SnapshotRecord> {
         let record = self.cache.step(key)?;
         self.pin(&record).ok()?;
-        Snapshot::open(record.manifest.clone(), &self.node.home.blobs()).ok().map(|_| record)
+        let manifest = record.manifest.clone();
+        let is_whole = match self.node.cluster_store() {
+            Some(store) => store.open(manifest).is_ok(),
+            None => Snapshot::open(manifest, &self.node.home.blobs()).is_ok(),
+        };
+        is_whole.then_some(record)
     }
 
     /// Puts a step in the cache, and keeps its files until the build ends.

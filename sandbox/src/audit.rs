@@ -40,7 +40,12 @@ impl AuditReader {
         // Looking a sandbox up also ends its log, if its supervisor has died.
         let id = match node.sandboxes().find(id_or_name) {
             Ok((dir, _)) => dir.id,
-            Err(_) if is_id(id_or_name) => id_or_name.into(),
+            Err(_) if is_id(id_or_name) => {
+                if let Some(store) = node.cluster_store() {
+                    store.fetch_audit_log(id_or_name)?;
+                }
+                id_or_name.into()
+            }
             Err(_) => {
                 logs.list()?
                     .into_iter()

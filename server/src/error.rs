@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use thawbox_protocol::text::printable;
 
@@ -38,6 +39,9 @@ pub enum Error {
     /// This many sandboxes could not be paused or removed, or have writes that did not reach S3.
     #[error("{0} sandboxes did not stop cleanly; the log has the causes")]
     Unclean(usize),
+    /// It cannot join its cluster, or is no longer a member.
+    #[error(transparent)]
+    Cluster(#[from] thawbox_cluster::Error),
     /// A sandbox cannot be started with these settings.
     #[error(transparent)]
     Sandbox(#[from] thawbox_api::Error),
@@ -51,6 +55,17 @@ pub struct ApiError {
     pub message: String,
     /// Set if the request has failed because its sandbox does not run. The response has it as an extension.
     pub not_running: Option<NotRunning>,
+    /// Set if the request has had no effect, and another server might do better. The response has it too.
+    pub reroute: Option<Reroute>,
+}
+
+/// Why a request is for another server of a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reroute {
+    /// This one is full, is shutting down or has the wrong CPU.
+    Declined,
+    /// This one does not have what the request is for.
+    Moved,
 }
 
 /// Why a sandbox does not run.
@@ -102,7 +117,7 @@ impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let message = message.into();
         let message = if message.len() > MAX_MESSAGE { printable(&message) } else { message };
-        Self { status, message, not_running: None }
+        Self { status, message, not_running: None, reroute: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -124,7 +139,8 @@ impl ApiError {
 
     pub fn not_running(id: &str, cause: NotRunning) -> Self {
         let status = if let NotRunning::Gone = cause { StatusCode::NOT_FOUND } else { StatusCode::CONFLICT };
-        Self { status, message: format!("sandbox {id:?} {}", cause.describe()), not_running: Some(cause) }
+        let message = format!("sandbox {id:?} {}", cause.describe());
+        Self { not_running: Some(cause), ..Self::new(status, message) }
     }
 
     pub fn conflict(message: impl Into<String>) -> Self {
@@ -150,7 +166,35 @@ impl ApiError {
     }
 
     pub fn draining() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down")
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down").for_another_server()
+    }
+
+    /// For a tenant that has so many running.
+    pub fn at_ceiling(count: usize) -> Self {
+        Self::full(format!("you have {count} sandboxes running, which is your limit"))
+    }
+
+    pub fn for_another_server(self) -> Self {
+        Self { reroute: Some(Reroute::Declined), ..self }
+    }
+
+    pub fn moved() -> Self {
+        let message = "the server that has the sandbox cannot be reached; try again";
+        Self { reroute: Some(Reroute::Moved), ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message) }
+    }
+}
+
+impl From<thawbox_cluster::Error> for ApiError {
+    fn from(error: thawbox_cluster::Error) -> Self {
+        let message = match error {
+            thawbox_cluster::Error::Host(error) => return error.into(),
+            thawbox_cluster::Error::Damaged(_) => return Self::logged(&error),
+            thawbox_cluster::Error::Expelled => return Self::moved(),
+            thawbox_cluster::Error::Kubernetes { .. } => "the server cannot reach Kubernetes; try again",
+            thawbox_cluster::Error::Store(_) => "the cluster's store in S3 cannot be used; try again",
+        };
+        tracing::error!(%error, "failure");
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 }
 
@@ -214,6 +258,9 @@ impl IntoResponse for ApiError {
         };
         if let Some(cause) = self.not_running {
             response.extensions_mut().insert(cause);
+        }
+        if let Some(reroute) = self.reroute {
+            response.extensions_mut().insert(reroute);
         }
         response
     }

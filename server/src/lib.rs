@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `listener`, `router` | take connections, and decide whom a request is for |
+//! | `cluster` | with other servers in Kubernetes: finds a request's server, and moves sandboxes |
 //! | `api` | the routes that need a tenant's key |
 //! | `envd` | the routes into one sandbox |
 //! | `state`, `store_health` | what all requests share; whether S3 can be used |
@@ -15,6 +16,7 @@
 
 mod api;
 mod builds;
+mod cluster;
 mod envd;
 mod error;
 mod http;
@@ -34,9 +36,12 @@ mod time;
 use std::fs::{File, TryLockError};
 use std::sync::Arc;
 
+use cluster::Member;
 pub use error::Error;
 use listener::Listener;
+use metrics::Metrics;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandboxes::coordinator::SingleHost;
 pub use sandboxes::shutdown::pause_left_running;
 use sandboxes::{adoption, review, shutdown, tokens};
 use sd_notify::NotifyState;
@@ -45,6 +50,7 @@ pub use settings::{OnShutdown, Settings, Tls};
 use state::Server;
 use tenants::Tenants;
 use thawbox_api::config::{Accel, Config};
+use thawbox_api::id::random_hex;
 use thawbox_supervisor::Node;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
@@ -56,16 +62,27 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
     // Emulation is no boundary, so a server never falls back to it.
     let accel = ceiling.accel.filter(|accel| *accel != Accel::Auto).unwrap_or(Accel::Kvm);
     ceiling.accel = Some(node.choose_accel(accel).map_err(Error::NoKvm)?);
-    let tenants = Tenants::new(&node, ceiling, &settings)?;
     let _lock = lock_home(&node)?;
+    let metrics = Arc::new(Metrics::new(settings.max_sandboxes()));
+    let joined = cluster::join(&node, &ceiling, &settings, &metrics).await?;
+    let signing_key = match &joined {
+        Some(joined) => joined.signing_key(),
+        None => blake3::hash(random_hex(32)?.as_bytes()).into(),
+    };
+    let tenants = Arc::new(Tenants::new(&node, ceiling, &settings, signing_key)?);
     let limit = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
         warn!(%error, "descriptor_limit_not_raised");
     }
 
     let listener = Listener::bind(&settings, &node.home).await?;
-    let server = Arc::new(Server::new(node, tenants, &settings)?);
-    adoption::adopt_all(&server.sandboxes)?;
+    let coordinator =
+        joined.as_ref().map_or(Arc::new(SingleHost) as _, |joined| joined.coordinator(&tenants));
+    let server = Arc::new(Server::new(node, tenants, metrics, coordinator, &settings)?);
+    let (mut member, for_peers) = joined.map(|joined| joined.start(&server)).unzip();
+    if member.is_none() {
+        adoption::adopt_all(&server.sandboxes)?;
+    }
     let registry = &server.sandboxes.tracker.registry;
     for sandbox in registry.all() {
         sandbox.log_failure(server.bindings.remember(&sandbox));
@@ -74,16 +91,19 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
     info!(url = listener.url(), accel = accel.as_str(), pid = std::process::id(), "listening");
     let requests = listener.requests();
     let tls = listener.tls();
-    let answering = tokio::spawn(listener.run(server.clone()));
+    let answering = tokio::spawn(listener.run(server.clone(), for_peers));
 
     let reload = || {
         let keys = server.tenants.reload_keys().map(|()| tokens::review_all(&server.tenants, registry));
         keys.and(tls.reload())
     };
-    let mut running = Box::pin(run(&server));
+    let announcer = member.as_ref().map(Member::announcer);
+    let mut running = Box::pin(run(&server, announcer));
     let outcome = loop {
         tokio::select! {
             failure = &mut running => break Err(failure),
+            // Its guests are fenced off, and end with its container.
+            Some(error) = async { Some(member.as_mut()?.expelled().await) } => return Err(error),
             () = signals.stop.next() => break Ok(()),
             _ = signals.reload.recv() => match reload() {
                 Ok(()) => info!("reloaded"),
@@ -96,6 +116,12 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
     info!("draining");
     notify_systemd(NotifyState::Stopping);
     server.sandboxes.launcher.draining.cancel();
+    if let Some(member) = member {
+        tokio::select! {
+            drained = member.drain(settings.drain()) => drained?,
+            () = signals.stop.next() => {}
+        }
+    }
     requests.close();
     tokio::select! {
         _ = tokio::time::timeout(settings.drain(), requests.wait()) => {}
@@ -111,11 +137,14 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
 }
 
 /// What the server does unasked. It returns only if no guest can be started.
-async fn run(server: &Server) -> Error {
+async fn run(server: &Server, announcer: Option<impl Fn()>) -> Error {
     let keep_warm = async {
         server.warm_up().await?;
         info!("ready");
         notify_systemd(NotifyState::Ready);
+        if let Some(announce) = announcer {
+            announce();
+        }
         server.sandboxes.launcher.pools.keep_full().await;
         Ok(())
     };

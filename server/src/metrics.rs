@@ -24,6 +24,7 @@ pub struct Metrics {
     connections: Family<Label, Gauge>,
     request_memory: Family<Label, Gauge>,
     refusals: Family<Label, Counter>,
+    cluster_events: Family<Label, Counter>,
 }
 
 impl Metrics {
@@ -37,9 +38,19 @@ impl Metrics {
             connections: Family::default(),
             request_memory: Family::default(),
             refusals: Family::default(),
+            cluster_events: Family::default(),
         };
-        let Self { registry, requests, starts, stops, sandboxes, connections, request_memory, refusals } =
-            &mut metrics;
+        let Self {
+            registry,
+            requests,
+            starts,
+            stops,
+            sandboxes,
+            connections,
+            request_memory,
+            refusals,
+            cluster_events,
+        } = &mut metrics;
         let limit = <Gauge>::default();
         limit.set(capacity as i64);
         registry.register("requests", "Requests that were answered", requests.clone());
@@ -50,6 +61,11 @@ impl Metrics {
         registry.register("connections", "Connections that are open", connections.clone());
         registry.register("request_memory_bytes", "Memory that requests hold", request_memory.clone());
         registry.register("refusals", "Requests and connections that a limit refused", refusals.clone());
+        registry.register(
+            "cluster_events",
+            "What the server has done as one of a cluster",
+            cluster_events.clone(),
+        );
         registry.register("log_lines_dropped", "Lines that are missing from the log", log::dropped_lines());
         metrics
     }
@@ -76,6 +92,10 @@ impl Metrics {
 
     pub fn note_stop(&self, outcome: &'static str) {
         self.stops.get_or_create(&[("outcome", outcome)]).inc();
+    }
+
+    pub fn cluster_events(&self, event: &'static str) -> Counter {
+        self.cluster_events.get_or_create(&[("event", event)]).clone()
     }
 
     /// `census` is how many sandboxes are in each state.

@@ -7,21 +7,21 @@ use std::time::Instant;
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use thawbox_api::id::is_id;
+use futures_util::FutureExt;
 use thawbox_egress::transport::Socket;
 use thawbox_protocol::lock;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
 use crate::builds::uploads::UPLOADS;
+use crate::cluster::Entrance;
 use crate::error::ApiError;
+use crate::http::target::{AGENT_PORT, target};
 use crate::http::{Caller, PublicCaller, PublicOrigin, SkipDrain, body, cors};
 use crate::limits::TokenBucket;
 use crate::state::Server;
 use crate::{api, envd, log};
 
-/// The port on which E2B's clients expect a sandbox's commands and files.
-const AGENT_PORT: u16 = 49983;
 const MAX_LOGGED_PATH: usize = 256;
 /// How many requests are logged each second of those that showed no key or token, or got 429.
 const UNTRUSTED_LINES_PER_SECOND: u32 = 100;
@@ -33,26 +33,60 @@ pub struct Router {
     api: axum::Router,
     envd: axum::Router,
     requests: TaskTracker,
+    /// In a cluster, it finds the server that a request is for.
+    entrance: Option<Entrance>,
     untrusted_lines: Mutex<TokenBucket>,
 }
 
 impl Router {
-    pub fn new(server: Arc<Server>, origin: PublicOrigin, requests: TaskTracker) -> Self {
+    pub fn new(
+        server: Arc<Server>,
+        origin: PublicOrigin,
+        requests: TaskTracker,
+        entrance: Option<Entrance>,
+    ) -> Self {
         let api = api::router(server.clone());
-        Self { server, origin, api, envd: envd::router(), requests, untrusted_lines: Mutex::default() }
+        Self {
+            server,
+            origin,
+            api,
+            envd: envd::router(),
+            requests,
+            entrance,
+            untrusted_lines: Mutex::default(),
+        }
+    }
+
+    /// Whether its clients are the other servers of a cluster.
+    pub fn is_for_peers(&self) -> bool {
+        matches!(self.entrance, Some(Entrance::Peers(_)))
     }
 
     pub async fn answer(self: Arc<Self>, mut request: Request, peer: SocketAddr, socket: Socket) -> Response {
-        let began = Instant::now();
-        let method = request.method().clone();
-        // The rest of an upload's path is its authority.
-        let path = if request.uri().path().starts_with(UPLOADS) { UPLOADS } else { request.uri().path() };
-        let path: String = path.chars().take(MAX_LOGGED_PATH).collect();
         request.extensions_mut().insert(self.origin.clone());
         // HTTP/2 has the host in the address.
         if let Some(host) = request.uri().authority().and_then(|host| host.as_str().parse().ok()) {
             request.headers_mut().entry(header::HOST).or_insert(host);
         }
+        let here = |request, client| self.answer_here(request, client, socket.clone()).boxed();
+        let token = self.requests.token();
+        let response = match &self.entrance {
+            Some(entrance) => entrance.answer(request, peer, &socket, &here).await,
+            None => here(request, peer).await,
+        };
+        if response.extensions().get::<SkipDrain>().is_some() {
+            response
+        } else {
+            body::holding(response, token)
+        }
+    }
+
+    async fn answer_here(&self, request: Request, peer: SocketAddr, socket: Socket) -> Response {
+        let began = Instant::now();
+        let method = request.method().clone();
+        // The rest of an upload's path is its authority.
+        let path = if request.uri().path().starts_with(UPLOADS) { UPLOADS } else { request.uri().path() };
+        let path: String = path.chars().take(MAX_LOGGED_PATH).collect();
         let (plane, sandbox, answer) = match target(&request) {
             Err(error) => ("port", None, Err(error)),
             Ok(Some((id, port))) if port != AGENT_PORT => {
@@ -68,11 +102,7 @@ impl Router {
                 let route = |request| call(self.envd.clone(), request);
                 let answer = match cors::preflight(&request) {
                     Some(response) => Ok(response),
-                    None => {
-                        self.requests
-                            .track_future(envd::enter(&self.server, id.clone(), request, route))
-                            .await
-                    }
+                    None => envd::enter(&self.server, id.clone(), request, route).await,
                 };
                 ("sandbox", id, answer)
             }
@@ -96,10 +126,10 @@ impl Router {
                 "request"
             );
         }
-        if plane == "port" || response.extensions().get::<SkipDrain>().is_some() {
-            return response;
+        if plane == "port" {
+            response.extensions_mut().insert(SkipDrain);
         }
-        body::holding(response, self.requests.token())
+        response
     }
 
     /// A flood of refused or public requests must not fill the operator's disk, or crowd out other lines.
@@ -127,22 +157,4 @@ impl Router {
 async fn call(mut router: axum::Router, request: Request) -> Response {
     let Ok(response) = router.call(request).await;
     response
-}
-
-/// The sandbox and the port that a request names: in its host, or else in E2B's two headers.
-fn target(request: &Request) -> Result<Option<(String, u16)>, ApiError> {
-    let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-    let in_host = text(header::HOST.as_str()).and_then(|host| host.split_once('.')?.0.split_once('-'));
-    let parse_port = |text: &str| {
-        let port = text.parse().ok().filter(|port| *port > 0);
-        port.ok_or_else(|| ApiError::invalid(format!("a sandbox's port is from 1 to 65535, not {text:?}")))
-    };
-    if let Some((port, id)) =
-        in_host.filter(|(port, id)| port.parse::<u64>().is_ok() && is_id(&id.to_ascii_lowercase()))
-    {
-        return Ok(Some((id.to_ascii_lowercase(), parse_port(port)?)));
-    }
-    let Some(id) = text("e2b-sandbox-id") else { return Ok(None) };
-    let port = text("e2b-sandbox-port").map_or(Ok(AGENT_PORT), parse_port)?;
-    Ok(Some((id.chars().take(64).collect(), port)))
 }

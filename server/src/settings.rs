@@ -17,6 +17,7 @@ const DEFAULT_PORT: u16 = 7070;
 const MIN_REQUEST_MEMORY: u64 = 128 << 20;
 /// The most descriptors that Linux gives a process by default.
 const MAX_CONNECTIONS: usize = 1 << 20;
+const MAX_CLUSTER_SECONDS: u64 = 30 * 24 * 3600;
 
 /// How to serve. `None` stands for a default.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -44,6 +45,7 @@ pub struct Settings {
     pub on_shutdown: Option<OnShutdown>,
     /// The most sandboxes that run at once.
     pub max_sandboxes: Option<usize>,
+    pub(crate) max_memory: Option<Size>,
     pub(crate) max_connections: Option<usize>,
     pub(crate) max_anonymous_connections: Option<usize>,
     pub(crate) max_request_memory: Option<Size>,
@@ -53,6 +55,50 @@ pub struct Settings {
     pub(crate) ceiling: Ceiling,
     #[serde(deserialize_with = "sections")]
     pub(crate) tenants: BTreeMap<String, Tenant>,
+    pub(crate) cluster: Option<ClusterSettings>,
+}
+
+/// Makes the server one of several in Kubernetes.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ClusterSettings {
+    /// Servers with the same one, in one namespace, are a cluster.
+    pub name: String,
+    /// `s3://BUCKET` or a folder in it.
+    pub storage: String,
+    /// For how long guests may act while their server cannot reach Kubernetes.
+    pub lease: Time,
+    pub on_node_loss: OnNodeLoss,
+    /// How long after its last use a sandbox gets a checkpoint.
+    pub checkpoint_after: Time,
+    /// The longest time between two.
+    pub checkpoint_interval: Time,
+    pub collect_interval: Time,
+}
+
+/// What becomes of the sandboxes that were running on a server that is lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnNodeLoss {
+    /// They go back to their last checkpoint or pause.
+    Rollback,
+    /// They are gone.
+    Fail,
+}
+
+impl Default for ClusterSettings {
+    fn default() -> Self {
+        let seconds = |count| Time(Duration::from_secs(count));
+        Self {
+            name: "thawbox".into(),
+            storage: String::new(),
+            lease: seconds(30),
+            on_node_loss: OnNodeLoss::Rollback,
+            checkpoint_after: seconds(10),
+            checkpoint_interval: seconds(300),
+            collect_interval: seconds(600),
+        }
+    }
 }
 
 /// What SIGTERM to the server does to the sandboxes that run.
@@ -179,6 +225,23 @@ impl Settings {
                 ));
             }
         }
+        if let Some(cluster) = &self.cluster {
+            if self.on_shutdown() != OnShutdown::Pause {
+                return invalid(
+                    "on_shutdown must be pause in a cluster, whose servers hand their sandboxes on".into(),
+                );
+            }
+            for (key, time, least) in [
+                ("lease", cluster.lease, 6),
+                ("checkpoint_after", cluster.checkpoint_after, 1),
+                ("checkpoint_interval", cluster.checkpoint_interval, 1),
+                ("collect_interval", cluster.collect_interval, 1),
+            ] {
+                if !(least..=MAX_CLUSTER_SECONDS).contains(&time.0.as_secs()) {
+                    return invalid(format!("cluster.{key} must be from {least}s to 30d, not {time}"));
+                }
+            }
+        }
         let own = self.tenants.iter().map(|(name, tenant)| (format!("tenants.{name}."), tenant.ceiling));
         for (section, ceiling) in [(String::new(), self.ceiling)].into_iter().chain(own) {
             if ceiling.requests_per_second() == 0 {
@@ -205,6 +268,10 @@ impl Settings {
 
     pub(crate) fn max_sandboxes(&self) -> usize {
         self.max_sandboxes.unwrap_or(64)
+    }
+
+    pub(crate) fn max_memory(&self) -> Option<u64> {
+        self.max_memory.map(|size| size.0)
     }
 
     pub(crate) fn max_connections(&self) -> usize {
@@ -300,6 +367,8 @@ mod tests {
             (r#"{"max_connections": 1}"#, "serve.max_connections"),
             (r#"{"max_anonymous_connections": 9999999999}"#, "serve.max_anonymous_connections"),
             (r#"{"max_request_memory": 512}"#, "serve.max_request_memory"),
+            (r#"{"cluster": {"lease": "1s"}}"#, "serve.cluster.lease"),
+            (r#"{"cluster": {}, "on_shutdown": "keep"}"#, "serve.on_shutdown"),
             (r#"{"domain": "https://example.org"}"#, "serve.domain"),
             (r#"{"ceiling": {"timeout": "500ms"}}"#, "serve.ceiling.timeout"),
             (

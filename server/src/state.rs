@@ -15,6 +15,7 @@ use crate::http::replay::Replays;
 use crate::http::{Caller, PublicCaller, body};
 use crate::limits::{Access, ConnectionPermit, Limits};
 use crate::metrics::Metrics;
+use crate::sandboxes::coordinator::Coordinator;
 use crate::sandboxes::{KeyBindings, SandboxManager};
 use crate::settings::{PublicPorts, Settings};
 use crate::store_health::StoreHealth;
@@ -38,15 +39,19 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(node: Node, tenants: Tenants, settings: &Settings) -> Result<Self, Error> {
-        let tenants = Arc::new(tenants);
-        let metrics = Arc::new(Metrics::new(settings.max_sandboxes()));
-        let sandboxes = Arc::new(SandboxManager::new(&node, &tenants, &metrics, settings)?);
+    pub fn new(
+        node: Node,
+        tenants: Arc<Tenants>,
+        metrics: Arc<Metrics>,
+        coordinator: Arc<dyn Coordinator>,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        let sandboxes = Arc::new(SandboxManager::new(&node, &tenants, &metrics, coordinator, settings)?);
         Ok(Self {
             limits: Limits::new(settings, &metrics),
             public_ports: settings.public_ports(),
             bindings: Arc::new(KeyBindings::new(&sandboxes)),
-            builds: Arc::new(Builds::new(&sandboxes)?),
+            builds: Arc::new(Builds::new(&sandboxes)),
             replays: Replays::default(),
             store: StoreHealth::new(&tenants.sample_store()?)?,
             is_warm: AtomicBool::new(false),
@@ -64,14 +69,12 @@ impl Server {
         Ok(())
     }
 
-    /// Why the server should get no new work, if so.
+    /// Why the server should get no new work, if so, whatever the state of S3.
     pub fn not_ready_reason(&self) -> Option<&'static str> {
         if self.sandboxes.launcher.draining.is_cancelled() {
             return Some("the server is shutting down");
         }
-        (!self.is_warm.load(Ordering::Relaxed))
-            .then_some("the server is warming up")
-            .or(self.store.not_ready_reason())
+        (!self.is_warm.load(Ordering::Relaxed)).then_some("the server is warming up")
     }
 
     pub fn render_metrics(&self) -> String {

@@ -118,6 +118,7 @@ async fn answer(
         ControlRequest::Pause => wait_for_vm(lifecycle, lifecycle.pause(Cause::Requested).await).await?,
         ControlRequest::PauseBecause(cause) => wait_for_vm(lifecycle, lifecycle.pause(cause).await).await?,
         ControlRequest::PauseDisk => wait_for_vm(lifecycle, lifecycle.pause_disk().await).await?,
+        ControlRequest::Checkpoint => lifecycle.checkpoint(lease.remaining()).await?,
         ControlRequest::RemoveAfter(pid) => expiry::remove_after(lifecycle, pid),
         ControlRequest::Diagnose => lifecycle.check_running().and_then(|()| agent.check_responsive())?,
         ControlRequest::FetchCredentials => s3.fetch_credentials().await?,

@@ -19,10 +19,15 @@ const RETRY_DELAY: Duration = Duration::from_secs(60);
 const MAX_MISSED_CHECKS: u32 = 5;
 
 pub async fn enforce_lease(lifecycle: &Lifecycle<Instance>) -> Infallible {
-    let Instance { lease, spec, .. } = &lifecycle.guest;
+    let Instance { agent, lease, spec, .. } = &lifecycle.guest;
     let mut missed = 0;
     loop {
         lease.due().await;
+        // While its server is cut off, its client may have no way to extend it.
+        if agent.vm.monitor.holds.fence.is_held() {
+            lease.retry_after(RETRY_DELAY);
+            continue;
+        }
         missed = if lease.is_fixed() || review_commands(&lifecycle.guest).await { 0 } else { missed + 1 };
         if (1..MAX_MISSED_CHECKS).contains(&missed) {
             lease.postpone(RECHECK);

@@ -1,4 +1,4 @@
-//! Tells the operator and the clients that the guest is held: that it waits for room on the host, or for its memory.
+//! Tells the operator and the clients that the guest is held: that it waits for room, for a download or for its cluster.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ pub async fn raise_alerts(agent: &Agent, audit: &Arc<AuditSink>, interval: Durat
     tokio::select! {
         never = alert_on(&holds.disk, audit, Source::Monitor, "host_disk", interval) => never,
         never = alert_on(&holds.memory, audit, Source::Supervisor, "snapshot_store", interval) => never,
+        never = alert_on(&holds.fence, audit, Source::Supervisor, "fenced", interval) => never,
     }
 }
 

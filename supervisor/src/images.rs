@@ -64,7 +64,10 @@ async fn store(
 pub fn list(node: &Node) -> Result<Vec<ImageInfo>, Error> {
     let describe = |name: String| {
         let open = |ImageRecord { digest, meta: ImageMeta { source, created, .. } }| {
-            let size = node.home.blobs().open(&digest)?.file.metadata().map_or(0, |file| file.len());
+            let size = match (node.home.blobs().open(&digest), node.cluster_store()) {
+                (Err(_), Some(store)) => store.size(&digest)?,
+                (image, _) => image?.file.metadata().map_or(0, |file| file.len()),
+            };
             Ok(ImageInfo {
                 name: name.clone(),
                 source,
@@ -114,7 +117,10 @@ pub async fn open(node: &Node, name: &str) -> Result<(Blob, ImageConfig), Error>
         None => pull(node, name).await?,
     };
     let blobs = node.home.blobs();
-    let image = spawn_blocking(move || blobs.open_for_mapping(&digest)).await?;
+    let image = match node.cluster_store() {
+        Some(store) => spawn_blocking(move || store.image(&digest)).await?,
+        None => spawn_blocking(move || blobs.open_for_mapping(&digest)).await?,
+    };
     // As in Docker, whatever accounts the image has.
     Ok((image, ImageConfig { user: settings.user.clone().or(Some("0".into())), ..settings }))
 }

@@ -161,6 +161,7 @@ impl Instance {
                 lease_left_ms: self.lease.remaining().map(|left| left.as_millis() as u64),
                 replaces_removal: pause.replaces_removal,
                 is_unfrozen: !self.agent.is_frozen(),
+                is_checkpoint: false,
             }),
             sandbox: Some(self.id.clone()),
             tenant: config.tenant.clone(),

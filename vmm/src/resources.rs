@@ -45,7 +45,8 @@ impl HostResources {
         let kvm = open_kvm()?;
         let usage = UsageReader::open()?;
         let image = Image::open(storage.image.as_ref(), image_mapping)?;
-        let disk = Overlay::open(disk_bytes, &storage.disk_layers, jail.scratch().unwrap_or(scratch))?;
+        let mut disk = Overlay::open(disk_bytes, &storage.disk_layers, jail.scratch().unwrap_or(scratch))?;
+        disk.is_lazy = storage.is_disk_lazy;
         thawbox_pager::pagemap()?;
         let (mut fs, missing) = jail.close(Fs::new)?;
         supervisor.start_reader()?;

@@ -133,6 +133,8 @@ pub struct Storage {
     pub image: HostPath,
     /// The disk's layers, oldest first.
     pub disk_layers: Vec<HostPath>,
+    /// Whether some of those are sparse copies, which the supervisor fills as the guest reads them.
+    pub is_disk_lazy: bool,
     /// A folder in which to keep the guest's writes, in a file with no name.
     pub scratch: HostPath,
     /// The host's folders that the guest may use.

@@ -33,7 +33,7 @@ pub const PAGE_PORT: u32 = FIRST_RESERVED_PORT + 3;
 /// Carries [`Activity`] from the monitor. A byte of 0 to it means that none can be recorded, so that it must be
 /// refused until a byte of 1.
 pub const ACTIVITY_PORT: u32 = FIRST_RESERVED_PORT + 4;
-/// Carries a [`DiskHold`] from the monitor whenever that changes. Any byte to it has a held write tried again.
+/// Carries a [`DiskHold`] from the monitor whenever that changes. Any byte to it has a held request tried again.
 pub const DISK_HOLD_PORT: u32 = FIRST_RESERVED_PORT + 5;
 /// Carries the monitor's diagnostics, as lines of text. What does not fit is dropped.
 pub const LOG_PORT: u32 = FIRST_RESERVED_PORT + 6;
@@ -42,9 +42,17 @@ pub const MAX_LOG_LINE: usize = 512;
 /// The most bytes of a path in an [`Activity`]. A longer one loses its beginning.
 pub const MAX_REPORTED_PATH: usize = 4096;
 
-/// The errno with which the host refuses the disk's next write for lack of room. The disk serves no request
-/// until that write succeeds.
-pub type DiskHold = Option<i32>;
+/// What the disk's next request waits for, if anything. The disk serves no other until that one succeeds.
+pub type DiskHold = Option<DiskWait>;
+
+/// Why a request to the disk cannot be carried out yet.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DiskWait {
+    /// The host refuses a write with this errno, for lack of room.
+    Room(i32),
+    /// The block with this page has not arrived in the disk's layers.
+    Page(u64),
+}
 
 /// Something that a guest has asked of a volume.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

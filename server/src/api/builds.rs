@@ -183,7 +183,7 @@ pub async fn start(
         ready: given(wanted.ready_cmd),
         is_forced: wanted.force == Some(true),
     };
-    server.builds.start(job, order).map(|()| StatusCode::ACCEPTED)
+    server.builds.start(job, order).await.map(|()| StatusCode::ACCEPTED)
 }
 
 pub async fn status(

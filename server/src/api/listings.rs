@@ -12,9 +12,8 @@ use crate::error::ApiError;
 use crate::http::body::Query;
 use crate::json::Json;
 use crate::limits::Reservation;
-use crate::sandboxes::{SandboxState, ServerRecord};
+use crate::sandboxes::{Listing, SandboxState};
 use crate::state::Shared;
-use crate::tenants::untagged;
 use crate::time::unix_millis;
 
 const MAX_PAGE: u64 = 100;
@@ -79,47 +78,56 @@ async fn list(
         Some("desc") | None => false,
         Some(other) => return Err(ApiError::invalid(format!("order is asc or desc, not {other:?}"))),
     };
-    let is_wanted = filter(&mut query)?;
+    let listing = Listing {
+        has_running: states.contains(&"running"),
+        has_paused: states.contains(&"paused"),
+        metadata: metadata_in(&mut query),
+        template: query.take("template"),
+        started_after: query.take("startedAfter").map(|text| parse_time(&text)).transpose()?,
+        is_ascending,
+        after: page.after.clone(),
+        count: page.limit.saturating_add(1),
+    };
     query.finish()?;
 
     let tracker = &server.sandboxes.tracker;
+    let mut items = tracker.coordinator.list_others(&tenant, &listing).await?;
+    memory.grow(items.iter().map(|(_, item)| ITEM_BYTES + 2 * item["metadata"].to_string().len()).sum())?;
     let mut sandboxes = Vec::from_iter(tracker.registry.all().into_iter().filter_map(|sandbox| {
         let record = sandbox.record();
-        let is_wanted = sandbox.tenant == tenant && is_wanted(&record);
-        is_wanted.then(|| (format!("{:016}-{}", record.started, sandbox.id), sandbox.clone()))
+        let is_wanted = sandbox.tenant == tenant && listing.wants_metadata(&record.metadata);
+        Some((
+            is_wanted.then(|| listing.place(&sandbox.id, &record.template, record.started))??,
+            sandbox.clone(),
+        ))
     }));
-    let order = |left: &String, right: &String| if is_ascending { left.cmp(right) } else { right.cmp(left) };
-    sandboxes.sort_by(|(left, _), (right, _)| order(left, right));
-    sandboxes.retain(|(place, _)| page.after.as_ref().is_none_or(|after| order(place, after).is_gt()));
+    listing.sort(&mut sandboxes);
     let listed = sandboxes.into_iter().filter(|(_, sandbox)| match tracker.reconcile(sandbox) {
-        SandboxState::Connecting | SandboxState::Running(_) => states.contains(&"running"),
-        SandboxState::Paused(_) => states.contains(&"paused"),
+        SandboxState::Connecting | SandboxState::Running(_) => listing.has_running,
+        SandboxState::Paused(_) => listing.has_paused,
         SandboxState::Starting | SandboxState::Gone => false,
     });
-    let mut items = Vec::new();
-    for (place, sandbox) in listed.take(page.limit.saturating_add(1)) {
+    let mut summaries = Vec::new();
+    for (place, sandbox) in listed.take(listing.count) {
         let metadata: usize =
             sandbox.record().metadata.iter().map(|(key, value)| KEY_BYTES + key.len() + value.len()).sum();
         memory.grow(ITEM_BYTES + metadata)?;
-        items.push(async move { (place, views::summary(&sandbox).await) });
+        // It may have arrived here just now.
+        items.retain(|(_, item)| item["sandboxID"] != sandbox.id);
+        summaries.push(async move { (place, views::summary(&sandbox).await) });
     }
-    Ok(page.respond(join_all(items).await))
+    items.extend(join_all(summaries).await);
+    listing.sort(&mut items);
+    Ok(page.respond(items))
 }
 
-fn filter(query: &mut Query) -> Result<impl Fn(&ServerRecord) -> bool + use<>, ApiError> {
+fn metadata_in(query: &mut Query) -> Vec<(String, String)> {
     // Clients escape each key and value once more than a query needs.
     let unescape = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let metadata = query.take("metadata").unwrap_or_default();
-    let metadata = Vec::from_iter(
-        form_urlencoded::parse(metadata.as_bytes()).map(|(key, value)| (unescape(&key), unescape(&value))),
-    );
-    let template = query.take("template");
-    let since = query.take("startedAfter").map(|text| parse_time(&text)).transpose()?;
-    Ok(move |record: &ServerRecord| {
-        metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
-            && template.as_deref().is_none_or(|name| untagged(name) == untagged(&record.template))
-            && since.is_none_or(|since| record.started >= since)
-    })
+    form_urlencoded::parse(metadata.as_bytes())
+        .map(|(key, value)| (unescape(&key), unescape(&value)))
+        .collect()
 }
 
 fn parse_time(text: &str) -> Result<u64, ApiError> {

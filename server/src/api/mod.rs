@@ -8,7 +8,7 @@ mod sandboxes;
 mod sessions;
 mod snapshots;
 mod templates;
-mod views;
+pub mod views;
 
 use std::sync::Arc;
 
@@ -23,6 +23,7 @@ use serde_json::json;
 
 use crate::error::ApiError;
 use crate::http::Caller;
+use crate::http::body::Query;
 use crate::json::Json;
 use crate::limits::Access;
 use crate::metrics;
@@ -96,13 +97,15 @@ async fn authenticate(State(server): Shared, request: Request, next: Next) -> An
     Ok(server.within_limits(&tenant, Access::Api, request, |request| next.run(request)).await)
 }
 
-fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
+pub fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
     let bearer = || headers.get(header::AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
     headers.get("x-api-key").map(|key| key.as_bytes()).or_else(bearer)
 }
 
-async fn ready(State(server): Shared) -> Answer {
-    match server.not_ready_reason() {
+async fn ready(State(server): Shared, mut query: Query) -> Answer {
+    let store =
+        || server.store.not_ready_reason().filter(|_| query.take("exclude").as_deref() != Some("store"));
+    match server.not_ready_reason().or_else(store) {
         Some(reason) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason)),
         None => Ok(Json(json!({ "status": "ready" })).into_response()),
     }

@@ -167,7 +167,7 @@ pub async fn set_retention(
     OwnedSandbox(sandbox): OwnedSandbox,
     Fields(wanted): Fields<Retention>,
 ) -> Result<StatusCode, ApiError> {
-    server.sandboxes.set_retention(&sandbox, wanted.paused_retention_seconds.map(NonZeroU64::get))?;
+    server.sandboxes.set_retention(&sandbox, wanted.paused_retention_seconds.map(NonZeroU64::get)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

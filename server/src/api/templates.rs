@@ -221,6 +221,7 @@ pub async fn assign_tags(
     // Only the operator publishes.
     snapshot.record.meta.is_published = false;
     snapshot.store(&server.node, &names, true, Visibility::Private).await?;
+    server.sandboxes.tracker.coordinator.publish(&names).await?;
     Ok((StatusCode::CREATED, Json(json!({ "buildID": saved.build, "tags": tags }))).into_response())
 }
 
@@ -236,10 +237,17 @@ pub async fn remove_tags(
     if own.is_empty() {
         return Err(ApiError::missing("template", template));
     }
-    for (_, saved) in own.iter().filter(|(tag, _)| tags.contains(tag)) {
-        snapshots::remove(&server.node, &saved.name).await?;
-    }
+    remove_all(&server, own.iter().filter(|(tag, _)| tags.contains(tag)).map(|(_, saved)| saved).collect())
+        .await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn remove_all(server: &Server, saved: Vec<&SavedSnapshot>) -> Result<(), ApiError> {
+    let names = Vec::from_iter(saved.into_iter().map(|saved| saved.name.clone()));
+    for name in &names {
+        snapshots::remove(&server.node, name).await?;
+    }
+    server.sandboxes.tracker.coordinator.publish(&names).await
 }
 
 /// A removal never takes `work` for `Work`, since both can exist.
@@ -261,9 +269,7 @@ pub async fn remove(
         templates.tags_of(&name)?.into_iter().map(|(_, saved)| saved).collect()
     };
     own.retain(|saved| is_spelled(&server, &tenant, saved, &name));
-    for saved in &own {
-        snapshots::remove(&server.node, &saved.name).await?;
-    }
+    remove_all(&server, own.iter().collect()).await?;
     let had_builds = !has_tag && server.builds.forget(&tenant, &name);
     if own.is_empty() && !had_builds {
         return Err(ApiError::missing("snapshot", &name));

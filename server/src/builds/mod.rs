@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use job::{Job, Status};
 use thawbox_api::Config;
+use thawbox_api::config::vm_size;
 use thawbox_api::id::random_hex;
 use thawbox_builder::e2b::{self, ApiStep};
 use thawbox_builder::{Base, Build, Place, code_interpreter};
@@ -20,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use uploads::Uploads;
 
-use crate::error::{ApiError, Error};
+use crate::error::ApiError;
 use crate::sandboxes::SandboxManager;
 use crate::sandboxes::capacity::Capacity;
 use crate::tenants::{DEFAULT, Source, as_uuid, untagged};
@@ -57,16 +58,16 @@ pub enum Foundation {
 }
 
 impl Builds {
-    pub fn new(sandboxes: &Arc<SandboxManager>) -> Result<Self, Error> {
-        Ok(Self {
-            uploads: Uploads::new()?,
+    pub fn new(sandboxes: &Arc<SandboxManager>) -> Self {
+        Self {
+            uploads: Uploads::new(&sandboxes.tenants.signing_key),
             node: sandboxes.tracker.node.clone(),
             sandboxes: sandboxes.clone(),
             jobs: Mutex::default(),
-            running: Capacity::new(usize::MAX),
+            running: Capacity::unlimited(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
-        })
+        }
     }
 
     pub fn cache(&self, tenant: &str) -> BuildCache {
@@ -112,12 +113,14 @@ impl Builds {
     }
 
     /// Runs a build in the background. It counts as one of the tenant's running sandboxes.
-    pub fn start(self: &Arc<Self>, job: Arc<Job>, order: Order) -> Result<(), ApiError> {
+    pub async fn start(self: &Arc<Self>, job: Arc<Job>, order: Order) -> Result<(), ApiError> {
         let ceiling = self.sandboxes.tenants.ceiling(&job.tenant);
         let most = ceiling.builds();
-        let own = self.running.take(&job.tenant, Some(most));
+        let own = self.running.take(&job.tenant, Some(most), 0);
         let own = own.map_err(|_| ApiError::full(format!("you may run at most {most} builds at once")))?;
-        let permits = (own, self.sandboxes.launcher.running_permit(&job.tenant)?);
+        let here = self.sandboxes.launcher.running_permit(&job.tenant, vm_size(&job.config).memory)?;
+        let permits =
+            (own, here, self.sandboxes.tracker.coordinator.admit_build(&job.tenant, &job.id).await?);
         {
             let mut progress = job.progress();
             if progress.status != Status::Waiting {
@@ -171,7 +174,8 @@ impl Builds {
         let (names, _permits): (Vec<_>, Vec<_>) =
             reserved.collect::<Result<_, _>>().map_err(at(Place::Finalize))?;
         let stored = template.store(&self.node, &names, true, Visibility::Private).await;
-        stored.map_err(ApiError::from).map_err(at(Place::Finalize))
+        stored.map_err(ApiError::from).map_err(at(Place::Finalize))?;
+        self.sandboxes.tracker.coordinator.publish(&names).await.map_err(at(Place::Finalize))
     }
 
     /// A tenant can name what it could start a sandbox from, and what is in the registries that it may pull from.

@@ -10,7 +10,6 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use futures_util::TryStreamExt;
 use thawbox_api::config::Size;
 use thawbox_api::error::system_error;
-use thawbox_api::id::random_hex;
 use thawbox_protocol::lock;
 use thawbox_state::{BuildCache, CachedFile};
 use tokio::task::block_in_place;
@@ -24,7 +23,7 @@ pub const UPLOADS: &str = "/uploads/";
 const VALID_MILLIS: u64 = 3_600_000;
 
 pub struct Uploads {
-    /// It signs the addresses, which therefore end with the server.
+    /// It signs the addresses.
     key: [u8; 32],
     /// By tenant, the bytes of the uploads that are under way.
     pending: Mutex<BTreeMap<String, u64>>,
@@ -38,8 +37,8 @@ struct Pending<'a> {
 }
 
 impl Uploads {
-    pub fn new() -> Result<Self, thawbox_api::Error> {
-        Ok(Self { key: blake3::hash(random_hex(32)?.as_bytes()).into(), pending: Mutex::default() })
+    pub fn new(signing_key: &[u8; 32]) -> Self {
+        Self { key: blake3::keyed_hash(signing_key, b"uploads").into(), pending: Mutex::default() }
     }
 
     /// The path to which anybody can upload the tenant's archive `name` for the next hour.

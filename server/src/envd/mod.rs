@@ -19,6 +19,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
 pub use ports::forward;
+pub use signature::signer;
 use thawbox_client::files::Files;
 
 use crate::error::{ApiError, NotRunning};
@@ -27,9 +28,9 @@ use crate::limits::{Access, Reservation};
 use crate::sandboxes::{ManagedSandbox, Resume, RunningSandbox, SandboxState};
 use crate::state::Server;
 
-const FILES: &str = "/files";
+pub const FILES: &str = "/files";
 const START: &str = "/process.Process/Start";
-const ACCESS_TOKEN: &str = "x-access-token";
+pub const ACCESS_TOKEN: &str = "x-access-token";
 
 /// The running sandbox that a request is for, and whom it acts as there.
 #[derive(Clone)]
@@ -89,9 +90,12 @@ pub async fn enter<F: Future<Output = Response>>(
         Some(sandbox) if has_token(request.headers(), ACCESS_TOKEN, &sandbox.record().access_token) => {
             sandbox
         }
-        named => signature::signer(request.method(), request.uri(), || {
-            named.map_or_else(|| tracker.registry.all(), |sandbox| vec![sandbox])
-        })?,
+        named => {
+            let candidates = || named.map_or_else(|| tracker.registry.all(), |sandbox| vec![sandbox]);
+            signer(request.method(), request.uri(), candidates, |sandbox| {
+                sandbox.record().access_token.clone()
+            })?
+        }
     };
     let handle = async |request| for_envd(admitted(server, &sandbox, request, route).await.into_response());
     Ok(server.within_limits(&sandbox.tenant, Access::Sandbox(&sandbox.request_memory), request, handle).await)
@@ -151,7 +155,7 @@ fn gone() -> ApiError {
     NotRunning::Gone.bad_gateway()
 }
 
-fn has_token(headers: &HeaderMap, name: &str, token: &str) -> bool {
+pub fn has_token(headers: &HeaderMap, name: &str, token: &str) -> bool {
     headers.get(name).is_some_and(|given| is_same_secret(given.as_bytes(), token.as_bytes()))
 }
 

@@ -1,7 +1,5 @@
 //! URLs that let whoever has one read or write one file. The client signs them with the sandbox's token.
 
-use std::sync::Arc;
-
 use axum::http::{Method, Uri};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
@@ -10,18 +8,18 @@ use super::FILES;
 use crate::error::ApiError;
 use crate::http::body::Query;
 use crate::http::is_same_secret;
-use crate::sandboxes::ManagedSandbox;
 use crate::time;
 
 /// Linux's own limit. Each candidate costs a hash of it.
 const MAX_SIGNED: usize = 4096;
 
 /// The one of the `candidates` whose token has signed the request.
-pub fn signer(
+pub fn signer<T>(
     method: &Method,
     uri: &Uri,
-    candidates: impl FnOnce() -> Vec<Arc<ManagedSandbox>>,
-) -> Result<Arc<ManagedSandbox>, ApiError> {
+    candidates: impl FnOnce() -> Vec<T>,
+    token_of: impl Fn(&T) -> String,
+) -> Result<T, ApiError> {
     let mut query = Query::of(uri.query());
     let Some(signature) = query.take("signature").filter(|_| uri.path() == FILES) else {
         return Err(ApiError::unauthorized("send the sandbox's token in the header X-Access-Token"));
@@ -31,8 +29,8 @@ pub fn signer(
     let expiry = query.number("signature_expiration")?;
     let subject = format!("{path}:{operation}:{user}:");
     let ending = expiry.map(|end| format!(":{end}")).unwrap_or_default();
-    let has_signed = |sandbox: &Arc<ManagedSandbox>| {
-        let digest = Sha256::digest(format!("{subject}{}{ending}", sandbox.record().access_token));
+    let has_signed = |sandbox: &T| {
+        let digest = Sha256::digest(format!("{subject}{}{ending}", token_of(sandbox)));
         // Not every client escapes the plus signs.
         is_same_secret(
             signature.replace(' ', "+").as_bytes(),

@@ -54,8 +54,7 @@ pub async fn collect(request: Request, limit: usize) -> Result<Vec<u8>, ApiError
     let mut reserved = 0;
     let mut reserve = |length: usize| {
         if length > limit {
-            let message = format!("the body can have at most {limit} bytes");
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            return Err(too_large(limit));
         }
         if length > reserved {
             memory.grow_for_json(length - reserved)?;
@@ -77,6 +76,10 @@ pub async fn collect(request: Request, limit: usize) -> Result<Vec<u8>, ApiError
         Ok(whole)
     };
     tokio::time::timeout(TIMEOUT, read).await.unwrap_or_else(|_| Err(too_slow()))
+}
+
+pub fn too_large(limit: usize) -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body can have at most {limit} bytes"))
 }
 
 pub fn too_slow() -> ApiError {

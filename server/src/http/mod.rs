@@ -2,7 +2,9 @@
 
 pub mod body;
 pub mod cors;
+pub mod proxy;
 pub mod replay;
+pub mod target;
 pub mod upload;
 
 use std::sync::{Arc, Mutex};

@@ -9,8 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use connections::AnonymousConnections;
-pub use connections::ConnectionPermit;
+pub use connections::{AnonymousConnections, ConnectionPermit};
 pub use memory::{GUEST_CONNECTION, Reservation, SANDBOX_MEMORY};
 use prometheus_client::metrics::counter::Counter;
 use quota::Quota;
@@ -72,6 +71,12 @@ impl Limits {
             memory_refusals: metrics.refusals("memory"),
             rate_refusals: metrics.refusals("rate"),
         }
+    }
+
+    /// Counts a connection for a tenant whose request another server answers. If there is no room, it stays anonymous.
+    pub fn assign(&self, tenant: &str, is_public: bool, connection: &ConnectionPermit) {
+        connection
+            .assign(if is_public { &self.public.connections } else { &self.tenants.connections }, tenant);
     }
 
     /// Counts a request, unless its tenant is at a limit. `rate` is how many it may send in a second.

@@ -99,10 +99,12 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> TimedConnection<T> {
             });
             let mut guard = PhaseGuard(phase.clone(), Phase::Head);
             async move {
+                let is_peer = router.is_for_peers();
                 let response = router.answer(request.map(Body::new), peer, socket).await;
                 guard.1 = match response.extensions().get::<Caller>() {
                     _ if response.status() == StatusCode::SWITCHING_PROTOCOLS => Phase::Upgraded,
                     Some(_) => Phase::Idle,
+                    None if is_peer => Phase::Idle,
                     None => Phase::Head,
                 };
                 Ok::<_, Infallible>(body::holding(response, guard))

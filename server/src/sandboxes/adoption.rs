@@ -19,36 +19,49 @@ use super::review::Heartbeat;
 use super::tokens;
 use crate::error::Error;
 use crate::tenants::NetworkRules;
-use crate::time;
+use crate::time::{self, UnixMillis};
 
 /// When it returns, every sandbox is registered and counted. Each supervisor is then reached by a task of its own.
 pub fn adopt_all(manager: &Arc<SandboxManager>) -> Result<(), Error> {
-    let SandboxManager { tracker, tenants, .. } = &**manager;
+    let tracker = &manager.tracker;
     let heartbeat = Heartbeat::new(&tracker.node.home);
     let last_ran = heartbeat.last().map_err(|cause| Error::System("read when a server last ran", cause))?;
     for (dir, status) in tracker.node.sandboxes().list()? {
-        let Some(record) = read_record(&dir) else { continue };
-        let spec = tenants.spec(&record.tenant, &record.request);
-        let spec = spec.inspect_err(|error| warn!(sandbox = dir.id, %error, "no_longer_allowed")).ok();
-        let pauses = tenants.pauses_on_expiry(&record.tenant, &record.request);
-        let sandbox = ManagedSandbox::new(dir, record, pauses, Permits::default());
-        sandbox.log_failure(ServerNetwork::store(&sandbox.dir, config_of(spec.as_ref())));
-        tokens::review(tenants, &sandbox);
-        if status == Status::Supervised {
-            tracker.set_connecting(&sandbox);
-            tokio::spawn(adopt_running(manager.clone(), sandbox, spec));
-            continue;
-        }
-        tracker.set_from_folder(&sandbox);
-        if let Some(pause) = sandbox.pause().filter(|pause| pause.timer.is_forced) {
-            let timer = pause.timer.without_downtime(last_ran, time::now());
-            sandbox.log_failure(tracker.set_timer(&sandbox, &pause, timer));
-        }
+        adopt(manager, dir, status, last_ran);
     }
     if let Err(error) = heartbeat.beat() {
         warn!(%error, "no_heartbeat");
     }
     Ok(())
+}
+
+/// Registers and counts the sandbox in `dir`, unless it is not a server's. Its clock has stood still since a server
+/// `last_ran`, if a shutdown has paused it.
+pub fn adopt(
+    manager: &Arc<SandboxManager>,
+    dir: SandboxDir,
+    status: Status,
+    last_ran: UnixMillis,
+) -> Option<Arc<ManagedSandbox>> {
+    let SandboxManager { tracker, tenants, .. } = &**manager;
+    let record = read_record(&dir)?;
+    let spec = tenants.spec(&record.tenant, &record.request);
+    let spec = spec.inspect_err(|error| warn!(sandbox = dir.id, %error, "no_longer_allowed")).ok();
+    let pauses = tenants.pauses_on_expiry(&record.tenant, &record.request);
+    let sandbox = ManagedSandbox::new(dir, record, pauses, Permits::default());
+    sandbox.log_failure(ServerNetwork::store(&sandbox.dir, config_of(spec.as_ref())));
+    tokens::review(tenants, &sandbox);
+    if status == Status::Supervised {
+        tracker.set_connecting(&sandbox);
+        tokio::spawn(adopt_running(manager.clone(), sandbox.clone(), spec));
+        return Some(sandbox);
+    }
+    tracker.set_from_folder(&sandbox);
+    if let Some(pause) = sandbox.pause().filter(|pause| pause.timer.is_forced) {
+        let timer = pause.timer.without_downtime(last_ran, time::now());
+        sandbox.log_failure(tracker.set_timer(&sandbox, &pause, timer));
+    }
+    Some(sandbox)
 }
 
 /// `None` for a sandbox that is left to the command line.

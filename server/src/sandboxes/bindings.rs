@@ -19,7 +19,7 @@ use crate::error::ApiError;
 use crate::time;
 
 /// For how long a client that did not wait can learn why its session failed, and for how many of a tenant's.
-const FAILURE_MEMORY: Duration = Duration::from_secs(600);
+pub const FAILURE_MEMORY: Duration = Duration::from_secs(600);
 const MAX_FAILURES: usize = 1024;
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 

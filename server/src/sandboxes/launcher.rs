@@ -88,7 +88,8 @@ impl Launcher {
     pub fn plan(&self, record: ServerRecord) -> Result<Plan, ApiError> {
         let (spec, size) = self.tenants.grant(&record.tenant, &record.request)?;
         self.check_first_timeout(&record)?;
-        Ok(Plan { permits: self.permits_for_new(&record)?, record: ServerRecord { size, ..record }, spec })
+        let record = ServerRecord { size, ..record };
+        Ok(Plan { permits: self.permits_for_new(&record)?, record, spec })
     }
 
     pub async fn create(
@@ -96,6 +97,8 @@ impl Launcher {
         Plan { record, spec, permits }: Plan,
     ) -> Result<Arc<ManagedSandbox>, ApiError> {
         let began = Instant::now();
+        // A start that is refused later has used up a guest.
+        self.tracker.coordinator.check_ceiling(&record.tenant).await?;
         let pooled = self.pools.take(&record, &spec);
         let id = pooled.as_ref().map_or_else(new_id, |guest| Ok(guest.id().into()))?;
         let (sandbox, options) = self.register(&id, record, permits)?;
@@ -166,7 +169,8 @@ impl Launcher {
             return Ok(None);
         }
         let spec = self.tenants.spec(&sandbox.tenant, request)?;
-        if !self.tracker.begin_resume(sandbox, pause, self.running_permit(&sandbox.tenant)?) {
+        let memory = sandbox.record().size.1;
+        if !self.tracker.begin_resume(sandbox, pause, self.running_permit(&sandbox.tenant, memory)?) {
             return Ok(None);
         }
         self.finish_resume(sandbox, pause, spec, timeout).await.map(Some)
@@ -224,6 +228,11 @@ impl Launcher {
         began: Instant,
         start: impl Future<Output = Result<Client, Error>>,
     ) -> Result<Arc<RunningSandbox>, ApiError> {
+        self.tracker
+            .coordinator
+            .admit(sandbox)
+            .await
+            .inspect_err(|_| self.tracker.set_from_folder(sandbox))?;
         // A shutdown cancels before it lists the sandboxes, so it either finds this one, or keeps it from starting.
         let started = if self.closing.is_cancelled() {
             None
@@ -265,26 +274,31 @@ impl Launcher {
         Some(timeout.min(self.tenants.ceiling(&record.tenant).timeout()))
     }
 
-    pub fn running_permit(&self, tenant: &str) -> Result<Permit, ApiError> {
+    pub fn running_permit(&self, tenant: &str, memory: u64) -> Result<Permit, ApiError> {
         if self.draining.is_cancelled() {
             return Err(ApiError::draining());
         }
-        self.tracker.running.take(tenant, self.tenants.ceiling(tenant).sandboxes).map_err(|full| match full {
-            Full::Tenant(own) => {
-                ApiError::full(format!("you have {own} sandboxes running, which is your limit"))
+        self.tracker.running.take(tenant, self.tenants.ceiling(tenant).sandboxes, memory).map_err(|full| {
+            match full {
+                Full::Tenant(own) => ApiError::at_ceiling(own),
+                Full::Server => {
+                    ApiError::full("the server runs as many sandboxes as it may").for_another_server()
+                }
+                Full::Memory => {
+                    ApiError::full("the server has no memory left for the sandbox").for_another_server()
+                }
             }
-            Full::Server => ApiError::full("the server runs as many sandboxes as it may"),
         })
     }
 
     fn permits_for_new(
         &self,
-        ServerRecord { tenant, request, .. }: &ServerRecord,
+        ServerRecord { tenant, request, size, .. }: &ServerRecord,
     ) -> Result<Permits, ApiError> {
-        let running = Some(self.running_permit(tenant)?);
+        let running = Some(self.running_permit(tenant, size.1)?);
         let most = self.tenants.max_paused(tenant);
         // A shutdown, a rollback and unsent writes pause a sandbox even above the ceiling.
-        if self.tracker.paused.count(tenant) > most {
+        if self.tracker.count_paused(tenant) > most {
             return Err(too_many_paused(most));
         }
         let pauses = self.tenants.pauses_on_expiry(tenant, request);

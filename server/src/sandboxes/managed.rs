@@ -1,5 +1,6 @@
 //! One of the server's sandboxes, whether it runs or is paused.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use thawbox_api::{Error, Rollback};
@@ -25,6 +26,8 @@ pub struct ManagedSandbox {
     pub pauses_on_expiry: bool,
     /// Has a permit for each byte that the requests into it may still hold.
     pub request_memory: Arc<Semaphore>,
+    /// Whether this server has seen it run.
+    pub has_run: AtomicBool,
     record: Mutex<ServerRecord>,
     /// Only the tracker changes it, while it holds `permits`.
     pub(super) state: watch::Sender<SandboxState>,
@@ -62,6 +65,7 @@ impl ManagedSandbox {
             dir,
             pauses_on_expiry,
             request_memory: Arc::new(Semaphore::new(SANDBOX_MEMORY)),
+            has_run: AtomicBool::new(false),
             record: Mutex::new(record),
             state: watch::Sender::new(SandboxState::Starting),
             permits: Mutex::new(permits),
@@ -77,7 +81,20 @@ impl ManagedSandbox {
     pub fn update(&self, change: impl FnOnce(&mut ServerRecord)) -> Result<(), Error> {
         let mut record = self.record();
         change(&mut record);
-        self.dir.write_server_record(&record.encode())
+        let stored = self.dir.write_server_record(&record.encode());
+        drop(record);
+        self.note_change();
+        stored
+    }
+
+    /// Tells of each new state, each change to its record and each [`Self::note_change`].
+    pub fn changes(&self) -> watch::Receiver<SandboxState> {
+        self.state.subscribe()
+    }
+
+    /// For a change that its supervisor has made to its folder or to its end.
+    pub fn note_change(&self) {
+        self.state.send_modify(|_| {});
     }
 
     pub fn state(&self) -> SandboxState {

@@ -13,6 +13,8 @@ use thawbox_protocol::lock;
 use thawbox_state::SnapshotMeta;
 use thawbox_supervisor::Node;
 
+use super::capacity::Capacity;
+use super::coordinator::Coordinator;
 use super::launcher::Launcher;
 use super::managed::{ManagedSandbox, SandboxState};
 use super::pause::{PauseInfo, PauseTimer};
@@ -46,9 +48,11 @@ impl SandboxManager {
         node: &Node,
         tenants: &Arc<Tenants>,
         metrics: &Arc<Metrics>,
+        coordinator: Arc<dyn Coordinator>,
         settings: &Settings,
     ) -> Result<Self, crate::error::Error> {
-        let tracker = Tracker::new(node, metrics, settings.max_sandboxes());
+        let capacity = Capacity::new(settings.max_sandboxes(), settings.max_memory());
+        let tracker = Tracker::new(node, metrics, coordinator, capacity);
         let launcher = Launcher::new(&tracker, tenants, settings)?;
         Ok(Self { tracker, launcher, tenants: tenants.clone(), saves: PendingSaves::default() })
     }
@@ -105,6 +109,7 @@ impl SandboxManager {
         let has_got_timeout = was_paused && sandbox.record().timeout.is_some();
         if let Some(seconds) = timeout.filter(|_| !has_got_timeout) {
             running.change_lease(LeaseChange::AtLeast(Duration::from_secs(seconds))).await?;
+            sandbox.note_change();
         }
         Ok(was_paused)
     }
@@ -116,14 +121,19 @@ impl SandboxManager {
         sandbox.update(|record| record.timeout = Some(seconds))?;
         match running.change_lease(LeaseChange::Fixed(Duration::from_secs(seconds))).await {
             Err(error) if seconds == 0 && NotRunning::of(&error).is_some() => Ok(()),
-            changed => Ok(changed?),
+            changed => Ok(changed.inspect(|()| sandbox.note_change())?),
         }
     }
 
-    pub fn set_retention(&self, sandbox: &Arc<ManagedSandbox>, seconds: Option<u64>) -> Result<(), ApiError> {
+    pub async fn set_retention(
+        &self,
+        sandbox: &Arc<ManagedSandbox>,
+        seconds: Option<u64>,
+    ) -> Result<(), ApiError> {
         let stored = sandbox.update(|record| record.retention = seconds);
         self.tracker.reconcile(sandbox);
-        Ok(stored?)
+        stored?;
+        self.tracker.coordinator.commit(sandbox).await
     }
 
     pub async fn set_network(
@@ -133,14 +143,16 @@ impl SandboxManager {
     ) -> Result<(), ApiError> {
         self.tenants.check_network(&sandbox.tenant, &rules)?;
         let running = self.wake(sandbox, Resume::OnUse).await?;
-        let _lock = sandbox.op_lock.lock().await;
+        let op_lock = sandbox.op_lock.lock().await;
         if running.is_cut_off.load(Ordering::SeqCst) {
             return Err(ApiError::conflict(
                 "the server's network settings have changed: pause the sandbox and connect to it",
             ));
         }
         running.client.set_narrow(rules.narrow()).await?;
-        Ok(sandbox.update(|record| record.request.network = rules)?)
+        sandbox.update(|record| record.request.network = rules)?;
+        drop(op_lock);
+        self.tracker.coordinator.commit(sandbox).await
     }
 
     /// Saves it under a name of its tenant's, in the place of any snapshot that has that name.
@@ -152,7 +164,8 @@ impl SandboxManager {
     ) -> Result<(), ApiError> {
         let (stored, _permit) = self.reserve_name(&sandbox.tenant, name)?;
         let running = self.wake(sandbox, Resume::OnUse).await?;
-        Ok(snapshots::save(&running.client, &stored, true, Visibility::Private, contents).await?)
+        snapshots::save(&running.client, &stored, true, Visibility::Private, contents).await?;
+        self.tracker.coordinator.publish(&[stored]).await
     }
 
     /// The name to store a tenant's snapshot under, and its place under the tenant's ceiling.
@@ -208,6 +221,15 @@ impl SandboxManager {
     }
 
     pub async fn pause(&self, sandbox: &Arc<ManagedSandbox>, contents: Contents) -> Result<(), ApiError> {
+        let paused = self.pause_here(sandbox, contents).await;
+        // A client takes "paused already" for a success too.
+        if sandbox.pause().is_some() {
+            self.tracker.coordinator.commit(sandbox).await?;
+        }
+        paused
+    }
+
+    async fn pause_here(&self, sandbox: &Arc<ManagedSandbox>, contents: Contents) -> Result<(), ApiError> {
         let running = match self.tracker.settled(sandbox).await? {
             SandboxState::Running(running) => running,
             SandboxState::Paused(pause) if pause.timer.is_forced && contents == Contents::Disk => {
@@ -254,7 +276,7 @@ impl SandboxManager {
     pub async fn remove(&self, sandbox: &Arc<ManagedSandbox>, cause: Cause) -> Result<(), ApiError> {
         loop {
             let removed = match self.tracker.reconcile(sandbox) {
-                SandboxState::Gone => return Ok(()),
+                SandboxState::Gone => return self.tracker.coordinator.commit(sandbox).await,
                 // It takes no lock, so that it can cut short whatever waits for a hung guest.
                 SandboxState::Running(running) => running.client.remove_running(cause).await,
                 SandboxState::Paused(pause) => {
@@ -280,6 +302,16 @@ impl SandboxManager {
                 }
             }
         }
+    }
+
+    /// Forgets a paused sandbox that lives on elsewhere.
+    pub async fn evict(&self, sandbox: &Arc<ManagedSandbox>) -> Result<(), Error> {
+        let _lock = sandbox.op_lock.lock().await;
+        let node = &self.tracker.node;
+        let evicted = node.sandboxes().lock_paused(&sandbox.id).and_then(|locked| locked.delete_folder());
+        self.tracker.reconcile(sandbox);
+        node.collect_garbage_soon();
+        evicted
     }
 
     /// One attempt, for a caller that holds the `op_lock`. The outer error says that it could not be resumed to upload

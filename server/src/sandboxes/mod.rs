@@ -8,6 +8,7 @@
 //! | `record`, `pause`, `commands`, `sessions` | what is stored |
 //! | `managed`, `running` | one sandbox, and one run of it |
 //! | `registry`, `capacity` | finding sandboxes, and counting them against the ceilings |
+//! | `coordinator`, `listing` | what the server agrees on with others, if it has any |
 //! | `tracker` | follows each sandbox's state, whoever changes it |
 //! | `launcher`, `pool` | creates, forks and resumes |
 //! | `manager`, `saves`, `bindings` | what requests can do to a sandbox, a session or an idempotency key |
@@ -17,7 +18,9 @@ pub mod adoption;
 mod bindings;
 pub mod capacity;
 pub mod commands;
+pub mod coordinator;
 mod launcher;
+mod listing;
 mod managed;
 mod manager;
 mod pause;
@@ -27,13 +30,14 @@ mod registry;
 pub mod review;
 pub mod running;
 pub mod saves;
-mod sessions;
+pub mod sessions;
 pub mod shutdown;
 pub mod tokens;
 mod tracker;
 
-pub use bindings::{KeyBindings, Progress};
-pub use managed::{ManagedSandbox, SandboxState};
+pub use bindings::{FAILURE_MEMORY, KeyBindings, Progress};
+pub use listing::Listing;
+pub use managed::{ManagedSandbox, Permits, SandboxState};
 pub use manager::{Resume, SandboxManager};
 pub use record::ServerRecord;
 pub use running::RunningSandbox;

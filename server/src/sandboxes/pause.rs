@@ -63,6 +63,16 @@ impl PauseInfo {
         let applies =
             |timer: &PauseTimer| timer.applies_to.map_or(is_of_first_release, |time| time == stopped);
         let implied = match meta.pause {
+            // Nobody has asked that it is kept beyond its time.
+            Some(PauseMeta { is_checkpoint: true, lease_left_ms: Some(left), .. })
+                if meta.config.on_expiry != Some(OnExpiry::Pause) =>
+            {
+                PauseTimer {
+                    left: Some(left.max(FIRST_RETRY_MILLIS)),
+                    is_kept: false,
+                    ..PauseTimer::kept(stopped)
+                }
+            }
             _ if rollback.is_some() => PauseTimer::kept(stopped),
             Some(PauseMeta { replaces_removal: true, .. }) => PauseTimer::kept(stopped).next_retry(stopped),
             Some(PauseMeta { cause: Cause::ServerShutdown | Cause::Terminated, lease_left_ms, .. }) => {
@@ -126,6 +136,7 @@ mod tests {
             lease_left_ms: Some(500),
             replaces_removal: false,
             is_unfrozen: false,
+            is_checkpoint: false,
         });
         let meta = json!({
             "created": time::rfc3339(1000), "image": "default", "size": 0, "config": {}, "commands": [], "pause": pause
@@ -140,6 +151,18 @@ mod tests {
         assert_eq!([timer(Cause::Requested, None), timer(Cause::Expired, None)], [PauseTimer::kept(1000); 2]);
         let rollback = Rollback::new(time::rfc3339(1000), time::rfc3339(9000), "a crash".into());
         assert_eq!(timer(Cause::ServerShutdown, Some(rollback)), PauseTimer::kept(9000));
+    }
+
+    #[test]
+    fn a_sandbox_that_has_gone_back_to_a_checkpoint_is_kept_only_if_its_timeout_would_have_kept_it() {
+        let mut meta = paused_by(Some(Cause::Requested));
+        meta.pause = meta.pause.map(|pause| PauseMeta { is_checkpoint: true, ..pause });
+        let rollback = Rollback::new(time::rfc3339(1000), time::rfc3339(9000), "a crash".into());
+        let expiry =
+            |meta: &SnapshotMeta| PauseInfo::new(meta, Some(rollback.clone()), None).timer.expiry(None);
+        assert_eq!(expiry(&meta), Some(9000 + FIRST_RETRY_MILLIS));
+        meta.config.on_expiry = Some(OnExpiry::Pause);
+        assert_eq!(expiry(&meta), None);
     }
 
     #[test]

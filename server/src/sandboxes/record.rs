@@ -29,6 +29,9 @@ pub struct ServerRecord {
     pub access_token: String,
     /// For its ports.
     pub traffic_token: String,
+    /// What the server's key has made those tokens from. The first release drew them at random.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub token_salt: String,
     /// Of the keys that can have read those tokens.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub key_fingerprints: BTreeSet<String>,

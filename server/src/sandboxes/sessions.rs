@@ -17,7 +17,7 @@ use crate::error::CRASH_REASON;
 use crate::time::{self, UnixMillis};
 
 /// For how long a loss is remembered.
-const MEMORY_MILLIS: u64 = 7 * 24 * 3_600_000;
+pub const MEMORY_MILLIS: u64 = 7 * 24 * 3_600_000;
 /// The ends whose reasons a client may read.
 const REMOVALS: [Cause; 6] = [
     Cause::Requested,
@@ -55,6 +55,16 @@ impl SessionStore {
             .map(|file| file.lost.unwrap_or_else(|| self.explain(file.sandbox_id))))
     }
 
+    /// Takes over what another server knows of a session that has no sandbox.
+    pub fn set_loss(&self, tenant: &str, key: &str, lost: Option<LostSandbox>) -> Result<(), Error> {
+        let Some(lost) = lost else { return self.forget(tenant, key).map(drop) };
+        create_private(&self.folder())?;
+        self.write(
+            &self.path(tenant, key),
+            &SessionFile { sandbox_id: lost.sandbox_id.clone(), lost: Some(lost) },
+        )
+    }
+
     /// Says whether the session was known.
     pub fn forget(&self, tenant: &str, key: &str) -> Result<bool, Error> {
         remove(&self.path(tenant, key))
@@ -84,7 +94,8 @@ impl SessionStore {
         }
     }
 
-    fn explain(&self, sandbox_id: String) -> LostSandbox {
+    /// What its audit log says of the end of a sandbox.
+    pub fn explain(&self, sandbox_id: String) -> LostSandbox {
         let last_line = self.0.audit_logs().read(&sandbox_id).and_then(|mut log| {
             log.seek_to_last(1)?;
             log.next_line()

@@ -61,7 +61,7 @@ pub async fn pause_left_running(node: &Node) -> Result<(), Error> {
 }
 
 /// If it fails, the sandbox runs on, or is paused with its unsent writes.
-async fn pause(client: &Client, dir: &SandboxDir) -> Result<(), thawbox_api::Error> {
+pub async fn pause(client: &Client, dir: &SandboxDir) -> Result<(), thawbox_api::Error> {
     unless_stopped(client.pause(Cause::ServerShutdown).await)?;
     if dir.has_unsent() {
         return Err(thawbox_api::Error::NotFlushed("they are kept in the paused sandbox".into()));

@@ -8,14 +8,27 @@ use super::record::ServerRecord;
 use super::registry::Registry;
 use crate::tenants::Tenants;
 
-const TOKEN_BYTES: usize = 24;
+const TOKEN_DIGITS: usize = 48;
+const SALT_BYTES: usize = 16;
 
 /// Gives the sandbox with this `id` new tokens, which its tenant's current keys can read.
 pub fn issue(tenants: &Tenants, id: &str, record: &mut ServerRecord) -> Result<(), Error> {
-    record.access_token = random_hex(TOKEN_BYTES)?;
-    record.traffic_token = random_hex(TOKEN_BYTES)?;
+    record.token_salt = random_hex(SALT_BYTES)?;
+    record.access_token = access_token(tenants, id, &record.token_salt);
+    record.traffic_token = derive(tenants, "traffic", id, &record.token_salt);
     record.key_fingerprints = tenants.key_fingerprints(&record.tenant, id);
     Ok(())
+}
+
+/// Any server with the same signing key can work it out, so a signed URL leads to its sandbox from all of them.
+pub fn access_token(tenants: &Tenants, id: &str, salt: &str) -> String {
+    derive(tenants, "access", id, salt)
+}
+
+fn derive(tenants: &Tenants, purpose: &str, id: &str, salt: &str) -> String {
+    blake3::keyed_hash(&tenants.signing_key, format!("{purpose} {id} {salt}").as_bytes()).to_hex()
+        [..TOKEN_DIGITS]
+        .into()
 }
 
 pub fn review_all(tenants: &Tenants, registry: &Registry) {

@@ -32,6 +32,8 @@ const MAX_RULES: usize = 256;
 const EXTRA_PAUSED: usize = 256;
 
 pub struct Tenants {
+    /// For the tokens of their sandboxes, and the addresses of their uploads.
+    pub signing_key: [u8; 32],
     node: Node,
     shared: Config,
     /// For each section, its settings over the shared ones.
@@ -46,8 +48,13 @@ pub struct Tenants {
 
 impl Tenants {
     /// Fails if the settings of any tenant could not start a sandbox.
-    pub fn new(node: &Node, shared: Config, settings: &Settings) -> Result<Self, Error> {
-        let tenants = Self::unchecked(node, shared, settings);
+    pub fn new(
+        node: &Node,
+        shared: Config,
+        settings: &Settings,
+        signing_key: [u8; 32],
+    ) -> Result<Self, Error> {
+        let tenants = Self { signing_key, ..Self::unchecked(node, shared, settings) };
         tenants.reload_keys()?;
         for name in tenants.sections.keys().map(String::as_str).chain([DEFAULT]) {
             let invalid = |problem| Error::Invalid(format!("the settings of the tenant {name:?}: {problem}"));
@@ -60,6 +67,7 @@ impl Tenants {
         let base =
             |(name, section): (&String, &Tenant)| (name.clone(), section.sandbox.clone().or(shared.clone()));
         Self {
+            signing_key: [0; 32],
             node: node.clone(),
             bases: settings.tenants.iter().map(base).collect(),
             shared,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use thawbox_snapshot::{CHUNK_PAGES, Error, Index, PAGE, Pages, block_pages};
+use thawbox_snapshot::{BLOCK_PAGES, CHUNK_PAGES, Error, Index, Layer, PAGE, Pages, block_pages};
 use thawbox_store::{Blob, Blobs, Digest};
 
 use crate::PartialLayer;
@@ -28,8 +28,21 @@ impl StoredLayer {
         }
     }
 
+    /// Whether it has yet to arrive.
+    pub fn is_partial(&self) -> bool {
+        matches!(self, Self::Partial(_))
+    }
+
+    /// The layer as a snapshot in `blobs` needs it: a verified file there, unless its remote store keeps it.
+    pub fn adopt(&self, blobs: &Blobs) -> Result<Self, Error> {
+        match self {
+            Self::Partial(partial) if partial.is_kept() => Ok(self.clone()),
+            _ => Ok(Self::Whole(Arc::new(blobs.adopt(&*self.whole(blobs)?, Layer::verify)?))),
+        }
+    }
+
     /// Its file, which is made in `blobs` if there is none.
-    pub fn whole(&self, blobs: &Blobs) -> Result<Arc<Blob>, Error> {
+    fn whole(&self, blobs: &Blobs) -> Result<Arc<Blob>, Error> {
         match self {
             Self::Whole(blob) => Ok(Arc::clone(blob)),
             Self::Partial(partial) => Ok(Arc::new(partial.finish(blobs)?)),
@@ -126,6 +139,16 @@ impl Chain {
             output.extend_from_slice(&chunk.as_chunks::<PAGE>().0[(slot % CHUNK_PAGES) as usize]);
         }
         Ok(())
+    }
+
+    /// Makes sure that all of `block` has arrived, and is sound.
+    pub fn fetch_block(&self, block: u64) -> Result<(), Error> {
+        if block >= (self.bytes / PAGE as u64).div_ceil(BLOCK_PAGES) {
+            return Err(Error::OutOfOrder);
+        }
+        let pages = self.diff(block, 0..self.layers.len()).changed;
+        self.prefetch(pages.iter().copied())?;
+        self.read(&pages, &mut Vec::new())
     }
 
     /// Downloads those of `pages` that have not arrived, several at a time.

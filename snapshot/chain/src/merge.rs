@@ -37,6 +37,7 @@ impl Chain {
         for block in self.blocks() {
             let diff = self.diff(block, start..self.layers.len());
             content.clear();
+            self.prefetch(diff.changed.iter().copied())?;
             self.read(&diff.changed, &mut content)?;
             let mut changed = diff.changed.iter().zip(content.as_chunks::<PAGE>().0).peekable();
             for (page, number) in (0..).zip(block_pages(block)) {

@@ -30,6 +30,10 @@ pub trait RemoteBlob: Display + Send + Sync {
     fn size(&self) -> Result<u64, Error>;
     /// Some of its bytes.
     fn read(&self, range: Range<u64>) -> Result<Vec<u8>, Error>;
+    /// Whether its store keeps it for as long as a record of this host names it, so that a save needs no copy.
+    fn is_kept(&self) -> bool {
+        false
+    }
 }
 
 /// A layer whose index has arrived.
@@ -63,6 +67,16 @@ impl PartialLayer {
     /// What names it.
     pub fn digest(&self) -> Digest {
         self.copy.digest
+    }
+
+    /// The sparse copy, with the index at its end.
+    pub fn copy(&self) -> &Blob {
+        &self.copy
+    }
+
+    /// As [`RemoteBlob::is_kept`].
+    pub fn is_kept(&self) -> bool {
+        self.remote.is_kept()
     }
 
     /// How many chunks it has.

@@ -72,6 +72,8 @@ pub enum ControlRequest {
     PauseDisk,
     /// Gets `Blocked`.
     Blocked,
+    /// Saves the sandbox as its last pause, to which it goes back after a crash.
+    Checkpoint,
 }
 
 impl ControlRequest {
@@ -88,6 +90,7 @@ impl ControlRequest {
             | Self::Lease(_)
             | Self::Samples
             | Self::Blocked
+            | Self::Checkpoint
             | Self::Diagnose => false,
             _ => true,
         }

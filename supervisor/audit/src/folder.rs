@@ -126,7 +126,8 @@ impl Logs {
         })
     }
 
-    fn path(&self, id: &str) -> PathBuf {
+    /// Where the log of the sandbox `id` belongs.
+    pub fn path(&self, id: &str) -> PathBuf {
         self.0.join(format!("{id}.{EXTENSION}"))
     }
 }

@@ -255,6 +255,11 @@ impl Client {
         }
     }
 
+    /// Saves it as its last pause, to which it goes back after a crash. That does not extend its lease.
+    pub async fn checkpoint(&self) -> Result<(), Error> {
+        self.call(ControlRequest::Checkpoint).await.map(drop)
+    }
+
     /// Stores the sandbox, and waits until its VM is gone. If that fails, it carries on.
     pub async fn pause(&self, cause: Cause) -> Result<(), Error> {
         self.stop(if cause == Cause::Requested {

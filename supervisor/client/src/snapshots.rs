@@ -151,7 +151,11 @@ pub async fn list(node: &Node) -> Result<Vec<SnapshotInfo>, Error> {
             memory: manifest.size.memory,
             disk: manifest.size.disk,
             size: meta.size,
-            damage: Snapshot::open(manifest, &node.home.blobs()).err().map(|error| error.to_string()),
+            // A cluster's files need not be here.
+            damage: Snapshot::open(manifest, &node.home.blobs())
+                .err()
+                .filter(|_| node.cluster_store().is_none())
+                .map(|error| error.to_string()),
         }),
     };
     let mut snapshots: Vec<_> = node.snapshots().names()?.into_iter().filter_map(describe).collect();

@@ -12,7 +12,7 @@ use ureq::http::{Method, Response, StatusCode};
 use crate::response::parse;
 use crate::service::{S3Request, encode_path, encode_query};
 use crate::session::Session;
-use crate::{Error, Role, Scope, Service};
+use crate::{Error, Role, Scope, Service, listing};
 
 /// A metadata header with a random id, which identifies a write whose response was lost.
 const WRITE_ID: &str = "x-amz-meta-thawbox-write";
@@ -32,7 +32,7 @@ pub struct Bucket {
 
 /// What the store knows about an object.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Object {
+pub struct Object {
     /// Its ETag, without quotes.
     pub version: String,
     /// Its length.
@@ -206,8 +206,18 @@ impl Bucket {
         Ok(unquote(&parse::<EtagResult>(response.body(), "answer to a copy")?.tag))
     }
 
+    /// All objects under `prefix`, by the rest of their keys.
+    pub fn list(&self, prefix: &str) -> Result<Vec<(String, Object)>, Error> {
+        let mut objects = Vec::new();
+        let keep = |key, object| {
+            objects.push((key, object));
+            true
+        };
+        listing::walk(self, prefix, keep).map(|()| objects)
+    }
+
     /// Removes an object, which need not exist.
-    pub(crate) fn delete(&self, key: &str) -> Result<(), Error> {
+    pub fn delete(&self, key: &str) -> Result<(), Error> {
         self.send(&self.call(Method::DELETE, key, &[])).map(drop)
     }
 

@@ -18,8 +18,7 @@ mod service;
 mod session;
 mod upload;
 
-use bucket::Object;
-pub use bucket::{Bucket, Precondition};
+pub use bucket::{Bucket, Object, Precondition};
 pub use credentials::{CredentialSource, inherited_variables};
 pub use endpoint::{Endpoint, Endpoints, is_region, region_in_env, s3_endpoint_in_env, sts_endpoint_in_env};
 pub use error::{Error, Refusal};

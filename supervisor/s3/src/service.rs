@@ -55,6 +55,8 @@ pub struct Service {
     regions: Mutex<BTreeMap<String, String>>,
     http: OnceLock<HttpClient>,
     requests: AtomicU64,
+    /// Blocks for as long as no request may be sent.
+    pub(crate) gate: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// A fake store that answers every request in tests.
     #[cfg(any(test, fuzzing))]
     pub(crate) fake_store: Option<crate::fuzz::Store>,
@@ -103,6 +105,7 @@ impl Service {
             regions: Mutex::default(),
             http: OnceLock::new(),
             requests: 0.into(),
+            gate: OnceLock::new(),
             #[cfg(any(test, fuzzing))]
             fake_store: None,
         }
@@ -197,6 +200,9 @@ impl Service {
         region: &str,
         credentials: &Credentials,
     ) -> Result<Response<Vec<u8>>, Error> {
+        if let Some(gate) = self.gate.get() {
+            gate();
+        }
         let request = self.signed(call, region, credentials).ok_or(Error::Unsignable)?;
         let host = request.uri().authority().map(ToString::to_string).unwrap_or_default();
         let unreachable = |cause| match cause {

@@ -68,6 +68,7 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 #[derive(Clone, Copy)]
 enum Operation {
     Save(SaveKind),
+    Checkpoint(Option<Duration>),
     Pause(Cause),
     PauseDisk,
     Remove(Cause),
@@ -90,6 +91,11 @@ impl<G: Guest> Lifecycle<G> {
     /// Saves the sandbox, which carries on. Its files are kept until it ends or is saved again.
     pub async fn save(&self, kind: SaveKind) -> Result<SnapshotRecord, Error> {
         Ok(self.run(Operation::Save(kind), &|| true).await?.expect("a save that succeeds has a record"))
+    }
+
+    /// Saves the sandbox as its last pause, with the time that it has `left`. It carries on.
+    pub async fn checkpoint(&self, left: Option<Duration>) -> Result<(), Error> {
+        self.run(Operation::Checkpoint(left), &|| true).await.map(drop)
     }
 
     /// Stores the sandbox and ends it. If that fails, it carries on.
@@ -217,7 +223,7 @@ impl<G: Guest> Lifecycle<G> {
         is_wanted: &(dyn Fn() -> bool + Sync),
     ) -> Result<Option<SnapshotRecord>, Error> {
         let phase = match operation {
-            Operation::Save(_) => Phase::Saving,
+            Operation::Save(_) | Operation::Checkpoint(_) => Phase::Saving,
             Operation::Pause(_) | Operation::PauseDisk => Phase::Pausing,
             Operation::Remove(_) => Phase::Removing,
         };
@@ -240,6 +246,7 @@ impl<G: Guest> Lifecycle<G> {
             let _back = OnDrop(|| _ = self.change_phase(&phase, &Phase::Running, &|| true));
             let outcome = match operation {
                 Operation::Save(kind) => self.do_save(kind).await.map(Some),
+                Operation::Checkpoint(left) => self.do_checkpoint(left).await.map(|()| None),
                 Operation::Pause(cause) => self.do_pause(cause, false).await.map(|()| None),
                 Operation::PauseDisk => self.do_pause(Cause::Requested, true).await.map(|()| None),
                 Operation::Remove(cause) => self.do_remove(cause).await.map(|()| None),

@@ -1,8 +1,10 @@
 //! What a save, a pause and a removal do once it is their turn.
 
+use std::time::Duration;
+
 use thawbox_api::error::unsent_error;
 use thawbox_api::{Cause, EndReason, Error};
-use thawbox_state::SnapshotRecord;
+use thawbox_state::{PauseMeta, SnapshotRecord};
 use thawbox_vmm_client::SaveKind;
 use tokio::sync::oneshot;
 
@@ -22,12 +24,18 @@ impl From<Error> for Abort {
 
 impl<G: Guest> Lifecycle<G> {
     pub(super) async fn do_save(&self, kind: SaveKind) -> Result<SnapshotRecord, Abort> {
+        self.save_running(kind, true).await
+    }
+
+    async fn save_running(&self, kind: SaveKind, uploads_writes: bool) -> Result<SnapshotRecord, Abort> {
         self.unless_preempted(self.guest.prepare_save()).await??;
         let (captured, may_thaw) = oneshot::channel();
         let saved = async {
             // No command may run in a copy before that has been given its own identity.
             self.unless_preempted(self.guest.freeze()).await??;
-            self.flush().await?.map_err(Error::NotFlushed)?;
+            if uploads_writes {
+                self.flush().await?.map_err(Error::NotFlushed)?;
+            }
             let _guard = self.node.gc().guard().await?;
             let record = self.guest.save(kind, captured).await?;
             self.with_dir(|dir| dir.set_base(&record))?;
@@ -42,6 +50,24 @@ impl<G: Guest> Lifecycle<G> {
         let record = saved?;
         thawed?;
         Ok(record)
+    }
+
+    pub(super) async fn do_checkpoint(&self, left: Option<Duration>) -> Result<(), Abort> {
+        // Nobody has asked for it, so it must not put a file in S3 that is half written. Nor may the removal of a
+        // sandbox that has gone back to it, which would run the guest again to do so.
+        let mut record = self.save_running(SaveKind::Snapshot, false).await?;
+        record.meta.has_unsent = Some(false);
+        record.meta.pause = Some(PauseMeta {
+            cause: Cause::Requested,
+            lease_left_ms: left.map(|left| left.as_millis() as u64),
+            replaces_removal: false,
+            is_unfrozen: false,
+            is_checkpoint: true,
+        });
+        let _guard = self.node.gc().guard().await?;
+        self.with_dir(|dir| dir.set_checkpoint(&record))?;
+        self.node.home.mark_garbage();
+        Ok(())
     }
 
     pub(super) async fn do_pause(&self, cause: Cause, is_disk_only: bool) -> Result<(), Abort> {

@@ -119,6 +119,8 @@ impl NetworkState {
                 Some(_) = tasks.join_next() => {}
                 // A connection that is open could carry any number of requests unrecorded.
                 () = self.audit.failed(), if !tasks.is_empty() => tasks.shutdown().await,
+                // The kernel would otherwise deliver what is in their buffers whenever the network is back.
+                _ = agent.vm.monitor.holds.fence.begun(), if !tasks.is_empty() => tasks.shutdown().await,
             }
         }
     }

@@ -6,7 +6,7 @@ use thawbox_api::Error;
 use thawbox_api::config::{Accel, Jail};
 use thawbox_emulator::{Emulator, FIXED_ADDRESSES, PROFILE_VARIABLE};
 use thawbox_snapshot::Manifest;
-use thawbox_vmm_client::{MonitorLauncher, NativeHost, Snapshot, kvm_unavailable_reason};
+use thawbox_vmm_client::{Fence, MonitorLauncher, NativeHost, Snapshot, kvm_unavailable_reason};
 
 use super::Node;
 
@@ -36,6 +36,7 @@ impl Node {
             host: if accel == Accel::Emulated { Arc::new(self.emulator()) } else { Arc::new(NativeHost) },
             jail: Jail::On,
             progress: self.progress.clone(),
+            fence: Fence::open(&self.home.fence())?,
         })
     }
 

@@ -12,9 +12,10 @@ use std::sync::Arc;
 
 use sensitive::SensitivePaths;
 use thawbox_api::{Config, Error, SandboxSpec};
-use thawbox_state::{GarbageCollector, Home, ImageStore, SandboxDirs, SnapshotStore};
+use thawbox_snapshot::Manifest;
+use thawbox_state::{ClusterStore, GarbageCollector, Home, ImageStore, SandboxDirs, SnapshotStore};
 use thawbox_store::{Cache, IoContext};
-use thawbox_vmm_client::Reporter;
+use thawbox_vmm_client::{Reporter, Snapshot, spawn_blocking};
 
 const PROGRAM: &str = "thawbox";
 const MONITOR: &str = "thawbox-vmm";
@@ -129,6 +130,19 @@ impl Node {
     /// The imported images.
     pub fn images(&self) -> ImageStore {
         ImageStore::new(&self.home)
+    }
+
+    /// The cluster's files, if the home folder is that of a cluster's server.
+    pub fn cluster_store(&self) -> Option<ClusterStore> {
+        ClusterStore::of(&self.home, &self.cache)
+    }
+
+    /// Opens the files of a snapshot that a record in the home folder names. Hold a [`thawbox_state::GcGuard`].
+    pub async fn open_snapshot(&self, manifest: Manifest) -> Result<Snapshot, Error> {
+        match self.cluster_store() {
+            Some(store) => spawn_blocking(move || store.open(manifest)).await,
+            None => Ok(Snapshot::open(manifest, &self.home.blobs())?),
+        }
     }
 
     /// The garbage collector.

@@ -7,7 +7,7 @@ use thawbox_api::{Command, Error, MachineSpec, SandboxSpec};
 use thawbox_guest_protocol::agent::{AttachMode, Exec, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_state::{LockedSandboxDir, SnapshotRecord};
-use thawbox_vmm_client::{Console, FirstCommand, Snapshot, Vm};
+use thawbox_vmm_client::{Console, FirstCommand, Vm};
 
 use super::builder::{StartedVm, VmBuilder};
 use crate::{Node, defaults};
@@ -60,7 +60,7 @@ impl IdleVm {
             return Err(Error::OtherUser(name.into()));
         }
         let spec = spec.inherit(&meta.config, manifest.size, &meta.image)?;
-        let snapshot = Snapshot::open(manifest.clone(), &node.home.blobs())?;
+        let snapshot = node.open_snapshot(manifest.clone()).await?;
         let unknown = FirstCommand::default();
         let builder = VmBuilder::new(node, &spec, id, &unknown)?;
         let started = builder.start_snapshot(snapshot, meta, &Console::default()).await?;

@@ -81,6 +81,9 @@ pub async fn start(
     let gateway =
         credentials.map(|source| s3::gateway(store, &id, source, node.progress.clone())).transpose()?;
     let builder = VmBuilder::new(node, &spec, &id, command)?;
+    if let Some((gateway, fence)) = gateway.as_ref().zip(builder.launcher.fence.clone()) {
+        gateway.set_gate(move || fence.wait());
+    }
     let audit = AuditSink::open(&node.home.audit_logs(), &id, &spec, &secrets, node.progress.clone())?;
     // The log of a paused sandbox is new too if somebody has removed it.
     if audit.log().is_empty() {
@@ -201,7 +204,7 @@ async fn restore(
             Snapshot::check(&manifest, &builder.launcher).await?;
             spawn_blocking(move || remote.open(&manifest)).await?
         }
-        None => Snapshot::open(manifest, &node.home.blobs())?,
+        None => node.open_snapshot(manifest).await?,
     };
     dir.set_base(&saved.record)?;
     builder.start_snapshot(snapshot, &saved.record.meta, console).await

@@ -116,6 +116,11 @@ impl GarbageCollector {
         Ok(self.0.blobs().retain(|digest| needed.contains(digest))?)
     }
 
+    /// The blobs that records name, whether or not they are here, unless a record is unreadable.
+    pub fn referenced(&self) -> Result<Option<BTreeSet<Digest>>, Error> {
+        self.needed(&mut Marks::new())
+    }
+
     /// The blobs that records name. While any record is unreadable, nobody knows which those are.
     fn needed(&self, marks: &mut Marks) -> Result<Option<BTreeSet<Digest>>, Error> {
         let mut needed = BTreeSet::new();

@@ -45,6 +45,11 @@ impl Home {
         self.join("logs")
     }
 
+    /// Until when the guests of a cluster's server may act.
+    pub fn fence(&self) -> PathBuf {
+        self.join("fence")
+    }
+
     /// Notes that a blob may have no record, so that the next garbage collection has work.
     pub fn mark_garbage(&self) {
         if let Err(error) = File::create(self.join(GARBAGE)) {

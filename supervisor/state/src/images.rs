@@ -42,6 +42,15 @@ pub struct ImageMeta {
     pub settings: ImageConfig,
 }
 
+impl ImageRecord {
+    /// Checks and reads the stored form, which errors call `what`.
+    pub fn decode(bytes: &[u8], what: &dyn std::fmt::Display) -> Result<Self, Error> {
+        let (digest, meta): (Digest, String) = ENVELOPE.unwrap(bytes, what)?;
+        let meta = serde_json::from_str(&meta).map_err(system_error("read an image's settings"))?;
+        Ok(Self { digest, meta })
+    }
+}
+
 impl ImageStore {
     /// Those in `home`.
     pub fn new(home: &Home) -> Self {
@@ -52,9 +61,7 @@ impl ImageStore {
     pub fn load(&self, name: &str) -> Result<Option<ImageRecord>, Error> {
         let path = self.path(name)?;
         let Some(bytes) = unless_missing(fs::read(&path).io_context("read", &path))? else { return Ok(None) };
-        let (digest, meta): (Digest, String) = ENVELOPE.unwrap(&bytes, &path.display())?;
-        let meta = serde_json::from_str(&meta).map_err(system_error("read an image's settings"))?;
-        Ok(Some(ImageRecord { digest, meta }))
+        ImageRecord::decode(&bytes, &path.display()).map(Some)
     }
 
     /// Whether an image has this name.
@@ -80,7 +87,8 @@ impl ImageStore {
         Ok(names.filter(|name| self.path(name).is_ok()).collect())
     }
 
-    fn path(&self, name: &str) -> Result<PathBuf, Error> {
+    /// Where the record of the image `name` belongs.
+    pub fn path(&self, name: &str) -> Result<PathBuf, Error> {
         if name == DEFAULT_IMAGE {
             return Err(Error::Invalid(format!(
                 "{name:?} is thawbox's own image, which cannot be replaced or removed"

@@ -8,9 +8,11 @@
 //! | `images/NAME` | the [`ImageRecord`] of an imported image |
 //! | `blobs/DIGEST` | the layers and images that records name |
 //! | `audit/ID.jsonl`, `logs/ID.log` | a sandbox's audit log and diagnostic log, which outlive it |
+//! | `fence`, `cluster/` | on a server of a cluster: until when guests may act, and the socket of its [`ClusterStore`] |
 //! | `garbage` | nothing: it marks that some blobs may no longer be needed |
 
 mod build_cache;
+mod bundle;
 #[cfg(test)]
 mod fixtures;
 mod gc;
@@ -25,12 +27,13 @@ mod server_network;
 mod snapshots;
 
 pub use build_cache::{BuildCache, CachedFile, PinnedRecord};
+pub use bundle::SandboxBundle;
 pub use gc::{GarbageCollector, GcGuard};
 pub use home::{Home, now};
 pub use images::{ImageMeta, ImageRecord, ImageStore};
 pub use locked_dir::{LockedSandboxDir, Status};
 pub use record::{PauseMeta, SnapshotMeta, SnapshotRecord};
-pub use remote::{Moved, RemoteSnapshot};
+pub use remote::{ClusterStore, Moved, RemoteSnapshot, StoreFailure, StoreRequest, StoreResponse};
 pub use sandbox_dir::{SandboxDir, SandboxMeta};
 pub use sandbox_dirs::SandboxDirs;
 pub use server_network::ServerNetwork;

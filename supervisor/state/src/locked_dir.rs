@@ -50,15 +50,23 @@ impl LockedSandboxDir {
         meta: &SandboxMeta,
         server_record: Option<&[u8]>,
     ) -> Result<Self, Error> {
+        Self::create_with(dir, |folder| {
+            fs::write(folder.join(META), serde_json::to_vec(meta)?)?;
+            server_record.map_or(Ok(()), |record| fs::write(folder.join(SERVER_RECORD), record))
+        })
+    }
+
+    /// Makes a folder that appears with all that `write_files` puts in it.
+    pub(crate) fn create_with(
+        dir: SandboxDir,
+        write_files: impl FnOnce(&Path) -> std::io::Result<()>,
+    ) -> Result<Self, Error> {
         let hidden = dir.hidden_path();
         fs::create_dir(&hidden).io_context("create", &hidden)?;
         let lock = lock_file(File::open(&hidden), &hidden)?;
         let fill = || {
-            fs::write(hidden.join(META), serde_json::to_vec(meta)?)?;
+            write_files(&hidden)?;
             File::create(hidden.join(PROBE_LOCK))?;
-            if let Some(record) = server_record {
-                fs::write(hidden.join(SERVER_RECORD), record)?;
-            }
             fs::rename(&hidden, &dir.path)
         };
         fill()
@@ -139,6 +147,11 @@ impl LockedSandboxDir {
             .inspect_err(|_| log_failure(&self.dir.path, self.rename(LAST_PAUSE, PAUSED)))?)
     }
 
+    /// Makes `record` the last pause of a sandbox that runs on. Hold a [`crate::GcGuard`].
+    pub fn set_checkpoint(&self, record: &SnapshotRecord) -> Result<(), Error> {
+        Ok(AtomicFile::write_whole(&self.dir.path.join(LAST_PAUSE), &record.encode()?)?)
+    }
+
     /// Changes the last pause, if there is one, so that going back to it does not undo a restriction.
     pub fn amend_last_pause(&self, change: impl FnOnce(&mut SnapshotMeta)) -> Result<(), Error> {
         let path = self.dir.path.join(LAST_PAUSE);
@@ -161,7 +174,7 @@ impl LockedSandboxDir {
     }
 
     /// Records a rollback in the log of a supervisor that has died.
-    fn audit_rollback(&self, rollback: &Rollback) {
+    pub(crate) fn audit_rollback(&self, rollback: &Rollback) {
         let SandboxDir { id, home, path } = &self.dir;
         let written = home.audit_logs().append(id, u64::MAX).map(|mut log| {
             log.write(Source::Supervisor, thawbox_audit::ROLLBACK, json!(rollback));
@@ -194,7 +207,7 @@ impl LockedSandboxDir {
 
     /// Removes the sandbox. If its audit log has no end yet, it gets one with this `reason`.
     pub fn remove(self, reason: &str) -> Result<(), Error> {
-        let SandboxDir { id, home, path } = &self.dir;
+        let SandboxDir { id, home, path: _ } = &self.dir;
         self.forget_pauses()?;
         home.audit_logs().end(id, reason);
         // Nobody takes the name over while the folder exists.
@@ -203,7 +216,13 @@ impl LockedSandboxDir {
         {
             log_failure(&link, fs::remove_file(&link));
         }
-        let has_base = path.join(BASE).exists();
+        self.delete_folder()
+    }
+
+    /// Takes the sandbox out of this home folder, and leaves its audit log as it is.
+    pub fn delete_folder(self) -> Result<(), Error> {
+        let SandboxDir { id: _, home, path } = &self.dir;
+        let has_base = [BASE, PAUSED].iter().any(|name| path.join(name).exists());
         let hidden = self.dir.hidden_path();
         fs::rename(path, &hidden).or_else(|_| fs::remove_dir_all(path)).io_context("remove", path)?;
         log_failure(&hidden, unless_missing(fs::remove_dir_all(&hidden).io_context("remove", &hidden)));

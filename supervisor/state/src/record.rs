@@ -42,6 +42,9 @@ pub struct PauseMeta {
     /// Whether its commands could not be frozen, so that they would run in a copy before that has its own entropy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_unfrozen: bool,
+    /// Whether the sandbox ran on, and this is only what it goes back to after a crash.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_checkpoint: bool,
 }
 
 /// What the supervisor knows about a snapshot, and the monitor need not.

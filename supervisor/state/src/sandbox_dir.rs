@@ -16,6 +16,7 @@ use crate::{Home, SnapshotRecord};
 pub(crate) const META: &str = "label.json";
 /// What a server keeps about one of its sandboxes.
 pub(crate) const SERVER_RECORD: &str = "served.json";
+pub(crate) const COMMANDS: &str = "commands";
 pub(crate) const SOCKET: &str = "control";
 /// The record of a paused sandbox.
 pub(crate) const PAUSED: &str = "paused";
@@ -84,7 +85,7 @@ impl SandboxDir {
 
     /// The folder in which its server keeps the commands that it has started. It need not exist.
     pub fn server_commands(&self) -> PathBuf {
-        self.path.join("commands")
+        self.path.join(COMMANDS)
     }
 
     /// Waits until nobody else is changing the sandbox's network rules. Dropping the result lets them again.

@@ -67,7 +67,8 @@ impl SnapshotStore {
         Ok(names.into_iter().filter(|name| self.path(name).is_ok()).collect())
     }
 
-    fn path(&self, name: &str) -> Result<PathBuf, Error> {
+    /// Where the record of the snapshot `name` belongs.
+    pub fn path(&self, name: &str) -> Result<PathBuf, Error> {
         let (stem, tag) = name.split_once(':').unwrap_or((name, DEFAULT_TAG));
         check_name("snapshot", stem).and(check_name("tag", tag))?;
         Ok(self.0.join(SNAPSHOTS).join(if tag == DEFAULT_TAG { stem } else { name }))

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
+use thawbox_chain::StoredLayer;
 use thawbox_guest_protocol::agent::{Bytes, Exec, Mount, MountMode, Op, Reply, S3Mount};
 use thawbox_protocol::monitor::{Command, VolumeSpec};
 use thawbox_snapshot::{BLOCK_PAGES, Manifest, WorkingSet, Workload};
@@ -62,11 +63,24 @@ impl BaseSnapshot {
         }
         (launcher.progress)("booting once to build a base snapshot for this kind of sandbox");
         let snapshot = Box::pin(build(launcher, spec, lock.work_folder()?, console)).await?;
-        let mut file = cache.blobs().new_file()?;
-        file.write_all(&snapshot.manifest.encode()).io_context("write", cache.blobs().folder())?;
-        cache.set(KIND, &key, &cache.blobs().add(file)?.digest)?;
-        prune_cache(&cache);
+        Self::install(&cache, &key, &snapshot.manifest)?;
         Ok(Self { snapshot, is_new: true, key, cache })
+    }
+
+    /// Makes `manifest`, whose files are in `cache`, the base snapshot for `key`.
+    pub fn install(cache: &Cache, key: &Digest, manifest: &Manifest) -> Result<(), Error> {
+        let mut file = cache.blobs().new_file()?;
+        file.write_all(&manifest.encode()).io_context("write", cache.blobs().folder())?;
+        cache.set(KIND, key, &cache.blobs().add(file)?.digest)?;
+        prune_cache(cache);
+        Ok(())
+    }
+
+    /// The base snapshots in `cache`, each with its key.
+    pub fn all(cache: &Cache) -> Vec<(Digest, Manifest)> {
+        let entries = fs::read_dir(cache.folder().join(KIND)).into_iter().flatten().flatten();
+        let keys = entries.filter_map(|entry| Digest::parse(entry.file_name().to_str()?));
+        keys.filter_map(|key| Some((key, read_manifest(&cache.get(KIND, &key)?)?))).collect()
     }
 
     /// Forgets the base snapshots of an image, and the cache's copies of it.
@@ -85,9 +99,12 @@ impl BaseSnapshot {
             self.cache.forget(KIND, &self.key);
         }
         // The empty disk would otherwise go into the next base snapshot too.
-        for layer in self.snapshot.disk.iter().filter(|layer| thawbox_snapshot::Layer::verify(layer).is_err())
-        {
-            remove_file(&layer.path);
+        for layer in &self.snapshot.disk {
+            if let StoredLayer::Whole(blob) = layer
+                && thawbox_snapshot::Layer::verify(blob).is_err()
+            {
+                remove_file(&blob.path);
+            }
         }
     }
 }

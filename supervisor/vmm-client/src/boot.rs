@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use thawbox_chain::StoredLayer;
 use thawbox_guest_protocol::agent;
 use thawbox_initramfs::AGENT_DIGEST;
 use thawbox_protocol::monitor::jail::Confinement;
@@ -128,7 +129,8 @@ impl BootSpec {
             storage: parent.storage(launcher, instance).await?,
             confinement: Confinement { jail: launcher.jail, isolation: instance.isolation.clone() },
         });
-        let (monitor, answer) = Monitor::start(launcher, &job, console).await?;
+        let (monitor, answer) =
+            Monitor::start_with(launcher, &job, console, None, parent.lazy_disk()?).await?;
         Vm::new(monitor, answer, parent, instance)
     }
 
@@ -143,7 +145,7 @@ impl BootSpec {
             added_bytes: 0,
             image: self.image.clone(),
             memory: Vec::new(),
-            disk: vec![Arc::new(disk)],
+            disk: vec![StoredLayer::Whole(disk.into())],
         }
     }
 

@@ -6,6 +6,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
+use thawbox_chain::Chain;
 use thawbox_guest_protocol::agent::READY_PORT;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::monitor::{
@@ -16,15 +17,16 @@ use thawbox_protocol::text::printable;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::process::Child;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{Instrument, debug, error, warn};
 
-use crate::holds::follow_disk;
+use crate::disk_holds::follow_disk;
+use crate::fence::FencedReader;
 use crate::log::{self, forward_log};
 use crate::page_server::PageClient;
-use crate::{Console, Holds};
+use crate::{Console, Fence, Holds};
 
 /// How long a monitor whose stream has ended gets to exit.
 pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -52,6 +54,8 @@ pub(crate) struct EventSinks {
     pub status: watch::Sender<MonitorStatus>,
     pub connections: mpsc::Sender<GuestConnection>,
     pub holds: Holds,
+    /// Where the blocks of its disk come from, if some have yet to arrive.
+    pub lazy_disk: Option<Chain>,
 }
 
 /// Carries the mux until it ends, and then waits for the process to exit.
@@ -61,8 +65,10 @@ pub(crate) async fn drive_monitor(
     child: Option<Child>,
     sinks: EventSinks,
     pages: Option<PageClient>,
+    fence: Option<Fence>,
 ) {
     let (reader, writer) = stream.split();
+    let reader = FencedReader::new(reader, fence.clone());
     // Once the mux has ended, its last output is not waited for: a monitor could stay alive by not reading it.
     let carry = async {
         if let Err(error) = mux.drive(reader, writer).await {
@@ -73,11 +79,13 @@ pub(crate) async fn drive_monitor(
         }
         std::future::pending().await
     };
-    let EventSinks { console, status, connections, holds } = sinks;
+    let EventSinks { console, status, connections, holds, lazy_disk } = sinks;
     let failure = tokio::select! {
-        failure = accept(&mux, &console, &status, connections, holds, pages.clone()) => failure,
+        failure = accept(&mux, &console, &status, connections, &holds, pages.clone(), lazy_disk) => failure,
         never = carry => never,
+        Some(never) = async { Some(fence.as_ref()?.report(&holds.fence).await) } => match never {},
     };
+    holds.fence.end();
     // It fails only if the monitor has gone already.
     let _ = stream.shutdown().await;
     let exit = match child {
@@ -116,14 +124,16 @@ async fn accept(
     console: &Console,
     status: &watch::Sender<MonitorStatus>,
     connections: mpsc::Sender<GuestConnection>,
-    holds: Holds,
+    holds: &Holds,
     mut pages: Option<PageClient>,
+    mut lazy_disk: Option<Chain>,
 ) -> Option<Failure> {
-    // It ends with the monitor, even while it waits for a download.
-    let mut page_task = JoinSet::new();
+    // They end with the monitor, even while they wait for a download.
+    let mut page_tasks = JoinSet::new();
     let mut console_task = None;
     let mut log_task = None;
-    let mut disk_task = None;
+    let (report_damage, mut damage) = oneshot::channel();
+    let mut report_damage = Some(report_damage);
     let mut failure = None;
     while let Some((port, mut channel)) = mux.accept().await {
         match port {
@@ -146,11 +156,19 @@ async fn accept(
             }
             PAGE_PORT => {
                 if let Some(client) = pages.take() {
-                    page_task.spawn(client.serve(channel).in_current_span());
+                    page_tasks.spawn(client.serve(channel).in_current_span());
                 }
             }
-            DISK_HOLD_PORT if disk_task.is_none() => {
-                disk_task = Some(tokio::spawn(follow_disk(holds.disk.clone(), channel)))
+            DISK_HOLD_PORT => {
+                if let Some(report) = report_damage.take() {
+                    let following = follow_disk(holds.clone(), channel, lazy_disk.take());
+                    let mux = mux.clone();
+                    page_tasks.spawn(async move {
+                        if following.await.is_some_and(|failure| report.send(failure).is_ok()) {
+                            mux.close();
+                        }
+                    });
+                }
             }
             READY_PORT => status.send_modify(|status| status.booted = true),
             _ => {
@@ -165,7 +183,8 @@ async fn accept(
             warn!("the end of the guest's console, or of the monitor's log, has not been written yet");
         }
     }
-    failure
+    holds.disk.end();
+    failure.or(damage.try_recv().ok())
 }
 
 /// Waits for the process to exit, and kills it if it does not.
@@ -229,8 +248,9 @@ mod tests {
             status: publish,
             connections: admit,
             holds: Holds::default(),
+            lazy_disk: None,
         };
-        let driving = drive_monitor(mux, ours, Some(child), listeners, None);
+        let driving = drive_monitor(mux, ours, Some(child), listeners, None, None);
         timeout(6 * EXIT_TIMEOUT, driving).await.expect("it waits for the monitor to read");
         assert!(status.borrow().end.is_some());
         assert!(tokio::io::copy(&mut theirs, &mut tokio::io::sink()).await.unwrap() < WINDOW as u64);

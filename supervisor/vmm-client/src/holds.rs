@@ -3,17 +3,11 @@
 use std::future::pending;
 use std::time::Duration;
 
-use thawbox_protocol::message::asynchronous::receive;
-use thawbox_protocol::monitor::DiskHold;
-use thawbox_protocol::mux::Channel;
-use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use crate::Error;
 
-/// How often a held write is tried again.
-const WRITE_RETRY: Duration = Duration::from_millis(250);
 /// How long callers wait for a hold to end. The hold itself has no limit.
 pub(crate) const CALLER_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -32,8 +26,10 @@ struct Held {
 pub struct Holds {
     /// The host has no room for the guest's next write to its disk.
     pub disk: Hold,
-    /// A page of its memory cannot be downloaded.
+    /// A page of its memory or of its disk cannot be downloaded.
     pub memory: Hold,
+    /// Its server has lost contact with its cluster.
+    pub fence: Hold,
 }
 
 impl Hold {
@@ -47,6 +43,11 @@ impl Hold {
 
     pub(crate) fn end(&self) {
         self.0.send_if_modified(|held| held.take().is_some());
+    }
+
+    /// Whether the guest is held.
+    pub fn is_held(&self) -> bool {
+        self.0.borrow().is_some()
     }
 
     /// Waits until the guest is held, and says why it is.
@@ -90,13 +91,15 @@ impl Hold {
 impl Holds {
     /// Why the guest is held, if it is.
     pub fn cause(&self) -> Option<Error> {
-        self.disk.current().or_else(|| self.memory.current()).map(|held| Error::Held(held.message))
+        let Self { disk, memory, fence } = self;
+        [disk, memory, fence].into_iter().find_map(Hold::current).map(|held| Error::Held(held.message))
     }
 
     /// Waits for the end of the holds that are under way. Fails once one has lasted too long for a caller to wait.
     pub async fn wait_out(&self) -> Result<(), Error> {
         self.disk.wait_out().await?;
-        self.memory.wait_out().await
+        self.memory.wait_out().await?;
+        self.fence.wait_out().await
     }
 
     /// Waits until some hold has lasted too long for a caller to wait.
@@ -104,43 +107,15 @@ impl Holds {
         tokio::select! {
             error = self.disk.timed_out() => error,
             error = self.memory.timed_out() => error,
+            error = self.fence.timed_out() => error,
         }
     }
-}
-
-/// Follows the monitor's reports on `channel`, and has it retry a held write, until the monitor has gone.
-pub(crate) async fn follow_disk(hold: Hold, mut channel: Channel) {
-    let mut retries = channel.clone();
-    let retry = async {
-        loop {
-            hold.wait_until_held().await;
-            sleep(WRITE_RETRY).await;
-            if retries.write_all(&[0]).await.is_err() {
-                return;
-            }
-        }
-    };
-    let listen = async {
-        while let Ok(report) = receive::<DiskHold>(&mut channel).await {
-            match report.map(std::io::Error::from_raw_os_error) {
-                Some(cause) => hold.begin(format!(
-                    "the sandbox's disk is held until the host has room for it: {cause}; free some space on the \
-                     disk with the cache folder, and the sandbox carries on with nothing lost"
-                )),
-                None => hold.end(),
-            }
-            tokio::task::yield_now().await;
-        }
-    };
-    tokio::select! {
-        () = retry => {}
-        () = listen => {}
-    }
-    hold.end();
 }
 
 #[cfg(test)]
 mod tests {
+    use tokio::time::sleep;
+
     use super::*;
 
     #[tokio::test(start_paused = true)]

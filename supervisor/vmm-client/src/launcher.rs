@@ -10,7 +10,7 @@ use thawbox_store::{Blob, Cache, Digest};
 use tokio::net::UnixStream;
 use tokio::process::Child;
 
-use crate::{Error, Reporter};
+use crate::{Error, Fence, Reporter};
 
 /// What a [`MonitorHost`]'s asynchronous methods return.
 pub type HostFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + 'a>>;
@@ -48,6 +48,8 @@ pub struct MonitorLauncher {
     pub jail: Jail,
     /// Hears about slow steps.
     pub progress: Reporter,
+    /// On a server of a cluster, until when its guests may act.
+    pub fence: Option<Fence>,
 }
 
 impl MonitorLauncher {
@@ -62,7 +64,7 @@ impl MonitorLauncher {
     }
 
     /// Changes with the monitor's program, and with the CPU that guests see.
-    pub(crate) async fn identity(&self) -> Result<Digest, Error> {
+    pub async fn identity(&self) -> Result<Digest, Error> {
         let cpu = self.host.cpu_identity(&self.progress).await?;
         Ok(Digest::of_parts(&[&cpu.0, &self.cache.copy_of(&self.monitor)?.digest.0]))
     }

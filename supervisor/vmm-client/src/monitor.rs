@@ -4,6 +4,7 @@ use std::io;
 
 use std::time::Duration;
 
+use thawbox_chain::Chain;
 use thawbox_protocol::message::asynchronous::{receive, send};
 use thawbox_protocol::monitor::{
     ACTIVITY_PORT, Answer, CONTROL_PORT, Command, Counters, Failure, Job, Usage, VERSION,
@@ -47,15 +48,16 @@ impl Monitor {
         job: &Job,
         console: &Console,
     ) -> Result<(Self, Answer), Error> {
-        Self::start_with(launcher, job, console, None).await
+        Self::start_with(launcher, job, console, None, None).await
     }
 
-    /// As [`Self::start`], for a job that asks for `pages`.
+    /// As [`Self::start`], for a job that asks for `pages`, or for the blocks of a `lazy_disk`.
     pub(crate) async fn start_with(
         launcher: &MonitorLauncher,
         job: &Job,
         console: &Console,
         pages: Option<PageClient>,
+        lazy_disk: Option<Chain>,
     ) -> Result<(Self, Answer), Error> {
         let (stream, child) = launcher.spawn(job).await?;
         let mux = Mux::asynchronous(Side::Parent);
@@ -74,8 +76,10 @@ impl Monitor {
             status: status_sender,
             connections: connection_sender,
             holds: holds.clone(),
+            lazy_disk,
         };
-        tokio::spawn(drive_monitor(mux.clone(), stream, child, sinks, pages).in_current_span());
+        let driving = drive_monitor(mux.clone(), stream, child, sinks, pages, launcher.fence.clone());
+        tokio::spawn(driving.in_current_span());
         let control = Control::new(channel.clone(), holds.clone());
         let monitor =
             Self { mux, control, volume_events, holds, console, status, connections: connections.into() };

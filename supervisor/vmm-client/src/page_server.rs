@@ -19,7 +19,7 @@ use tracing::{debug, warn};
 use crate::{Console, Hold, Monitor, MonitorLauncher, Snapshot, join, spawn_blocking};
 
 /// How soon a download that has failed is tried again.
-const RETRY: Duration = Duration::from_secs(1);
+pub(crate) const RETRY: Duration = Duration::from_secs(1);
 /// How many blocks are read and verified at once, each on a thread.
 const READ_AHEAD: usize = 4;
 /// How many blocks a filler is given at once, so that it answers in good time.
@@ -110,7 +110,7 @@ impl PageServer {
                     let job = Job::Fill(self.source.plan().clone());
                     let client = Some(PageClient::Filler(Arc::clone(self)));
                     filler.insert(
-                        Monitor::start_with(&self.launcher, &job, &Console::default(), client).await?.0,
+                        Monitor::start_with(&self.launcher, &job, &Console::default(), client, None).await?.0,
                     )
                 }
             };

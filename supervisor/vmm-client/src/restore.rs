@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use thawbox_chain::{BlockSource, Sharing};
+use thawbox_chain::{BlockSource, Sharing, StoredLayer};
 use thawbox_protocol::monitor::jail::Confinement;
 use thawbox_protocol::monitor::{Job, MemoryBackend, PageSets, Restore, Storage, Tracing};
 use thawbox_snapshot::{Manifest, PAGE, VmSize, WorkingSet, Workload};
@@ -104,7 +104,8 @@ impl Snapshot {
         });
         let bytes_copied = Arc::clone(&server.bytes_copied);
         let (monitor, answer) =
-            Monitor::start_with(launcher, &job, console, Some(PageClient::Guest(server))).await?;
+            Monitor::start_with(launcher, &job, console, Some(PageClient::Guest(server)), self.lazy_disk()?)
+                .await?;
         Ok(Vm::new(monitor, answer, self.clone(), instance)?.restored(lesson, bytes_copied))
     }
 
@@ -123,9 +124,14 @@ impl Snapshot {
                 )
             }
         };
+        let path_of = |layer: &StoredLayer| match layer {
+            StoredLayer::Whole(blob) => launcher.path_of(blob),
+            StoredLayer::Partial(partial) => partial.copy().path.as_path().into(),
+        };
         Ok(Storage {
             image,
-            disk_layers: self.disk.iter().map(|layer| launcher.path_of(layer)).collect(),
+            disk_layers: self.disk.iter().map(path_of).collect(),
+            is_disk_lazy: self.disk.iter().any(StoredLayer::is_partial),
             scratch: launcher.scratch(),
             volumes: instance.volumes.clone(),
         })

@@ -10,7 +10,7 @@ use thawbox_chain::{Chain, LayerWriter, StoredLayer};
 use thawbox_protocol::monitor::{Answer, Command, Space};
 use thawbox_protocol::mux::WINDOW;
 use thawbox_protocol::{lock, message};
-use thawbox_snapshot::{BLOCK_PAGES, Layer, Manifest, PAGE, Page, VmSize};
+use thawbox_snapshot::{BLOCK_PAGES, Manifest, PAGE, Page, VmSize};
 use thawbox_store::{Blob, Blobs, Durability};
 use tokio::sync::oneshot;
 
@@ -65,10 +65,7 @@ struct Writers(Result<[LayerWriter; 2], Error>);
 /// Gives `blobs` a verified copy of each file of `parent`. A save does so too, but its caller waits for that.
 pub(crate) fn adopt_parent(parent: &Snapshot, blobs: &Blobs) -> Result<(), Error> {
     blobs.adopt(&parent.image, Blob::check_content)?;
-    let memory = parent.memory.iter().map(|layer| layer.whole(blobs)).collect::<Result<Vec<_>, _>>()?;
-    thawbox_store::in_parallel(&[&memory[..], &parent.disk].concat(), |layer| {
-        blobs.adopt(layer, Layer::verify)
-    })?;
+    thawbox_store::in_parallel(&[&parent.memory[..], &parent.disk].concat(), |layer| layer.adopt(blobs))?;
     Ok(())
 }
 
@@ -160,10 +157,7 @@ impl Save {
                 if !self.kind.has_memory() {
                     return Ok(parent.memory.clone());
                 }
-                let below = parent.memory.iter().map(|layer| layer.whole(&self.blobs));
-                let below = below.collect::<Result<Vec<_>, _>>()?;
-                let layers = self.extend(&below, is_synced, memory, size.memory, shared_memory)?;
-                Ok::<_, Error>(layers.into_iter().map(StoredLayer::Whole).collect())
+                self.extend(&parent.memory, is_synced, memory, size.memory, shared_memory)
             };
             (extend_memory(), rest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
@@ -171,7 +165,7 @@ impl Save {
         let (image, disk) = rest?;
         let manifest = Manifest {
             memory: memory.iter().map(StoredLayer::digest).collect(),
-            disk: disk.iter().map(|layer| layer.digest).collect(),
+            disk: disk.iter().map(StoredLayer::digest).collect(),
             vm_state: if self.kind.has_memory() { vm_state } else { Vec::new() },
             ..parent.manifest.clone()
         };
@@ -187,31 +181,37 @@ impl Save {
     /// is lowered if they are merged. The others may not have been synced.
     fn extend(
         &self,
-        layers: &[Arc<Blob>],
+        layers: &[StoredLayer],
         is_synced: bool,
         top: LayerWriter,
         bytes: u64,
         shared: &mut usize,
-    ) -> Result<Vec<Arc<Blob>>, Error> {
-        let mut chain = Vec::new();
-        for layer in layers {
-            chain.push(Arc::new(self.blobs.adopt(layer, Layer::verify)?));
-        }
+    ) -> Result<Vec<StoredLayer>, Error> {
+        let mut chain = layers.iter().map(|layer| layer.adopt(&self.blobs)).collect::<Result<Vec<_>, _>>()?;
         if !is_synced && self.durability() == Durability::Synced {
-            chain[*shared..].iter().try_for_each(|layer| layer.sync())?;
+            for layer in &chain[*shared..] {
+                if let StoredLayer::Whole(blob) = layer {
+                    blob.sync()?;
+                }
+            }
         }
-        chain.extend(top.finish()?.map(Arc::new));
+        let whole = |blob: Blob| StoredLayer::Whole(blob.into());
+        chain.extend(top.finish()?.map(whole));
         let is_too_long = chain.len() > MAX_LAYERS;
         if !is_too_long && !self.kind.is_pause() {
             return Ok(chain);
         }
-        let indexed = Chain::open(&Vec::from_iter(chain.iter().cloned().map(StoredLayer::Whole)), bytes)?;
-        // If the origin leaves little room for layers, the next merge would come too soon.
-        let forced = is_too_long.then_some(if *shared > MAX_LAYERS / 2 { 0 } else { *shared });
-        if let Some(start) = forced.or_else(|| indexed.merge_start(*shared)) {
+        let indexed = Chain::open(&chain, bytes)?;
+        // A merge would have to download the layers that have not arrived.
+        let first_local = chain.iter().rposition(StoredLayer::is_partial).map_or(0, |last| last + 1);
+        let own = first_local.max(*shared);
+        // If the layers below leave little room, the next merge would come too soon.
+        let forced = [own, *shared].into_iter().find(|start| *start <= MAX_LAYERS / 2).unwrap_or(0);
+        let worthwhile = || indexed.merge_start(own).filter(|start| *start >= first_local);
+        if let Some(start) = is_too_long.then_some(forced).or_else(worthwhile) {
             match indexed.merge(start, &self.blobs, self.durability()) {
                 Ok(merged) => {
-                    chain.splice(start.., merged.map(Arc::new));
+                    chain.splice(start.., merged.map(whole));
                     *shared = start.min(*shared);
                 }
                 Err(error) if is_too_long || error.is_bad_snapshot() => return Err(error.into()),
@@ -287,7 +287,8 @@ mod tests {
             chain = save.extend(&chain, false, top, bytes, &mut chain.len().min(3)).unwrap();
         }
         assert_eq!(chain.len(), 3 + 2);
-        let mut stack = LayerStack::open(&Vec::from_iter(chain.iter().map(|layer| &layer.path))).unwrap();
+        let mut stack =
+            LayerStack::open(&Vec::from_iter(chain.iter().map(|layer| blobs.path(&layer.digest())))).unwrap();
         for number in 0..PAGES {
             let mut page = [0; PAGE];
             stack.read(number, &mut page).unwrap();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use thawbox_chain::{PartialLayer, StoredLayer};
+use thawbox_chain::{Chain, PartialLayer, StoredLayer};
 use thawbox_guest_protocol::agent;
 use thawbox_snapshot::{Layer, Manifest};
 use thawbox_store::{Blob, Blobs, Digest};
@@ -22,7 +22,7 @@ pub struct Snapshot {
     pub(crate) kind: SnapshotKind,
     pub(crate) image: Arc<Blob>,
     pub(crate) memory: Vec<StoredLayer>,
-    pub(crate) disk: Vec<Arc<Blob>>,
+    pub(crate) disk: Vec<StoredLayer>,
 }
 
 /// How many of the oldest layers of a pause or a fork are those of the snapshot that its sandbox, or that
@@ -55,10 +55,13 @@ impl Snapshot {
     /// Opens the files of `manifest`, and reads through those that have been touched since they were checked.
     pub fn open(manifest: Manifest, blobs: &Blobs) -> Result<Self, Error> {
         let open = |layers: &[Digest]| -> Result<Vec<_>, Error> {
-            layers.iter().map(|digest| Ok(Arc::new(Layer::open_checked(blobs, digest)?))).collect()
+            layers
+                .iter()
+                .map(|digest| Ok(StoredLayer::Whole(Layer::open_checked(blobs, digest)?.into())))
+                .collect()
         };
         let image = blobs.open_for_mapping(&manifest.image).map_err(thawbox_snapshot::Error::Store)?;
-        let memory = open(&manifest.memory)?.into_iter().map(StoredLayer::Whole).collect();
+        let memory = open(&manifest.memory)?;
         let disk = open(&manifest.disk)?;
         Self::of(manifest, Arc::new(image), memory, disk)
     }
@@ -68,7 +71,7 @@ impl Snapshot {
         manifest: Manifest,
         image: Arc<Blob>,
         memory: Vec<StoredLayer>,
-        disk: Vec<Arc<Blob>>,
+        disk: Vec<StoredLayer>,
     ) -> Result<Self, Error> {
         check_agent(&manifest)?;
         let origin = Origin::whole(&manifest);
@@ -103,14 +106,17 @@ impl Snapshot {
 
     /// Has each layer read through before it is next used or built on, since one of them has proved damaged.
     pub(crate) fn break_seals(&self) {
-        for layer in &self.memory {
+        for layer in self.memory.iter().chain(&self.disk) {
             if let StoredLayer::Whole(blob) = layer {
                 blob.break_seal();
             }
         }
-        for blob in &self.disk {
-            blob.break_seal();
-        }
+    }
+
+    /// The layers of its disk, if some have yet to arrive.
+    pub(crate) fn lazy_disk(&self) -> Result<Option<Chain>, Error> {
+        let is_lazy = self.disk.iter().any(StoredLayer::is_partial);
+        Ok(is_lazy.then(|| Chain::open(&self.disk, self.manifest.size.disk)).transpose()?)
     }
 }
 

@@ -177,10 +177,10 @@ impl Vm {
         }
     }
 
-    /// Fetches the memory that has not arrived, which a save needs. The guest runs meanwhile.
+    /// Fetches the memory that has not arrived, unless its store keeps it for later saves. The guest runs meanwhile.
     pub async fn fetch_remote_layers(&self) -> Result<(), Error> {
         let layers = lock(&self.parent).partial_layers();
-        for layer in layers {
+        for layer in layers.into_iter().filter(|layer| !layer.is_kept()) {
             spawn_blocking(move || layer.fetch_all()).await?;
         }
         Ok(())

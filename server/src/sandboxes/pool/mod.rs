@@ -103,6 +103,12 @@ impl Pools {
         self.shares().map(|share| share.count()).sum()
     }
 
+    /// The templates of which a guest is waiting.
+    pub fn warm_templates(&self) -> Vec<String> {
+        let is_warm = |pool: &&Pool| lock(&pool.shares).iter().any(|share| share.count() > 0);
+        self.pools.iter().filter(is_warm).map(|pool| canonical(&pool.template).into()).collect()
+    }
+
     /// A guest for the new sandbox of `record`, whose settings are `spec`.
     pub fn take(&self, record: &ServerRecord, spec: &SandboxSpec) -> Option<PooledVm> {
         if self.pools.is_empty() {

@@ -6,6 +6,7 @@
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use thawbox_api::{EndReason, Error};
@@ -17,6 +18,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::capacity::{Capacity, Full, Permit};
+use super::coordinator::Coordinator;
 use super::managed::{ManagedSandbox, Permits, SandboxState};
 use super::pause::{PauseInfo, PauseTimer};
 use super::record::Key;
@@ -32,18 +34,25 @@ pub struct Tracker {
     pub node: Node,
     pub registry: Registry,
     pub metrics: Arc<Metrics>,
+    pub coordinator: Arc<dyn Coordinator>,
     pub running: Capacity,
-    pub paused: Capacity,
+    paused: Capacity,
 }
 
 impl Tracker {
-    pub fn new(node: &Node, metrics: &Arc<Metrics>, max_running: usize) -> Arc<Self> {
+    pub fn new(
+        node: &Node,
+        metrics: &Arc<Metrics>,
+        coordinator: Arc<dyn Coordinator>,
+        running: Capacity,
+    ) -> Arc<Self> {
         Arc::new(Self {
             node: node.clone(),
             registry: Registry::default(),
             metrics: metrics.clone(),
-            running: Capacity::new(max_running),
-            paused: Capacity::new(usize::MAX),
+            coordinator,
+            running,
+            paused: Capacity::unlimited(),
         })
     }
 
@@ -159,7 +168,13 @@ impl Tracker {
 
     /// A place among the tenant's paused sandboxes, of which it may have `most`.
     pub fn paused_permit(&self, tenant: &str, most: usize) -> Result<Permit, ApiError> {
-        self.paused.take(tenant, Some(most)).map_err(|_: Full| too_many_paused(most))
+        let here = most.saturating_sub(self.coordinator.paused_elsewhere(tenant));
+        self.paused.take(tenant, Some(here), 0).map_err(|_: Full| too_many_paused(most))
+    }
+
+    /// How many of those places the tenant has.
+    pub fn count_paused(&self, tenant: &str) -> usize {
+        self.paused.count(tenant) + self.coordinator.paused_elsewhere(tenant)
     }
 
     /// A node whose notices name the sandbox that they are about.
@@ -209,10 +224,13 @@ impl Tracker {
             SandboxState::Gone => (false, false),
         };
         let keep = |permit: Option<Permit>, capacity: &Capacity| {
-            permit.unwrap_or_else(|| capacity.force(&sandbox.tenant))
+            permit.unwrap_or_else(|| capacity.force(&sandbox.tenant, sandbox.record().size.1))
         };
         permits.paused = is_paused.then(|| keep(permits.paused.take(), &self.paused));
         permits.running = runs.then(|| keep(permits.running.take(), &self.running));
+        if let SandboxState::Running(_) = state {
+            sandbox.has_run.store(true, Ordering::Relaxed);
+        }
         sandbox.state.send_replace(state);
         self.registry.update(sandbox);
     }

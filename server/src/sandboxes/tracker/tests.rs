@@ -4,13 +4,14 @@ use thawbox_api::id::new_id;
 use thawbox_state::{SandboxMeta, SnapshotRecord};
 
 use super::*;
+use crate::sandboxes::coordinator::SingleHost;
 use crate::sandboxes::record::{KeyBinding, ServerRecord};
 use crate::time;
 
 fn tracker() -> (Arc<Tracker>, tempfile::TempDir) {
     let home = tempfile::tempdir().unwrap();
     let node = Node::with_programs_in(home.path()).unwrap().with_home(home.path()).unwrap();
-    (Tracker::new(&node, &Arc::new(Metrics::new(1)), 1), home)
+    (Tracker::new(&node, &Arc::new(Metrics::new(1)), Arc::new(SingleHost), Capacity::new(1, None)), home)
 }
 
 fn add_paused(tracker: &Arc<Tracker>, session: &str) -> Arc<ManagedSandbox> {
@@ -47,7 +48,7 @@ async fn a_lookup_notices_a_removal_and_looks_at_no_other_sandbox() {
 async fn a_resume_by_somebody_else_counts_above_the_limit_and_its_crash_is_a_rollback() {
     let (tracker, _home) = tracker();
     let sandbox = add_paused(&tracker, "one");
-    let _only_place = tracker.running.take("red", None).unwrap();
+    let _only_place = tracker.running.take("red", None, 0).unwrap();
     let supervisor = tracker.node.sandboxes().lock_paused(&sandbox.id).unwrap();
     supervisor.set_resumed().unwrap();
     assert!(matches!(tracker.reconcile(&sandbox), SandboxState::Connecting));

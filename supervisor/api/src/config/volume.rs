@@ -142,7 +142,7 @@ impl Volume {
     }
 
     /// Whether writes reach the host.
-    pub(crate) fn is_writable(&self) -> bool {
+    pub fn is_writable(&self) -> bool {
         !self.read_only && !self.cow
     }
 }

@@ -77,6 +77,11 @@ impl Gateway {
         }
     }
 
+    /// Calls `gate` before each request to the store, retries included. It can hold them back by blocking.
+    pub fn set_gate(&self, gate: impl Fn() + Send + Sync + 'static) {
+        self.service.gate.get_or_init(|| Box::new(gate));
+    }
+
     /// Answers requests until the connection ends or a request cannot be decoded.
     pub fn serve(
         &self,

@@ -42,13 +42,17 @@ impl Address {
         Ok(Self { bucket: bucket.into(), folder: folder.into(), name: name.into() })
     }
 
-    /// Fails if it lies in a prefix that sandboxes mount, by default or under the settings of `store`.
-    pub fn check_unmountable(&self, store: &S3) -> Result<(), Error> {
+    /// The prefix that it lies in, of those that sandboxes mount by default or under the settings of `store`.
+    pub fn mountable_prefix<'a>(&self, store: &'a S3) -> Option<&'a str> {
         let is_here = |bucket: Option<&String>| bucket.is_none_or(|bucket| *bucket == self.bucket);
         let mounts =
             store.mounts.iter().filter(|mount| is_here(mount.bucket.as_ref().or(store.bucket.as_ref())));
         let mut prefixes = MOUNTABLE.into_iter().chain(mounts.map(|mount| mount.prefix.as_str()));
-        let Some(prefix) = prefixes.find(|prefix| self.lies_in(prefix)) else { return Ok(()) };
+        prefixes.find(|prefix| self.lies_in(prefix))
+    }
+
+    pub fn check_unmountable(&self, store: &S3) -> Result<(), Error> {
+        let Some(prefix) = self.mountable_prefix(store) else { return Ok(()) };
         Err(Error::Invalid(format!(
             "refusing to push to {self}: sandboxes can mount the prefix {prefix:?}, so choose a folder \
                  outside it"
@@ -66,12 +70,16 @@ impl Address {
         })
     }
 
+    pub fn prefix(&self) -> String {
+        format!("{}{SNAPSHOT_FOLDER}/", self.folder)
+    }
+
     pub fn record_key(&self) -> String {
-        format!("{}{SNAPSHOT_FOLDER}/records/{}", self.folder, self.name)
+        format!("{}records/{}", self.prefix(), self.name)
     }
 
     pub fn blob_prefix(&self) -> String {
-        format!("{}{SNAPSHOT_FOLDER}/blobs/", self.folder)
+        format!("{}blobs/", self.prefix())
     }
 
     pub fn blob_key(&self, digest: &Digest) -> String {

@@ -6,12 +6,14 @@
 //! | `FOLDER/.thawbox-snapshots/blobs/DIGEST` | the layers and images of all the folder's snapshots |
 
 mod address;
+mod cluster;
 mod object;
 mod receive;
 
 use std::sync::Arc;
 
 use address::Address;
+pub use cluster::{ClusterStore, StoreFailure, StoreRequest, StoreResponse};
 use object::Object;
 use thawbox_api::Error;
 use thawbox_api::config::{S3, check_vm_size, s3};
@@ -68,10 +70,26 @@ impl RemoteSnapshot {
         Address::parse(url)?.check_unmountable(store)
     }
 
+    /// The bucket of `url`, which is `s3://BUCKET` or a folder in it, and the prefix of thawbox's own keys there.
+    pub fn parse_folder(url: &str, store: &S3) -> Result<(String, String), Error> {
+        let folder = url.trim_end_matches('/');
+        let address = Address::parse(&format!("{folder}/name"))
+            .map_err(|_| Error::Invalid(format!("{url:?} is neither s3://BUCKET nor s3://BUCKET/FOLDER")))?;
+        if let Some(prefix) = address.mountable_prefix(store) {
+            return Err(Error::Invalid(format!(
+                "{url:?} lies in the prefix {prefix:?}, which sandboxes can mount"
+            )));
+        }
+        Ok((address.bucket.clone(), address.prefix()))
+    }
+
     /// Uploads the files that the store lacks or has damaged, and then the record. Hold a [`crate::GcGuard`].
     pub fn push(&self, record: &SnapshotRecord) -> Result<Moved, Error> {
         let blobs = self.home.blobs();
         let manifest = &record.manifest;
+        if let Some(cluster) = ClusterStore::of(&self.home, &self.cache) {
+            cluster.download(manifest, &blobs)?;
+        }
         let mut moved = Moved::default();
         let uploader = Uploader::new(Arc::clone(&self.bucket), Some(self.cache.folder().join("uploads")));
         uploader.abort_orphans(&self.address.blob_prefix());

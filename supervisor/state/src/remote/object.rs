@@ -82,30 +82,27 @@ impl Object {
         Digest::of_parts(&[self.url.as_bytes(), version.as_bytes()])
     }
 
-    /// Stores an image, which is named by the digest of its content.
-    pub fn download(&self, blobs: &Blobs) -> Result<Blob, Error> {
-        let damaged = |how| Error::Damaged { what: self.url.clone(), how };
-        let size = self.size()?;
-        if size > MAX_IMAGE {
-            return Err(damaged("it is larger than any image"));
-        }
-        let draft = blobs.new_file()?;
-        let file = draft.file();
-        let path = draft.path();
-        in_parallel(&pieces(0..size, PART).collect::<Vec<_>>(), |part| {
-            Ok::<_, Error>(
-                file.write_all_at(&self.read(part.clone())?, part.start).io_context("write", path)?,
-            )
-        })?;
-        if Digest::of_reader(file).io_context("read", path)? != self.digest {
-            return Err(damaged("its content does not match its checksum"));
-        }
-        Ok(blobs.add_as(draft, self.digest)?)
-    }
-
     fn failed(&self, action: &'static str) -> impl FnOnce(thawbox_s3::Error) -> Error {
         move |cause| Error::Transfer { action, what: self.url.clone(), cause: cause.into() }
     }
+}
+
+/// Stores an image, which is named by the `digest` of its content.
+pub fn download_image(remote: &dyn RemoteBlob, digest: &Digest, blobs: &Blobs) -> Result<Blob, Error> {
+    let size = remote.size()?;
+    if size > MAX_IMAGE {
+        return Err(Error::damaged(remote, "it is larger than any image"));
+    }
+    let draft = blobs.new_file()?;
+    let file = draft.file();
+    let path = draft.path();
+    in_parallel(&pieces(0..size, PART).collect::<Vec<_>>(), |part| {
+        Ok::<_, Error>(file.write_all_at(&remote.read(part.clone())?, part.start).io_context("write", path)?)
+    })?;
+    if Digest::of_reader(file).io_context("read", path)? != *digest {
+        return Err(Error::damaged(remote, "its content does not match its checksum"));
+    }
+    Ok(blobs.add_as(draft, *digest)?)
 }
 
 impl RemoteBlob for Object {

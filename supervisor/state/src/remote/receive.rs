@@ -9,6 +9,7 @@ use thawbox_snapshot::{Layer, Manifest, VmSize};
 use thawbox_store::{Blob, Blobs, Digest, IoContext, in_parallel};
 use thawbox_vmm_client::{Snapshot, prune_cache};
 
+use super::object::download_image;
 use super::{Moved, RemoteSnapshot};
 
 /// The cache's entries for the images and disk layers that starts have downloaded.
@@ -56,7 +57,8 @@ impl RemoteSnapshot {
             Some(blob) => Ok(StoredLayer::Whole(Arc::new(blob))),
             None => self.partial(digest, memory).map(|layer| StoredLayer::Partial(Arc::new(layer))),
         })?;
-        let disk = manifest.disk.iter().map(|digest| self.cached(digest, Part::Layer(disk)));
+        let disk =
+            manifest.disk.iter().map(|digest| self.cached(digest, Part::Layer(disk)).map(StoredLayer::Whole));
         let disk = disk.collect::<Result<_, _>>()?;
         Ok(Snapshot::of(manifest.clone(), self.cached(&manifest.image, Part::Image)?, memory, disk)?)
     }
@@ -93,7 +95,7 @@ impl RemoteSnapshot {
     fn download(&self, digest: &Digest, part: Part, blobs: &Blobs) -> Result<Blob, Error> {
         let Part::Layer(bytes) = part else {
             (self.progress)(&format!("downloading the image of {}", self.address));
-            return Ok(self.object(digest).download(blobs)?);
+            return Ok(download_image(&self.object(digest), digest, blobs)?);
         };
         let layer = self.partial(digest, bytes)?;
         layer.fetch_all()?;

@@ -1,4 +1,4 @@
-//! Tells the supervisor that a write is waiting for room on the host.
+//! Tells the supervisor what the disk is waiting for.
 
 use std::task::{Context, Poll};
 
@@ -21,9 +21,9 @@ impl HoldReporter {
         Self { mux, channel: None, reported: None }
     }
 
-    /// Reports `hold` if it has changed. While it lasts, `context` is woken whenever the write is to be tried again.
+    /// Reports `hold` if it has changed. While it lasts, `context` is woken whenever the request is to be tried again.
     pub fn report(&mut self, hold: DiskHold, context: &Context) -> Result<(), Error> {
-        const ACTION: &str = "report that the host's disk is full";
+        const ACTION: &str = "report that the disk is held";
         if hold != self.reported {
             let channel =
                 self.channel.take().map_or_else(|| self.mux.open(DISK_HOLD_PORT), Ok).host(ACTION)?;

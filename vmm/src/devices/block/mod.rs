@@ -2,8 +2,8 @@
 //!
 //! It offers no flush: the disk only ever outlives the VM in a snapshot, together with the guest's memory.
 //!
-//! A write that the host has no room for stays at the head of the queue, and is tried again until it succeeds.
-//! The guest runs meanwhile, and a snapshot holds the write as one that is still to be done.
+//! A write that the host has no room for, or a read of what has yet to be downloaded, stays at the head of the queue
+//! until it succeeds. The guest runs meanwhile, and a snapshot holds the request as one that is still to be done.
 
 mod bitmap;
 mod hold;
@@ -19,9 +19,8 @@ use std::task::{Context, Waker};
 
 use hold::HoldReporter;
 pub use overlay::Overlay;
-use scratch::is_out_of_space;
 use thawbox_protocol::lock;
-use thawbox_protocol::monitor::{DiskHold, Usage};
+use thawbox_protocol::monitor::{DiskHold, DiskWait, Usage};
 use thawbox_protocol::mux::Mux;
 use thawbox_snapshot::{PAGE, Page};
 use virtio_bindings::virtio_blk::*;
@@ -62,12 +61,14 @@ impl Block {
                 output.split_at(output.available_bytes().checked_sub(1).ok_or(QueueError::Buffers)?)?;
             let code = match execute(&mut lock(&self.disk), &mut input, &mut output) {
                 Ok(()) => VIRTIO_BLK_S_OK,
-                Err(error) if is_out_of_space(&error) => {
+                Err(NotDone::Held(wait)) => {
                     queue.put_back(request);
-                    return Ok(error.raw_os_error());
+                    return Ok(Some(wait));
                 }
-                Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
-                Err(error) => {
+                Err(NotDone::Failed(error)) if error.kind() == io::ErrorKind::Unsupported => {
+                    VIRTIO_BLK_S_UNSUPP
+                }
+                Err(NotDone::Failed(error)) => {
                     log::warn(format_args!("a disk request has failed: {error}"));
                     VIRTIO_BLK_S_IOERR
                 }
@@ -83,21 +84,35 @@ impl Block {
     }
 }
 
-fn execute(disk: &mut Overlay, input: &mut Reader, output: &mut Writer) -> io::Result<()> {
+enum NotDone {
+    Held(DiskWait),
+    Failed(io::Error),
+}
+
+impl<E: Into<io::Error>> From<E> for NotDone {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+fn execute(disk: &mut Overlay, input: &mut Reader, output: &mut Writer) -> Result<(), NotDone> {
     let [kind, _reserved] = input.read_obj::<[u32; 2]>()?.map(u32::from_le);
     let sector = u64::from_le(input.read_obj()?);
     let size = disk.pages();
     match kind {
-        VIRTIO_BLK_T_IN => in_batches(sector, output.available_bytes(), size, |first, batch| {
-            disk.read(first, batch);
-            disk.io_bytes[0] += size_of_val(batch) as u64;
-            output.write_all(batch.as_flattened())
-        }),
+        VIRTIO_BLK_T_IN => {
+            in_batches(sector, output.available_bytes(), size, |first, batch| {
+                disk.read(first, batch).map_err(NotDone::Held)?;
+                Ok(output.write_all(batch.as_flattened())?)
+            })?;
+            disk.io_bytes[0] += output.bytes_written() as u64;
+            Ok(())
+        }
         VIRTIO_BLK_T_OUT => {
             let bytes = input.available_bytes();
             in_batches(sector, bytes, size, |first, batch| {
                 input.read_exact(batch.as_flattened_mut())?;
-                disk.write(first, batch)
+                disk.write(first, batch).map_err(NotDone::Held)
             })?;
             disk.io_bytes[1] += bytes as u64;
             Ok(())
@@ -119,8 +134,8 @@ fn in_batches(
     sector: u64,
     bytes: usize,
     disk_pages: u64,
-    mut transfer: impl FnMut(u64, &mut [Page]) -> io::Result<()>,
-) -> io::Result<()> {
+    mut transfer: impl FnMut(u64, &mut [Page]) -> Result<(), NotDone>,
+) -> Result<(), NotDone> {
     if bytes > MAX_TRANSFER {
         return Err(io::ErrorKind::InvalidInput.into());
     }

@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::slice;
 
+use thawbox_protocol::monitor::DiskWait;
+use thawbox_snapshot::Error::Damaged;
 use thawbox_snapshot::{ChangeSink, LayerStack, PAGE, Page, is_zero};
 
 use super::bitmap::Bitmap;
@@ -20,6 +22,8 @@ use crate::failure::fail;
 /// neither its programs nor the user would learn the cause.
 pub struct Overlay {
     base: LayerStack,
+    /// Whether a page of the base that fails its check has yet to arrive. The supervisor finds real damage.
+    pub is_lazy: bool,
     pub(super) scratch: Scratch,
     pages: u64,
     /// Pages whose content is in the file.
@@ -40,6 +44,7 @@ impl Overlay {
     pub fn open(bytes: u64, layers: &[impl AsRef<Path>], scratch: &Path) -> Result<Self, Error> {
         Ok(Self {
             base: LayerStack::open(layers)?,
+            is_lazy: false,
             scratch: Scratch::create(scratch)?,
             pages: bytes / PAGE_BYTES,
             written: Bitmap::default(),
@@ -70,7 +75,8 @@ impl Overlay {
         self.scratch.check_writeback().unwrap_or_else(|error| fail_disk(error));
     }
 
-    pub fn read(&mut self, first: u64, buffer: &mut [Page]) {
+    /// Fails only for a page that has not arrived.
+    pub fn read(&mut self, first: u64, buffer: &mut [Page]) -> Result<(), DiskWait> {
         let read_written = |first, pages: &mut [Page]| {
             self.scratch.read(first, pages).unwrap_or_else(|error| fail_disk(error));
         };
@@ -83,21 +89,25 @@ impl Overlay {
                 } else if self.discarded.contains(number) {
                     page.fill(0);
                 } else {
-                    self.base.read(number, page).unwrap_or_else(|error| fail(error));
+                    match self.base.read(number, page) {
+                        Err(Damaged { .. }) if self.is_lazy => return Err(DiskWait::Page(number)),
+                        outcome => outcome.unwrap_or_else(|error| fail(error)),
+                    }
                 }
             }
         }
         self.check_writeback();
+        Ok(())
     }
 
     /// Fails only if the host is out of space. Some of the pages may then have changed, and the write must be
     /// repeated.
-    pub fn write(&mut self, first: u64, content: &[Page]) -> io::Result<()> {
+    pub fn write(&mut self, first: u64, content: &[Page]) -> Result<(), DiskWait> {
         let pages = first..first + content.len() as u64;
         self.unsaved.set(pages.clone(), true);
         match self.scratch.write(first, content) {
             Err(error) if !is_out_of_space(&error) => fail_disk(error),
-            outcome => outcome?,
+            outcome => outcome.map_err(|error| DiskWait::Room(error.raw_os_error().unwrap_or_default()))?,
         }
         self.written.set(pages, true);
         self.used = None;

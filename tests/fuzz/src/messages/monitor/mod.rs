@@ -38,6 +38,7 @@ pub fn monitor(data: &[u8]) {
             host: Arc::new(NativeHost),
             jail: Default::default(),
             progress: Arc::new(|_| {}),
+            fence: None,
         };
         symlink(STAND_IN, &launcher.monitor).unwrap();
         mkfifoat(CWD, &fifo, Mode::RWXU).unwrap();

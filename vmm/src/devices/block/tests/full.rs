@@ -5,7 +5,7 @@ use std::io::Write;
 use std::mem;
 use std::task::Poll;
 
-use thawbox_protocol::monitor::{DISK_HOLD_PORT, DiskHold};
+use thawbox_protocol::monitor::{DISK_HOLD_PORT, DiskHold, DiskWait};
 use thawbox_protocol::{lock, message};
 use thawbox_snapshot::PAGE;
 use thawbox_test_support::now;
@@ -28,7 +28,7 @@ fn a_write_and_all_behind_it_wait_for_room_and_the_supervisor_is_told() {
     };
     let report = || -> DiskHold { message::receive(&mut &channel).unwrap() };
     let retry = || (&channel).write_all(&[0]).unwrap();
-    assert_eq!(report(), Some(libc::ENOSPC));
+    assert_eq!(report(), Some(DiskWait::Room(libc::ENOSPC)));
     retry();
     assert!(disk.driver.collect(0).is_none());
 
