@@ -38,13 +38,13 @@ def forget_foreign_variables():
             del os.environ[name]
 
 
-def eventually(what, condition):
+def eventually(what, condition, interval=None):
     """Polls until `condition` gives something true, and returns that. Fails the test if it never does."""
     began = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - began
         assert waited < TIMEOUT, f"gave up waiting until {what}"
-        time.sleep(min(max(waited / 10, 0.001), 0.1))
+        time.sleep(interval or min(max(waited / 10, 0.001), 0.1))
     return result
 
 

@@ -1,4 +1,4 @@
-"""Real S3 stores on loopback, each with one empty bucket."""
+"""Real S3 stores, on loopback by default, each with one empty bucket."""
 
 import contextlib
 import json
@@ -29,12 +29,13 @@ class Store:
         command += ["--aws-sigv4", f"aws:amz:{self.region}:s3"]
         command += [*options, *(["--cacert", self.certificate] if self.certificate else [])]
         command += ["-u", ":".join(CREDENTIALS.values()), "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-        outcome = subprocess.run([*command, f"{self.url}/agents/{key}"], capture_output=True, text=True)
+        outcome = subprocess.run([*command, f"{self.url}/agents/{key}"], capture_output=True, errors="replace")
         return outcome.stdout if outcome.returncode == 0 else None
 
 
 @contextlib.contextmanager
-def minio(region=None, bucket_options=(), **settings):
+def minio(region=None, bucket_options=(), address="127.0.0.1:0", objects=None, **settings):
+    """`objects` may name a folder that outlasts it."""
     with scratch_folder() as folder, open(f"{folder}/log", "w+") as log:
         user, password = CREDENTIALS.values()
         variables = {
@@ -48,7 +49,7 @@ def minio(region=None, bucket_options=(), **settings):
             **({"MINIO_SITE_REGION": region} if region else {}),
             **settings,
         }
-        command = ["minio", "server", "--address", "127.0.0.1:0", f"{folder}/objects"]
+        command = ["minio", "server", "--address", address, objects or f"{folder}/objects"]
         with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL, stderr=log) as process:
             try:
                 announced = re.compile(r"API: (http://\S+)\s")
@@ -56,7 +57,8 @@ def minio(region=None, bucket_options=(), **settings):
                     "MinIO listens", lambda: announced.search(os.pread(log.fileno(), 9999, 0).decode())
                 )
                 store = Store(url[1], region or "us-east-1")
-                eventually("a bucket is made", lambda: store.request("PUT", "", *bucket_options) is not None)
+                requests = [("PUT", "", *bucket_options), ("GET", "")]
+                eventually("it has a bucket", lambda: [store.request(*each) for each in requests][-1])
                 yield store
             finally:
                 process.kill()

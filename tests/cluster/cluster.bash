@@ -17,8 +17,14 @@ await() {
     done
 }
 
-# Arguments: the name of a log, and the command.
-in_background() { { "${@:2}" || touch -- "$CLUSTER/ended"; } </dev/null &>"$CLUSTER/$1.log" & }
+# Arguments: a name for the files with its log and its process id, and the command.
+in_background() {
+    {
+        "${@:2}" &
+        echo $! >"$CLUSTER/$1.pid"
+        wait $! || touch -- "$CLUSTER/ended"
+    } </dev/null &>"$CLUSTER/$1.log" &
+}
 
 make_cgroup() {
     mkdir -- "$1"

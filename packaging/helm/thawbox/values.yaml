@@ -6,13 +6,22 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# s3://BUCKET or a folder in it, for paused sandboxes, snapshots, images and audit logs.
+# Its endpoint and region are those of config.s3, and its credentials come from env, envFrom or the service account.
+storage: ""
+
+# With null, an autoscaler decides.
+replicas: 2
+# A new pod is ready before an old one hands its sandboxes on.
+rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+
 # What `thawbox serve --config` takes.
 config:
-  # The pod moves between nodes, and takes its paused sandboxes along.
+  # Sandboxes move between nodes.
   cpu_baseline: x86-64-v3
 
 keys:
-  # A Secret with the operator's key under `api-key`. By default, the chart makes one.
+  # A Secret with the operator's key under `api-key`, and the cluster's under `cluster-key`. By default, the chart makes one.
   secret: ""
   # A Secret with the file of the tenants' keys under `keys`.
   tenantsSecret: ""
@@ -23,12 +32,9 @@ devices: {}
 # That of a pod which is not privileged. The default forbids user namespaces, and so one layer of the jail.
 seccompProfile: { type: RuntimeDefault }
 
-# For the paused sandboxes, snapshots, images and audit logs, and the disks of running sandboxes.
-storage:
-  size: 100Gi
-  class: ""
-  # A PersistentVolumeClaim of your own, in the place of the chart's.
-  claim: ""
+# The volume for the disks of a pod's sandboxes, and its copies of what is in S3. By default, it is an emptyDir.
+# Each pod needs its own, such as {ephemeral: {volumeClaimTemplate: ...}}.
+homeVolume: {}
 
 # The most that /dev/shm holds: the memory that sandboxes share. It counts as the pod's memory.
 sharedMemory: 4Gi
@@ -54,8 +60,8 @@ serviceAccount:
   # Such as eks.amazonaws.com/role-arn.
   annotations: {}
 
-# A server exits at most 120 s after its drain, so raise this with config.serve.drain.
-terminationGracePeriodSeconds: 150
+# How long a pod has to upload its running sandboxes. It ends as soon as it has.
+terminationGracePeriodSeconds: 600
 
 # As in a container or a pod.
 env: []

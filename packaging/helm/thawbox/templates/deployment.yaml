@@ -4,9 +4,11 @@ kind: Deployment
 metadata:
   {{- include "thawbox.metadata" . | nindent 2 }}
 spec:
-  # A home folder has one server, so the old pod pauses its sandboxes before the new one starts.
-  replicas: 1
-  strategy: { type: Recreate }
+  {{- if not (kindIs "invalid" .Values.replicas) }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: {{ toJson .Values.rollingUpdate }}
   selector:
     matchLabels:
       {{- include "thawbox.selector" . | nindent 6 }}
@@ -15,7 +17,7 @@ spec:
       labels:
         {{- include "thawbox.selector" . | nindent 8 }}
       annotations:
-        checksum/config: {{ toJson .Values.config | sha256sum | quote }}
+        checksum/config: {{ list .Values.config .Values.storage | toJson | sha256sum | quote }}
     spec:
       serviceAccountName: {{ quote .Release.Name }}
       enableServiceLinks: false
@@ -27,6 +29,15 @@ spec:
       nodeSelector: {{ merge (dict "kubernetes.io/arch" "amd64") .Values.nodeSelector | toJson }}
       tolerations: {{ toJson .Values.tolerations }}
       affinity: {{ toJson .Values.affinity }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          # The pods that an upgrade is about to end do not count.
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "thawbox.selector" . | nindent 14 }}
       containers:
         - name: server
           image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
@@ -45,14 +56,28 @@ spec:
             - name: THAWBOX_API_KEY
               valueFrom:
                 secretKeyRef: { name: {{ include "thawbox.keySecret" . }}, key: api-key }
+            - name: THAWBOX_CLUSTER_KEY
+              valueFrom:
+                secretKeyRef: { name: {{ include "thawbox.keySecret" . }}, key: cluster-key }
+            - { name: THAWBOX_POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
+            - { name: THAWBOX_POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
+            - { name: THAWBOX_NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
           envFrom: {{ toJson .Values.envFrom }}
           ports:
             - { name: http, containerPort: 7070 }
+            - { name: peers, containerPort: 7071 }
+          # A new pod gets the cluster's templates before it listens.
+          startupProbe:
+            httpGet: { path: /healthz, port: http }
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 900
+          # S3 is down for all pods or for none, and clients must still reach their sandboxes then.
           readinessProbe:
-            httpGet: { path: /readyz, port: http }
+            httpGet: { path: "/readyz?exclude=store", port: http }
             periodSeconds: 2
             timeoutSeconds: 5
           # A restart can cost running sandboxes their work, so it waits for two minutes of silence.
@@ -71,7 +96,7 @@ spec:
             privileged: true
             {{- end }}
           volumeMounts:
-            - { name: storage, mountPath: /var/lib/thawbox }
+            - { name: home, mountPath: /var/lib/thawbox }
             - { name: shared-memory, mountPath: /dev/shm }
             - { name: temporary, mountPath: /tmp }
             - { name: config, mountPath: /etc/thawbox/config }
@@ -79,8 +104,7 @@ spec:
             - { name: tenants, mountPath: /etc/thawbox/tenants }
             {{- end }}
       volumes:
-        - name: storage
-          persistentVolumeClaim: { claimName: {{ .Values.storage.claim | default .Release.Name | quote }} }
+        - {{ merge (dict "name" "home") (.Values.homeVolume | default (dict "emptyDir" dict)) | toJson }}
         - name: shared-memory
           emptyDir: { medium: Memory, sizeLimit: {{ quote .Values.sharedMemory }} }
         - name: temporary
