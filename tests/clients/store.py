@@ -29,7 +29,8 @@ class Store:
         command += ["--aws-sigv4", f"aws:amz:{self.region}:s3"]
         command += [*options, *(["--cacert", self.certificate] if self.certificate else [])]
         command += ["-u", ":".join(CREDENTIALS.values()), "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-        outcome = subprocess.run([*command, f"{self.url}/agents/{key}"], capture_output=True, errors="replace")
+        command += [f"{self.url}/agents/{key}"]
+        outcome = subprocess.run(command, capture_output=True, errors="replace")
         return outcome.stdout if outcome.returncode == 0 else None
 
 

@@ -1,4 +1,4 @@
-"""Compares a cluster with one host, and loads its control plane. Run it with `scripts/test-cluster --bench`."""
+"""For `scripts/test-cluster --bench`: compares a cluster with one host, and loads its control plane."""
 
 import argparse
 import asyncio
@@ -99,13 +99,14 @@ def move(release, runs):
     def note(name, seconds, sandbox):
         samples[name].append(seconds)
         samples[f"{name}, and a command"].append(seconds + timed(run, sandbox, "echo")[1])
-        sandbox.kill()
 
     with single_host(release) as single:
         for _ in range(runs):
             first, second = release.spread()
             sandbox = idle_sandbox(single)
-            note("a pause and a resume on one host", timed(sandbox.pause)[1] + timed(sandbox.connect)[1], sandbox)
+            for name in ["a first pause and a resume on one host", "a second one"]:
+                note(name, timed(sandbox.pause)[1] + timed(sandbox.connect)[1], sandbox)
+            sandbox.kill()
 
             sandbox = first.connect(idle_sandbox(second))
             # A new pod would take the CPUs that a real one has on another node.
@@ -116,6 +117,7 @@ def move(release, runs):
                 call("kubectl", "delete", "pod", second.name, "--wait=false")
                 began = time_of("draining", [json.loads(line) for line in follower.stdout])
             note("a drain, until it runs on the other node", time_of("started", first.log()) - began, sandbox)
+            sandbox.kill()
             call("kubectl", "uncordon", first.node, second.node)
     report("Moving an idle sandbox", samples)
 
@@ -138,18 +140,17 @@ async def load(release, runs, servers=50, records=10_000, seconds=20):
     sandbox.pause()
     real_server = next(iter(release.objects("servers").values()))
     simulation = Simulation(release.name, real_server, release.record(sandbox))
-    empty = resident_mib(first)
     await simulation.add_records(records)
     await simulation.add_servers(servers)
     print(f"\nWith {servers} simulated servers and {records} records, on {os.cpu_count()} CPUs")
-    print(f"  a server's own memory rises from {empty:.0f} to {await asyncio.to_thread(resident_mib, first):.0f} MiB")
+    print(f"  a real server holds {await asyncio.to_thread(resident_mib, first):.0f} MiB")
     print("  writers  starts and ends/s  median ms  slowest ms  slowest renewal ms  control plane's CPUs")
-    for writers in [0, 1, 4, 16, 64]:
+    for writers in [0, 1, 16, 64, 256]:
         simulation.renewals.clear()
         before = cpu_seconds()
         starts, _ = await asyncio.gather(simulation.churn(writers, seconds), asyncio.sleep(seconds))
-        times = [1000 * value for value in [median(starts or [0]), max(starts or [0]), max(simulation.renewals)]]
-        row = [writers, len(starts) / seconds, *times]
+        times = [median(starts or [0]), max(starts or [0]), max(simulation.renewals)]
+        row = [writers, len(starts) / seconds, *(1000 * value for value in times)]
         print("  {:>7}{:>19.0f}{:>11.1f}{:>12.0f}{:>20.0f}".format(*row), end="")
         print(f"{(cpu_seconds() - before) / seconds:>22.2f}", flush=True)
 

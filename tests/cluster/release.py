@@ -27,8 +27,15 @@ VALUES = {
         "accel": ACCEL,
         "memory": "128MiB",
         "disk": "128MiB",
-        "network": {"hosts": {"observer.test": OUTSIDE}, "egress": {"allow": [f"observer.test:{OBSERVER_PORT}"]}},
-        "s3": {"endpoint": f"http://{STORE_ADDRESS}", "sts": False, "mounts": ["s3://agents/shared:/shared:rw"]},
+        "network": {
+            "hosts": {"observer.test": OUTSIDE},
+            "egress": {"allow": [f"observer.test:{OBSERVER_PORT}"]},
+        },
+        "s3": {
+            "endpoint": f"http://{STORE_ADDRESS}",
+            "sts": False,
+            "mounts": ["s3://agents/shared:/shared:rw"],
+        },
         "serve": {
             "max_sandboxes": 4,
             "tenants": {"default": {"pools": {"default": 1}}, "red": {"ceiling": {"sandboxes": 2}}},
@@ -169,7 +176,8 @@ class Release:
 
     def remove_sandboxes(self):
         for sandbox_id, record in self.objects("sandboxes").items():
-            self.service.request("DELETE", f"/sandboxes/{sandbox_id}", RED if record["tenant"] == "red" else None)
+            key = RED if record["tenant"] == "red" else None
+            self.service.request("DELETE", f"/sandboxes/{sandbox_id}", key)
 
     def diagnosis(self):
         objects = attempt("kubectl", "get", "pods,thawbox", "--output", "wide").stdout

@@ -27,7 +27,8 @@ class Connection:
         body = json.dumps(document).encode() if document else b""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         head = f"{method} /apis/thawbox.internal/v1/namespaces/default/{path} HTTP/1.1\r\nHost: api\r\n"
-        self.writer.write(f"{head}Content-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        head += f"Content-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n"
+        self.writer.write(head.encode() + body)
         head = (await self.reader.readuntil(b"\r\n\r\n")).decode().lower()
         assert head.startswith("http/1.1 20"), head
         return head
@@ -81,18 +82,20 @@ class Simulation:
         while True:
             await asyncio.sleep(RENEWAL_SECONDS)
             began = time.monotonic()
-            await connection.request("PATCH", path, {"spec": {**self.server, "renewed": time.time_ns() // 10**6}})
+            spec = {**self.server, "renewed": time.time_ns() // 10**6}
+            await connection.request("PATCH", path, {"spec": spec})
             self.renewals.append(time.monotonic() - began)
 
     async def watch(self, plural):
         connection = await Connection().open()
-        version = json.loads(await connection.request("GET", f"{plural}?limit=1"))["metadata"]["resourceVersion"]
+        listing = json.loads(await connection.request("GET", f"{plural}?limit=1"))
+        version = listing["metadata"]["resourceVersion"]
         await connection.send("GET", f"{plural}?watch=1&resourceVersion={version}&{self.selector}")
         while await connection.reader.read(1 << 20):
             pass
 
     async def churn(self, writers, seconds):
-        """Starts and ends sandboxes as fast as it can. Returns the seconds that each start's write has taken."""
+        """Starts and ends sandboxes as fast as it can. Returns the seconds of each start's write."""
         end = time.monotonic() + seconds
         starts = []
 

@@ -29,13 +29,15 @@ def test_a_pod_without_privileges_serves_a_tenant():
         assert get("ingress", release.name)["spec"]["rules"][0]["host"] == "*.sandboxes.test"
         sandbox.kill()
 
+        call("kubectl", "delete", "claim", "store-confined")
+        eventually("the claim is back", lambda: release.objects("claims").get("store-confined"), interval=1)
         apply("Secret", "other", stringData={"api-key": release.key, "cluster-key": "another" * 5})
-        release.upgrade("--set", "keys.secret=other,rollingUpdate.maxUnavailable=1")
-        eventually(
-            "a pod with another key has refused to start",
-            lambda: "is not the key with which" in json.dumps(get("pods", release.selector)),
-            interval=1,
-        )
+        for setting, cause in [
+            ("keys.secret=other", "is not the key with which"),
+            ("storage=s3://agents/other", "s3://agents/other does not have"),
+        ]:
+            release.upgrade("--set", f"{setting},rollingUpdate.maxUnavailable=1")
+            eventually("a pod has refused", lambda: cause in str(get("pods", release.selector)), interval=1)
 
 
 @pytest.mark.parametrize("setting, cause", [

@@ -13,7 +13,7 @@ import pytest
 import websockets.sync.client
 from e2b import Sandbox, SandboxQuery, Template
 
-from harness import ROOT, TIMEOUT, eventually
+from harness import ACCEL, ROOT, TIMEOUT, eventually
 from programs import call, get
 from release import RED, Release
 from served import run
@@ -52,7 +52,8 @@ def test_a_sandbox_that_is_made_through_one_pod_is_used_through_the_other(releas
     made = first.create_here(metadata={"topic": "a-private-topic"}, envs={"WORD": "a-private-word"})
     row = call("kubectl", "get", "sandboxes", made.sandbox_id, "--no-headers").split()
     assert {"default", "running", first.node} < set(row)
-    [listed] = Sandbox.list(SandboxQuery(metadata={"topic": "a-private-topic"}), **second.options()).next_items()
+    query = SandboxQuery(metadata={"topic": "a-private-topic"})
+    [listed] = Sandbox.list(query, **second.options()).next_items()
     assert listed.sandbox_id == made.sandbox_id
     assert second.request("GET", f"/sandboxes/{made.sandbox_id}", RED).status_code == 404
 
@@ -102,7 +103,8 @@ def test_racing_creates_give_one_session_and_never_pass_a_ceiling(release):
     admitted = next(answer.json()["sandboxID"] for answer in creates if answer.is_success)
     pods[0].request("POST", f"/sandboxes/{admitted}/pause", RED).raise_for_status()
     assert create(pods[1], RED).status_code == 201
-    assert pods[1].request("POST", f"/sandboxes/{admitted}/connect", RED, json={"timeout": 60}).status_code == 429
+    resume = pods[1].request("POST", f"/sandboxes/{admitted}/connect", RED, json={"timeout": 60})
+    assert resume.status_code == 429
 
 
 @pytest.mark.core
@@ -168,7 +170,7 @@ def test_a_process_outlasts_a_drain_and_an_upgrade_while_requests_wait(release):
     sandbox.kill()
     for pod in pods:
         def events():
-            return [json.loads(line) for line in pod.run("thawbox", "audit", "--json", made.sandbox_id).splitlines()]
+            return list(map(json.loads, pod.run("thawbox", "audit", "--json", made.sandbox_id).splitlines()))
 
         eventually("the log is complete", lambda: events()[-1]["event"] == "end", interval=1)
         assert sum(event["event"] == "command" for event in events()) > len(counts)
@@ -181,15 +183,20 @@ def test_snapshots_templates_and_images_start_on_any_node(release):
     start_counter(original)
     snapshot = original.create_snapshot()
     api = {name: value for name, value in first.options().items() if name != "sandbox_url"}
-    Template.build(Template().from_base_image().run_cmd("echo built >/tmp/mark"), "built", memory_mb=128, **api)
+    recipe = Template().from_base_image().run_cmd("echo built >/tmp/mark")
+    Template.build(recipe, "built", memory_mb=128, **api)
     original.kill()
-    # The builder's pod goes, with all that it had on its disk.
+    first.run("sh", "-c", "install -D /usr/bin/tini-static /tmp/root/x; thawbox image import tiny /tmp/root")
+    eventually("the image has spread", lambda: "tiny" in second.run("thawbox", "image", "ls"), interval=1)
+    # Both pods go, with all that they had on their disks.
     for pod in [first, second]:
         call("kubectl", "delete", "pod", pod.name)
         release.await_pods()
     for pod in release.await_pods():
         assert count(pod.create(snapshot.snapshot_id)) == 1
         assert run(pod.create("built"), "cat /tmp/mark") == "built\n"
+    command = f"thawbox run --accel {ACCEL} --memory 128m --disk 128m --image tiny -- /x --version"
+    assert pod.run(*command.split()).startswith("tini version")
     assert Sandbox.delete_snapshot(snapshot.snapshot_id, **release.service.options())
     for pod in release.await_pods():
         assert pod.request("POST", "/sandboxes", json={"templateID": snapshot.snapshot_id}).status_code == 404
@@ -216,6 +223,27 @@ def test_only_what_nothing_refers_to_is_collected(release, store):
     eventually("it is collected", lambda: not garbage & stored(), interval=1)
     assert needed <= stored()
     assert count(second.connect(kept)) == 1
+
+
+def test_a_drain_ends_though_a_sandboxs_object_is_deleted_meanwhile(release):
+    pod, _ = release.spread()
+    sandbox = pod.create_here()
+    # Its stream holds the drain back.
+    sandbox.commands.run("sleep 3600", background=True, timeout=0)
+    call("kubectl", "delete", "pod", pod.name, "--wait=false")
+    eventually("it drains", lambda: pod.status("/readyz") == 503)
+    call("kubectl", "delete", "sandbox", sandbox.sandbox_id)
+    call("kubectl", "wait", f"pod/{pod.name}", "--for=delete", f"--timeout={TIMEOUT}s")
+    assert release.record(sandbox) is None
+
+
+def test_a_flood_of_new_sessions_is_refused_before_it_fills_kubernetes(release):
+    pod, _ = release.spread()
+    with httpx.Client(base_url=pod.url, headers={"X-API-Key": RED}, timeout=TIMEOUT) as client:
+        paths = [f"/v1/sessions/{key}" for key in range(500)]
+        answers = at_once(lambda path: client.put(path, json={"template": "none"}), paths)
+    assert any("20 new sessions" in answer.text for answer in answers)
+    assert len(release.objects("claims")) < len(answers)
 
 
 def test_running_and_paused_sandboxes_outlast_a_reinstallation(release):

@@ -4,14 +4,15 @@ import itertools
 import time
 
 import pytest
-from e2b import NotFoundException, Sandbox, SandboxException
+from e2b import NotFoundException, Sandbox
+from e2b.exceptions import ServiceBusyException
 
 from faults import pid_of, second_node_cut_off, second_node_killed, stopped
 from harness import eventually
-from programs import attempt
+from programs import attempt, call
 from release import RED, Release
 from served import run
-from workloads import BEACON, count, observer, start, start_counter
+from workloads import BEACON, COUNTER, count, observer, start, start_counter
 
 LEASE = 12
 SETTINGS = f"config.serve.cluster.lease={LEASE}s,config.serve.cluster.checkpoint_after=2s"
@@ -50,17 +51,21 @@ def rollback_of(pod, sandbox):
     return pod.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json().get("rollback")
 
 
-def test_a_node_that_is_cut_off_stops_its_guests_before_another_takes_them(release):
+@pytest.mark.parametrize("is_hurried", [False, True])
+def test_a_node_that_is_cut_off_stops_its_guests_before_another_takes_them(release, is_hurried):
     first, second = release.spread()
+    restarts = second.restarts()
     with observer() as signals:
         sandbox = with_checkpoint(second)
         eventually("the beacon is seen", lambda: signals)
         with second_node_cut_off():
+            if is_hurried:
+                call("kubectl", "delete", "server", release.record(sandbox)["server"])
             # The request waits until the others have given the node up.
             assert rollback_of(first, sandbox)["paused_at"]
             assert count(first.connect(sandbox)) == 2
             eventually("the beacon has moved", lambda: signals.count(first.address) > 10)
-        eventually("its old server has heard of its loss", lambda: second.restarts() == 1, interval=1)
+        eventually("its old server has heard of its loss", lambda: second.restarts() > restarts, interval=1)
         release.await_pods()
         assert count(second.connect(sandbox)) == 3
         assert places(signals) == [second.address, first.address]
@@ -75,7 +80,8 @@ def test_while_the_api_server_is_down_nothing_starts_and_nothing_is_lost(release
         with stopped(pid_of("api-server")):
             assert count(through_first) == 2
             for key in [None, RED]:
-                assert first.request("POST", "/sandboxes", key, json={"templateID": "base"}).status_code == 503
+                answer = first.request("POST", "/sandboxes", key, json={"templateID": "base"})
+                assert answer.status_code == 503
             # For longer than it takes to give a server up.
             time.sleep(LEASE)
             seen = len(signals)
@@ -93,7 +99,7 @@ def test_while_the_store_is_down_no_pause_is_acknowledged_and_sandboxes_run_on(r
     start_counter(sandbox)
     assert count(sandbox) == 1
     with store_server.killed():
-        with pytest.raises(SandboxException, match="would be lost"):
+        with pytest.raises(ServiceBusyException, match="would be lost"):
             sandbox.pause()
         assert release.record(sandbox)["state"] == "running"
         assert run(release.service.connect(bystander), "echo there") == "there\n"
@@ -105,7 +111,8 @@ def test_a_container_that_crashes_takes_its_sandboxes_back_to_their_checkpoints(
     first, second = release.spread()
     checkpoints = first.count("checkpoint")
     sandbox = first.create_here()
-    sandbox.commands.run("mkfifo ask answer; (n=0; while read _; do echo $((++n)) >answer; done <>ask) &>/dev/null &")
+    # One request, so that no checkpoint comes before the counter.
+    run(sandbox, f"mkfifo ask answer; ({COUNTER}) &>/dev/null &")
     eventually("it has a checkpoint", lambda: first.count("checkpoint") > checkpoints)
     restarts = first.restarts()
     # This kills all in the pod's own PID namespace.
@@ -125,7 +132,7 @@ def test_a_lost_node_costs_no_pause_no_write_to_s3_and_only_what_followed_a_chec
     running_id = second.request(**session).json()["sandbox_id"]
     running = Sandbox.connect(running_id, **second.options())
     run(running, "echo early >note")
-    eventually("it has a checkpoint", lambda: release.record(running)["bundle"], interval=1)
+    eventually("it has a checkpoint", lambda: release.record(running).get("bundle"), interval=1)
     paused.pause()
     run(running, "echo written >/shared/file")
     with second_node_killed():

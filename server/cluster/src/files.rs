@@ -200,9 +200,22 @@ impl Files {
 #[cfg(test)]
 mod tests {
     use thawbox_s3::{Bucket, CredentialSource, Service, StoreSettings};
+    use thawbox_state::SandboxBundle;
 
     use super::*;
     use crate::ClusterKey;
+    use crate::cipher::Cipher;
+
+    #[test]
+    fn the_fixture_of_a_record_opens() {
+        let key = ClusterKey::new(&"0123456789abcdef".repeat(2), "a").unwrap();
+        let cipher = Cipher::new(key.derive(&["object", "objects/record"]));
+        let record = cipher.decrypt_whole(include_bytes!("../fixtures/record-1").into()).unwrap();
+        let (subject, bundle, files): Body<SandboxBundle> = ENVELOPE.unwrap(&record, &"it").unwrap();
+        assert_eq!(subject, "the bundle of sandbox 5f1c0e9a7b42");
+        assert!(bundle.is_paused());
+        assert_eq!(files, [(Digest([7; 32]), ("layer".into(), 100))].into());
+    }
 
     #[test]
     fn a_name_is_reported_until_one_report_after_its_last_use() {

@@ -91,8 +91,7 @@ mod tests {
             ["b672900d", "session-1b1122223d085400edb49487b5d84b45"]
         );
         assert_eq!(
-            key.open("first", "@SEALED@")
-                .unwrap_or_else(|| panic!("{}", key.seal("first", b"note").unwrap())),
+            key.open("first", "00112233445566778899aabbccddeeffamzBKqiGfs7CMH6rsO2OFPBu1/g=").unwrap(),
             b"note"
         );
     }

@@ -4,7 +4,7 @@
 //! server that has seen no renewal for a lease and a half deletes the object, unless it has changed. From then on a
 //! renewal fails, and the sandboxes are anybody's to take. No clocks are compared.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -31,6 +31,9 @@ pub struct Membership {
     fence: PathBuf,
     /// An id is never used again once its object is gone.
     dead: Mutex<HashSet<String>>,
+    joined: Instant,
+    /// By id, when each server that has lately been seen would be expelled.
+    deadlines: Mutex<HashMap<String, Instant>>,
     renew_now: Notify,
 }
 
@@ -55,7 +58,16 @@ impl Membership {
             }
         };
         Fence::extend(&fence, &id, sent + lease)?;
-        Ok(Self { id, servers, lease, fence, dead: Mutex::default(), renew_now: Notify::new() })
+        Ok(Self {
+            id,
+            servers,
+            lease,
+            fence,
+            dead: Mutex::default(),
+            joined: Instant::now(),
+            deadlines: Mutex::default(),
+            renew_now: Notify::new(),
+        })
     }
 
     /// Renews this server's object with what `describe` says, and expels the servers that have stopped renewing
@@ -67,6 +79,7 @@ impl Membership {
         let mut has_failed = false;
         loop {
             let began = Instant::now();
+            self.note_deadlines();
             match timeout(2 * interval, self.renew(describe())).await {
                 Ok(Ok(())) => {
                     // If the API server was down, the others had no chance to renew either.
@@ -107,7 +120,7 @@ impl Membership {
 
     async fn expel_silent(&self, in_contact_since: Instant) {
         let is_silent = |server: &Stored<ServerSpec>| {
-            server.name != self.id && server.seen.max(in_contact_since).elapsed() > lease_of(server) * 3 / 2
+            server.name != self.id && server.seen.max(in_contact_since).elapsed() > patience(lease_of(server))
         };
         for server in self.servers.filter(is_silent) {
             match self.servers.delete(&server).await {
@@ -141,6 +154,21 @@ impl Membership {
         Ok(server)
     }
 
+    /// Whether the guests of a server that has gone may still be acting, because somebody has deleted its object early.
+    pub fn may_still_act(&self, id: Option<&str>) -> bool {
+        let deadline =
+            |id| lock(&self.deadlines).get(id).copied().unwrap_or(self.joined + patience(self.lease));
+        id.is_some_and(|id| deadline(id) > Instant::now())
+    }
+
+    fn note_deadlines(&self) {
+        let mut deadlines = lock(&self.deadlines);
+        deadlines.retain(|_, deadline| *deadline > Instant::now());
+        self.servers.for_each(|server| {
+            deadlines.insert(server.name.clone(), server.seen + patience(lease_of(server)));
+        });
+    }
+
     /// Waits until the server with this `id` has gone.
     pub async fn gone(&self, id: &str) {
         let mut changes = self.servers.subscribe();
@@ -163,6 +191,11 @@ impl Membership {
             servers.iter().max_by_key(rank).is_some_and(|server| server.name == self.id)
         }
     }
+}
+
+/// For how long a server may be silent.
+fn patience(lease: Duration) -> Duration {
+    lease * 3 / 2
 }
 
 fn lease_of(server: &Stored<ServerSpec>) -> Duration {

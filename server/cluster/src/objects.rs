@@ -68,6 +68,8 @@ pub struct SandboxSpec {
     pub format: u32,
     /// The [`ServerSpec::cpu`] of a server that can run it.
     pub cpu: String,
+    /// Those that have been found unable to run its pause.
+    pub unfit_cpus: Vec<String>,
     /// Its bytes of memory.
     pub memory: u64,
     /// When it last started or resumed, in milliseconds since the Unix epoch.

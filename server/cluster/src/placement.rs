@@ -31,6 +31,8 @@ pub struct Needs {
     pub format: u32,
     /// A CPU that is known to run its snapshot.
     pub cpu: Option<String>,
+    /// Those that are known not to.
+    pub unfit_cpus: Vec<String>,
     /// For a new one, its template.
     pub template: Option<String>,
     /// The objects in S3 that it starts from.
@@ -38,11 +40,12 @@ pub struct Needs {
 }
 
 impl Candidate<'_> {
-    /// Whether it has room, and reads the snapshot's format.
+    /// Whether it has room, and may be able to run the snapshot.
     pub fn fits(&self, needs: &Needs) -> bool {
         self.sandboxes < self.spec.max_sandboxes
             && self.spec.max_memory.is_none_or(|most| self.memory + needs.memory <= most)
             && self.spec.format >= needs.format
+            && !needs.unfit_cpus.contains(&self.spec.cpu)
     }
 
     fn is_warm(&self, needs: &Needs) -> bool {
@@ -96,6 +99,7 @@ mod tests {
             memory: 100,
             format: 1,
             cpu: Some("a".into()),
+            unfit_cpus: vec!["c".into()],
             template: Some("base".into()),
             objects: vec!["0123456789".into()],
         };
@@ -114,5 +118,6 @@ mod tests {
         assert_eq!(choice([(&other_cpu, 0), (&plain, 9)]), Some(1));
         assert_eq!(choice([(&other_cpu, 0), (&warm, 10)]), Some(0));
         assert_eq!(choice([(&small, 0), (&old, 0)]), None);
+        assert_eq!(choice([(&ServerSpec { cpu: "c".into(), ..warm.clone() }, 0), (&warm, 10)]), None);
     }
 }

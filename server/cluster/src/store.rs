@@ -10,6 +10,7 @@ use thawbox_s3::{Bucket, Precondition, Uploader};
 use crate::cipher::{Cipher, encrypted_range, encrypted_size, plain_size};
 use crate::{ClusterKey, Error};
 
+const MARK: &str = "mark";
 /// The most that is read whole.
 const MAX_WHOLE: u64 = 256 << 20;
 
@@ -38,9 +39,14 @@ impl EncryptedStore {
         Self { uploader: Uploader::new(bucket.clone(), None), bucket, prefix, key: key.clone() }
     }
 
-    /// Fails unless the store answers.
+    /// Marks a new folder as a cluster's.
+    pub fn mark(&self) -> Result<(), Error> {
+        self.put(MARK, &[][..], 0)
+    }
+
+    /// Fails unless the store answers, and has that mark.
     pub fn check(&self) -> Result<(), Error> {
-        self.list("check/").map(drop)
+        self.get(MARK).map(drop)
     }
 
     /// Aborts the uploads that were given up a day ago.

@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use thawbox_api::Config;
 use thawbox_api::config::{Accel, s3};
-use thawbox_api::id::random_hex;
-use thawbox_cluster::objects::{ClaimSpec, FORMAT, Purpose, SandboxSpec, ServerSpec, State, TemplateSpec};
+use thawbox_cluster::objects::{ClaimSpec, FORMAT, SandboxSpec, ServerSpec, State, TemplateSpec};
 use thawbox_cluster::placement::{self, Candidate, Needs};
 use thawbox_cluster::{
     AuditArchive, Change, ClusterKey, Collection, EncryptedStore, Files, Kubernetes, Membership, Seats,
@@ -19,17 +18,18 @@ use thawbox_cluster::{
 use thawbox_s3::{Bucket, CredentialSource};
 use thawbox_state::RemoteSnapshot;
 use thawbox_supervisor::Node;
-use thawbox_vmm_client::{MonitorLauncher, spawn_blocking};
+use thawbox_vmm_client::MonitorLauncher;
 use tokio_rustls::TlsAcceptor;
 
 use super::peers::{Call, Peers};
+use super::store_claim;
 use crate::error::Error;
 use crate::metrics::Metrics;
 use crate::settings::{ClusterSettings, Settings};
 use crate::state::Server;
 
 pub const PEER_PORT: u16 = 7071;
-const KEY_VARIABLE: &str = "THAWBOX_CLUSTER_KEY";
+pub const KEY_VARIABLE: &str = "THAWBOX_CLUSTER_KEY";
 /// How long a server waits to hear what the others have changed just now.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -50,6 +50,8 @@ pub struct Context {
     pub claims: Arc<Collection<ClaimSpec>>,
     pub templates: Arc<Collection<TemplateSpec>>,
     pub seats: Seats,
+    /// The name of the cluster's own in S3.
+    pub folder: String,
     pub store: Arc<EncryptedStore>,
     pub files: Files,
     pub audit: AuditArchive,
@@ -84,7 +86,14 @@ impl Context {
         let folder = RemoteSnapshot::parse_folder(&cluster.storage, &shared.s3);
         let (bucket, prefix) =
             folder.map_err(|error| Error::Invalid(format!("serve.cluster.storage: {error}")))?;
-        let bucket = Bucket::new(s3::service(&shared.s3, CredentialSource::from_env())?, &bucket);
+        let service = s3::service(&shared.s3, CredentialSource::from_env())?;
+        let open = |folder: &str| {
+            EncryptedStore::new(
+                Bucket::new(service.clone(), &bucket),
+                format!("{prefix}clusters/{folder}/"),
+                &key,
+            )
+        };
 
         let kubernetes = Kubernetes::in_pod(&cluster.name)?;
         let (servers, sandboxes, claims, templates) = tokio::try_join!(
@@ -93,10 +102,9 @@ impl Context {
             Collection::open(&kubernetes),
             Collection::open(&kubernetes),
         )?;
-        let prefix = format!("{prefix}clusters/{}/", folder_in_store(&claims, &cluster.name, &key).await?);
-        let store = Arc::new(EncryptedStore::new(bucket, prefix, &key));
-        let checked = store.clone();
-        spawn_blocking(move || checked.check()).await?;
+        let is_new = sandboxes.filter(|_| true).is_empty() && templates.filter(|_| true).is_empty();
+        let (folder, store) = store_claim::open(&claims, cluster, &key, is_new, open).await?;
+        let store = Arc::new(store);
 
         let accel = shared.accel.unwrap_or(Accel::Kvm);
         let launcher = node.launcher(accel)?;
@@ -135,6 +143,7 @@ impl Context {
             sandboxes,
             claims,
             templates,
+            folder,
             store,
         };
         Ok((Arc::new(context), Arc::new(accepting).into()))
@@ -154,6 +163,11 @@ impl Context {
             cached: self.files.cached(),
             ..self.own.clone()
         }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        let server = self.server.get().and_then(Weak::upgrade);
+        server.is_some_and(|server| server.sandboxes.launcher.draining.is_cancelled())
     }
 
     pub fn is_own(&self, server: &Option<String>) -> bool {
@@ -217,43 +231,13 @@ impl Context {
     }
 }
 
-/// The name of the cluster's folder in S3. It is drawn at random once, so that no cluster collects another's files.
-async fn folder_in_store(
-    claims: &Collection<ClaimSpec>,
-    cluster: &str,
-    key: &ClusterKey,
-) -> Result<String, Error> {
-    let name = format!("store-{cluster}");
-    loop {
-        if let Some(folder) = claims.get(&name).and_then(|claim| claim.spec.folder.clone()) {
-            let problem = format!(
-                "{KEY_VARIABLE} is not the key with which the cluster {cluster:?} has stored its sandboxes"
-            );
-            return if folder.ends_with(&key.id()) { Ok(folder) } else { Err(Error::Invalid(problem)) };
-        }
-        let folder = Some(format!("{}-{}", random_hex(8)?, key.id()));
-        let spec = ClaimSpec {
-            purpose: Purpose::Store,
-            folder,
-            updated: crate::time::now(),
-            ..ClaimSpec::default()
-        };
-        if claims.create(&name, spec).await?.is_none()
-            && claims.get(&name).is_none_or(|claim| claim.spec.folder.is_none())
-        {
-            return Err(Error::Invalid(format!(
-                "the claim {name:?} in Kubernetes is not one that thawbox has made"
-            )));
-        }
-    }
-}
-
 /// What a server needs to resume a sandbox.
-pub fn needs_of(SandboxSpec { memory, format, cpu, objects, .. }: &SandboxSpec) -> Needs {
+pub fn needs_of(SandboxSpec { memory, format, cpu, unfit_cpus, objects, .. }: &SandboxSpec) -> Needs {
     Needs {
         memory: *memory,
         format: *format,
         cpu: Some(cpu.clone()),
+        unfit_cpus: unfit_cpus.clone(),
         template: None,
         objects: objects.clone(),
     }

@@ -45,12 +45,12 @@ impl Gate {
     }
 
     /// Waits out a hold. `None` if the sandbox has left.
-    pub async fn enter(&self, is_use: bool) -> Option<Pass> {
+    pub async fn enter(&self) -> Option<Pass> {
         let enter = |state: &mut State| {
             state.requests += 1;
-            state.note_request(is_use);
+            state.note_request(false);
         };
-        self.when_open(|_| true, enter).await.then(|| Pass { gate: self.clone(), is_use })
+        self.when_open(|_| true, enter).await.then(|| Pass { gate: self.clone(), is_use: false })
     }
 
     /// Waits until no request is under way, or until the `deadline`, and then holds new ones. `None` if the sandbox
@@ -110,6 +110,14 @@ impl State {
     }
 }
 
+impl Pass {
+    /// For a request that has gone into the guest.
+    pub fn count_as_use(&mut self) {
+        self.is_use = true;
+        self.gate.0.send_modify(|state| state.note_request(true));
+    }
+}
+
 impl Drop for Pass {
     fn drop(&mut self) {
         self.gate.0.send_modify(|state| {
@@ -148,20 +156,20 @@ mod tests {
     async fn a_hold_waits_for_requests_and_then_they_wait_for_it() {
         let gate = Gate::new();
         let far = Instant::now() + Duration::from_secs(3600);
-        let first = gate.enter(true).await.unwrap();
+        let first = gate.enter().await.unwrap();
         let mut holding = pin!(gate.hold(far));
         assert!(holding.as_mut().now_or_never().is_none());
         // The first may be waiting for this one.
-        drop((gate.enter(false).await.unwrap(), first));
+        drop((gate.enter().await.unwrap(), first));
         let hold = holding.await.unwrap();
 
-        let mut entering = pin!(gate.enter(true));
+        let mut entering = pin!(gate.enter());
         assert!(entering.as_mut().now_or_never().is_none());
         drop(hold);
         let _endless = entering.await.unwrap();
 
         let hold = gate.hold(Instant::now()).await.unwrap();
-        let mut entering = pin!(gate.enter(true));
+        let mut entering = pin!(gate.enter());
         assert!(entering.as_mut().now_or_never().is_none());
         hold.close();
         assert!(entering.await.is_none() && gate.hold(far).await.is_none());

@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use super::claims;
 use super::context::Context;
 use super::owned::Owned;
+use super::store_claim;
 use super::transfers::Transfers;
 use crate::sandboxes::sessions::MEMORY_MILLIS;
 use crate::sandboxes::{FAILURE_MEMORY, SandboxState};
@@ -82,6 +83,12 @@ fn chores(transfers: &Arc<Transfers>) -> Vec<Chore> {
     }) {
         chores.push((claim.name.clone(), remove_claim(context.clone(), claim).map(as_text).boxed()));
     }
+    if context.claims.get(&store_claim::name(&context.settings)).is_none() {
+        let context = context.clone();
+        let restore =
+            async move { store_claim::create(&context.claims, &context.settings, &context.folder).await };
+        chores.push(("store".into(), restore.map(as_text).boxed()));
+    }
     let has_users = |monitor: &String| servers.iter().any(|server| server.spec.monitor == *monitor);
     let is_unused = |base: &Stored<_>| {
         let thawbox_cluster::objects::TemplateSpec { kind, monitor, .. } = &base.spec;
@@ -118,7 +125,7 @@ fn chores(transfers: &Arc<Transfers>) -> Vec<Chore> {
             match object.spec.state {
                 State::Moving => transfers.resume_somewhere(&object.name).await,
                 // Its new owner rolls it back or removes it, as a single host would.
-                _ => match transfers.enter(&object.name, false).await {
+                _ => match transfers.enter(&object.name).await {
                     Err(error) if error.reroute.is_none() => Err(error.message),
                     _ => Ok(()),
                 },

@@ -112,6 +112,10 @@ impl Ledger {
         let owned = Owned::new(context, sandbox, FIRST_EPOCH, AuditSegments::default());
         owned.describe(&Summary::of(sandbox).await, &mut spec)?;
         self.owned.insert(owned.clone());
+        // A drain may have looked for sandboxes already.
+        if context.is_draining() {
+            return Err(ApiError::draining());
+        }
 
         let claim = spec.claim.clone();
         let create = async {
@@ -137,14 +141,23 @@ impl Ledger {
         let owned = self.owned.get(&sandbox.id).ok_or_else(ApiError::moved)?;
         if context.sandboxes.get(&sandbox.id).is_some_and(|object| object.spec.cpu != context.own.cpu)
             && let Some(record) = sandbox.dir.paused_record()?
+            && let Err(error) = self.check_cpu(&record.manifest).await
         {
-            self.check_cpu(&record.manifest).await?;
+            let exclude = |spec: &mut SandboxSpec| {
+                if error.reroute.is_some() && !spec.unfit_cpus.contains(&context.own.cpu) {
+                    spec.unfit_cpus.push(context.own.cpu.clone());
+                }
+                Ok(())
+            };
+            owned.write(exclude).await?;
+            return Err(error);
         }
         self.seat(&owned).await?;
         let run = |spec: &mut SandboxSpec| {
             spec.state = State::Running;
             spec.expires = None;
             spec.cpu.clone_from(&context.own.cpu);
+            spec.unfit_cpus.clear();
             // It makes a new version, so that no earlier write which is still on its way can land.
             spec.started = time::now().max(spec.started + 1);
             Ok(())

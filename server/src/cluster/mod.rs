@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `context`, `peers` | the cluster's objects and its store; calls to the other servers |
+//! | `context`, `store_claim`, `peers` | the cluster's objects and its store; calls to the other servers |
 //! | `owned`, `gate`, `summary` | one sandbox that this server owns, and its copy |
 //! | `claims` | the server of a session, of an idempotency key and of a tenant's builds |
 //! | `catalog`, `bases` | the snapshots, images and base snapshots that all servers have |
@@ -25,6 +25,7 @@ mod janitor;
 mod ledger;
 mod owned;
 mod peers;
+mod store_claim;
 mod store_socket;
 mod summary;
 mod transfers;

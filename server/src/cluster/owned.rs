@@ -4,10 +4,13 @@
 //! the owner gone never takes an old state for the latest.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures_util::TryFutureExt;
+use futures_util::future::maybe_done;
 use thawbox_cluster::objects::{ClaimSpec, FORMAT, SandboxSpec, State};
 use thawbox_cluster::{AuditSegments, Error, Seat, Uploaded};
 use thawbox_protocol::lock;
@@ -15,7 +18,7 @@ use thawbox_state::SandboxBundle;
 use thawbox_store::Digest;
 use thawbox_vmm_client::spawn_blocking;
 use tokio::sync::Semaphore;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::claims;
 use super::context::Context;
@@ -31,6 +34,8 @@ const TICK: Duration = Duration::from_secs(1);
 
 /// So that checkpoints leave most of the host to the guests.
 static CHECKPOINTS: Semaphore = Semaphore::const_new(2);
+/// After this, a checkpoint no longer keeps others waiting. A guest can make its own slow.
+const CHECKPOINT_TURN: Duration = Duration::from_secs(2);
 
 pub struct Owned {
     pub sandbox: Arc<ManagedSandbox>,
@@ -180,7 +185,9 @@ impl Owned {
             SandboxState::Paused(pause) => !pause.timer.is_forced,
             state => matches!(state, SandboxState::Gone),
         };
-        match seat.take_if(|_| is_unneeded) {
+        let has_left =
+            self.context.sandboxes.get(&self.sandbox.id).is_some_and(|object| !self.owns(&object.spec));
+        match seat.take_if(|_| is_unneeded && !has_left) {
             Some(seat) => self.context.seats.release(&self.sandbox.tenant, seat).await,
             None => Ok(()),
         }
@@ -232,12 +239,10 @@ impl Owned {
             };
             let outcome = match state {
                 SandboxState::Starting | SandboxState::Connecting => Ok(()),
-                SandboxState::Gone => {
-                    match async { self.commit().await.and(Ok(self.upload_audit()))?.await }.await {
-                        Ok(()) | Err(Error::Expelled) => return,
-                        failed => failed,
-                    }
-                }
+                SandboxState::Gone => match self.commit().and_then(|()| self.upload_audit()).await {
+                    Ok(()) | Err(Error::Expelled) => return,
+                    failed => failed,
+                },
                 _ => tokio::select! {
                     outcome = self.update(has_changed || has_failed) => outcome,
                     () = ended => continue,
@@ -255,7 +260,7 @@ impl Owned {
                 SandboxState::Running(_) => AUDIT_INTERVAL,
                 _ => Duration::MAX,
             };
-            has_changed = tokio::time::timeout(wait, changes.changed()).await.is_ok();
+            has_changed = timeout(wait, changes.changed()).await.is_ok();
         }
     }
 
@@ -285,9 +290,13 @@ impl Owned {
                 if self.gate.last_use().is_some_and(has_rested)
                     || latest.elapsed() >= settings.checkpoint_interval.0
                 {
-                    let _permit = CHECKPOINTS.acquire().await;
+                    let turn = CHECKPOINTS.acquire().await;
                     latest = Instant::now();
-                    match running.client.checkpoint().await {
+                    let mut checkpoint = pin!(maybe_done(running.client.checkpoint()));
+                    let _ = timeout(CHECKPOINT_TURN, checkpoint.as_mut()).await;
+                    drop(turn);
+                    checkpoint.as_mut().await;
+                    match checkpoint.take_output().expect("it is done") {
                         Ok(()) => {
                             self.context.count("checkpoint");
                             self.sandbox.note_change();

@@ -55,16 +55,8 @@ impl Transfers {
         }
     }
 
-    fn is_draining(&self) -> bool {
-        self.manager.launcher.draining.is_cancelled()
-    }
-
     /// Lets a request into the sandbox `id`, which is taken over if it has no owner. `None` if there is no such sandbox.
-    pub async fn enter(
-        self: &Arc<Self>,
-        id: &str,
-        is_use: bool,
-    ) -> Result<Option<(Arc<Owned>, Pass)>, ApiError> {
+    pub async fn enter(self: &Arc<Self>, id: &str) -> Result<Option<(Arc<Owned>, Pass)>, ApiError> {
         let owned = match self.owned.get(id) {
             Some(owned) => Some(owned),
             None => {
@@ -76,7 +68,7 @@ impl Transfers {
             }
         };
         let Some(owned) = owned else { return Ok(None) };
-        let pass = owned.gate.enter(is_use).await.ok_or_else(ApiError::moved)?;
+        let pass = owned.gate.enter().await.ok_or_else(ApiError::moved)?;
         Ok(Some((owned, pass)))
     }
 
@@ -91,7 +83,7 @@ impl Transfers {
         if !is_own && context.membership.alive(object.spec.server.as_deref()).await?.is_some() {
             return Err(ApiError::moved());
         }
-        if self.is_draining() {
+        if self.context.is_draining() {
             return Err(ApiError::draining());
         }
         if object.spec.format > FORMAT {
@@ -101,9 +93,18 @@ impl Transfers {
             .for_another_server());
         }
         let was_running = object.spec.state == State::Running;
-        // This server's container has restarted, and its home folder has more than S3 has.
-        let is_here = is_own && was_running && context.node.home.audit_logs().path(id).exists();
-        let (bundle, audit) = self.download(&object, is_here).await?;
+        if was_running && !is_own && context.membership.may_still_act(object.spec.server.as_deref()) {
+            return Err(ApiError::moved());
+        }
+        // After a restart of its container, or a takeover that has failed halfway, the home folder has at least what
+        // S3 has. Otherwise, anything there is of an earlier ownership.
+        let is_current = is_own && was_running;
+        let sandboxes = context.node.sandboxes();
+        if !is_current && let Some((_, Status::Paused)) = sandboxes.get(id)? {
+            sandboxes.lock_paused(id)?.delete_folder()?;
+        }
+        let has_log = is_current && context.node.home.audit_logs().path(id).exists();
+        let (bundle, audit) = self.download(&object, has_log).await?;
 
         let spec = SandboxSpec {
             server: Some(context.membership.id.clone()),
@@ -114,11 +115,7 @@ impl Transfers {
         let object = context.sandboxes.update(&object, spec).await?.ok_or_else(ApiError::moved)?;
         let (bundle, _pins) = bundle.unzip();
         let is_given_up = was_running && context.settings.on_node_loss == OnNodeLoss::Fail;
-        let sandboxes = context.node.sandboxes();
-        if !is_here {
-            if let Some((_, Status::Paused)) = sandboxes.get(id)? {
-                sandboxes.lock_paused(id)?.delete_folder()?;
-            }
+        if !is_current || sandboxes.get(id)?.is_none() {
             match bundle.filter(|_| !is_given_up) {
                 Some(bundle) => bundle.install(sandboxes.dir(id), was_running.then_some(LOST))?,
                 None => context.node.home.audit_logs().end(id, LOST),
@@ -144,11 +141,11 @@ impl Transfers {
         Ok(Some(owned))
     }
 
-    /// The sandbox's bundle, and what S3 has of its audit log. That is downloaded too, unless it `is_here`.
+    /// The sandbox's bundle, and what S3 has of its audit log. That is downloaded too, unless this server `has_log`.
     async fn download(
         &self,
         object: &Stored<SandboxSpec>,
-        is_here: bool,
+        has_log: bool,
     ) -> Result<(Option<(SandboxBundle, Pins)>, AuditSegments), Error> {
         let context = self.context.clone();
         let subject = bundle_subject(&object.name);
@@ -157,7 +154,7 @@ impl Transfers {
             spawn_blocking(move || name.map(|name| context.files.download(&name, &subject)).transpose());
         let archive = self.context.audit.clone();
         let id = object.name.clone();
-        let audit = spawn_blocking(move || if is_here { archive.find(&id) } else { archive.download(&id) });
+        let audit = spawn_blocking(move || if has_log { archive.find(&id) } else { archive.download(&id) });
         let (bundle, audit) = tokio::join!(bundle, audit);
         Ok((bundle?, audit?))
     }
@@ -167,7 +164,7 @@ impl Transfers {
         let Some(object) = self.context.sandboxes.get(&owned.sandbox.id) else { return };
         let others = [self.context.membership.id.clone()].into();
         let has_taker = self.context.place(&needs_of(&object.spec), &others).is_some();
-        if self.is_draining() || has_taker && owned.sandbox.pause().is_some() {
+        if self.context.is_draining() || has_taker && owned.sandbox.pause().is_some() {
             let transfers = self.clone();
             let handing = tokio::spawn(async move {
                 owned.sandbox.log_failure(transfers.hand_on(&owned, Instant::now() + REQUEST_GRACE).await);
@@ -182,7 +179,7 @@ impl Transfers {
         let Some(hold) = owned.gate.hold(deadline).await else { return Ok(()) };
         let sandbox = &owned.sandbox;
         if let SandboxState::Running(running) = self.manager.tracker.settled(sandbox).await? {
-            if !self.is_draining() {
+            if !self.context.is_draining() {
                 return Ok(());
             }
             // A pause that holds unsent writes moves like any other.
@@ -190,6 +187,12 @@ impl Transfers {
             if let SandboxState::Running(_) = self.manager.tracker.reconcile(sandbox) {
                 return Ok(paused?);
             }
+        }
+        // Its object may have been deleted, or an earlier attempt may have landed without an answer.
+        let is_own = self.context.sandboxes.get(&sandbox.id).is_some_and(|object| owned.owns(&object.spec));
+        if !is_own && sandbox.pause().is_some() {
+            self.evict(owned, hold).await;
+            return Ok(());
         }
         owned.commit().await?;
         if sandbox.pause().is_some() {
@@ -220,7 +223,7 @@ impl Transfers {
 
     /// Resumes a sandbox that is moving, on this server. Says whether another should be asked.
     pub async fn resume_here(self: &Arc<Self>, id: &str) -> Result<bool, ApiError> {
-        let (owned, pass) = match self.enter(id, false).await {
+        let (owned, pass) = match self.enter(id).await {
             Ok(Some(entered)) => entered,
             Ok(None) => return Ok(false),
             Err(error) => return error.reroute.map(|reroute| reroute == Reroute::Declined).ok_or(error),
@@ -242,15 +245,14 @@ impl Transfers {
     pub async fn resume_somewhere(self: &Arc<Self>, id: &str) -> Result<(), String> {
         let context = &self.context;
         let mut declined = HashSet::new();
-        if self.owned.get(id).is_some() {
+        let taker = |declined: &_| context.place(&needs_of(&context.sandboxes.get(id)?.spec), declined);
+        if self.owned.get(id).is_some() && taker(&declined).is_some() {
             if !self.resume_here(id).await.map_err(|error| error.message)? {
                 return Ok(());
             }
             declined.insert(context.membership.id.clone());
         }
-        while let Some(object) = context.sandboxes.get(id)
-            && let Some(server) = context.place(&needs_of(&object.spec), &declined)
-        {
+        while let Some(server) = taker(&declined) {
             let was_declined = if server.name == context.membership.id {
                 self.resume_here(id).await.map_err(|error| error.message)?
             } else {

@@ -10,7 +10,7 @@ use std::io::{BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use thawbox_snapshot::{CHUNK, Error, Index, Layer, PAGE, Pages, pieces, read_trailer};
 use thawbox_store::{Blob, Blobs, Digest, IoContext, create_private, in_parallel};
@@ -23,6 +23,8 @@ const MAX_FETCH: u64 = 16 * MIN_FETCH;
 /// [`PartialLayer::trim`] leaves this many bytes and files.
 const MAX_BYTES: u64 = 8 << 30;
 const MAX_COPIES: usize = 1024;
+/// A copy is not evicted this soon after its use, since a monitor may still have to open it by its path.
+const MIN_LIFE: Duration = Duration::from_secs(600);
 
 /// The remote file behind a [`PartialLayer`]. It displays as its address, and nothing that it says is trusted.
 pub trait RemoteBlob: Display + Send + Sync {
@@ -116,7 +118,8 @@ impl PartialLayer {
         let mut used = 0;
         for (newer, (metadata, path)) in copies.into_iter().enumerate() {
             used += metadata.blocks() * 512;
-            if used > MAX_BYTES || newer >= MAX_COPIES {
+            let is_new = metadata.modified().ok().and_then(|time| time.elapsed().ok()) < Some(MIN_LIFE);
+            if (used > MAX_BYTES || newer >= MAX_COPIES) && !is_new {
                 let _ = fs::remove_file(path);
             }
         }

@@ -55,7 +55,7 @@ impl<G: Guest> Lifecycle<G> {
     pub(super) async fn do_checkpoint(&self, left: Option<Duration>) -> Result<(), Abort> {
         // Nobody has asked for it, so it must not put a file in S3 that is half written. Nor may the removal of a
         // sandbox that has gone back to it, which would run the guest again to do so.
-        let mut record = self.save_running(SaveKind::Snapshot, false).await?;
+        let mut record = self.save_running(SaveKind::Checkpoint, false).await?;
         record.meta.has_unsent = Some(false);
         record.meta.pause = Some(PauseMeta {
             cause: Cause::Requested,

@@ -30,7 +30,9 @@ pub enum SaveKind {
     Snapshot,
     /// The same, but with no sync. A later save that builds on it makes up for that.
     Fork,
-    /// It is durable, and layers that it has mostly replaced are merged. The guest waits for [`Monitor::resume`].
+    /// As `Snapshot`, and layers that it has mostly replaced are merged.
+    Checkpoint,
+    /// The same, but the guest waits for [`Monitor::resume`].
     Pause,
     /// As `Snapshot`, without the memory. The guest must have written its dirty data to the disk.
     Disk,
@@ -198,7 +200,7 @@ impl Save {
         let whole = |blob: Blob| StoredLayer::Whole(blob.into());
         chain.extend(top.finish()?.map(whole));
         let is_too_long = chain.len() > MAX_LAYERS;
-        if !is_too_long && !self.kind.is_pause() {
+        if !is_too_long && !self.kind.is_pause() && self.kind != SaveKind::Checkpoint {
             return Ok(chain);
         }
         let indexed = Chain::open(&chain, bytes)?;
@@ -264,6 +266,27 @@ mod tests {
     use thawbox_snapshot::LayerStack;
 
     use super::*;
+
+    #[test]
+    fn checkpoints_that_replace_each_other_do_not_pile_up() {
+        let folder = tempfile::tempdir().unwrap();
+        let blobs = Blobs::new(folder.path().into());
+        let save = Save {
+            blobs: blobs.clone(),
+            kind: SaveKind::Checkpoint,
+            has_memory_limit: false,
+            captured: None,
+            bytes_copied: Arc::default(),
+        };
+        let bytes = 16 * BLOCK_PAGES * PAGE as u64;
+        let mut chain = Vec::new();
+        for generation in 1..=8 {
+            let mut top = LayerWriter::new(&blobs, bytes, Durability::Unsynced).unwrap();
+            (0..8 * BLOCK_PAGES).for_each(|number| top.change(number, &[generation; PAGE]).unwrap());
+            chain = save.extend(&chain, true, top, bytes, &mut 0).unwrap();
+            assert!(chain.len() <= 2, "{generation}");
+        }
+    }
 
     #[test]
     fn a_long_chain_is_merged_above_its_origin_and_reads_the_same() {

@@ -54,7 +54,7 @@ impl Gateway {
             // It is starting, or has ended.
             None
         } else {
-            let _lookup = self.lookups.acquire().await;
+            let _lookup = if known.is_none() { Some(self.lookups.acquire().await) } else { None };
             self.context.sandboxes.fetch(id).await.or_else(|error| known.map(Some).ok_or(error))?
         };
         match object.filter(|object| tenant.is_none_or(|tenant| tenant == object.spec.tenant)) {
@@ -86,7 +86,7 @@ impl Gateway {
             let is_staying = |id: &String| {
                 declined.contains(id) && membership.servers.get(id).is_some_and(|server| server.spec.ready)
             };
-            let is_draining = self.server.sandboxes.launcher.draining.is_cancelled();
+            let is_draining = self.context.is_draining();
             let has_been_asked =
                 declined.iter().any(|id| is_staying(id) && !(is_draining && *id == membership.id));
             servers.retain(|server| !has_been_asked && !declined.contains(&server.name));

@@ -6,9 +6,9 @@ mod resend;
 mod serve;
 mod subject;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, to_bytes};
@@ -20,6 +20,7 @@ use thawbox_cluster::Stored;
 use thawbox_cluster::objects::SandboxSpec;
 use thawbox_cluster::placement::Needs;
 use thawbox_egress::transport::Socket;
+use thawbox_protocol::lock;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
@@ -35,7 +36,7 @@ use crate::error::{ApiError, Reroute};
 use crate::http::body::{self, MAX_JSON, Query};
 use crate::http::proxy::Exchange;
 use crate::http::{Caller, PublicCaller};
-use crate::limits::ConnectionPermit;
+use crate::limits::{ConnectionPermit, TokenBucket};
 use crate::sandboxes::tokens;
 use crate::state::Server;
 
@@ -48,6 +49,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
 const GUEST_BODY_ROOM: usize = 16 << 10;
 /// How many sandboxes that are not in the copy are looked up at once, so that no flood of ids reaches Kubernetes.
 const MAX_LOOKUPS: usize = 8;
+/// Each is stored in Kubernetes, even if its request then fails.
+const NEW_KEYS_PER_SECOND: u32 = 20;
 
 /// Answers a request of this client as a single host would.
 type Here<'a> = dyn Fn(Request, SocketAddr) -> BoxFuture<'a, Response> + Sync + 'a;
@@ -64,6 +67,8 @@ pub struct Gateway {
     transfers: Arc<Transfers>,
     catalog: Arc<Catalog>,
     lookups: Semaphore,
+    /// By tenant.
+    new_keys: Mutex<HashMap<String, TokenBucket>>,
 }
 
 /// One client's request, and what its attempts have found.
@@ -91,9 +96,7 @@ impl Entrance {
             Self::Clients(gateway) => {
                 let mut response = gateway.route(request, from, socket, here).await.into_response();
                 // The client's next request then goes to a pod that stays.
-                if gateway.server.sandboxes.launcher.draining.is_cancelled()
-                    && !response.status().is_informational()
-                {
+                if gateway.context.is_draining() && !response.status().is_informational() {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }
                 response
@@ -120,6 +123,7 @@ impl Gateway {
             transfers: transfers.clone(),
             catalog,
             lookups: Semaphore::new(MAX_LOOKUPS),
+            new_keys: Mutex::default(),
         }
     }
 
@@ -176,6 +180,17 @@ impl Gateway {
         };
         if let Some(tenant) = subject.tenant().or(known.as_ref().map(|object| &*object.spec.tenant)) {
             self.server.limits.assign(tenant, false, &connection);
+        }
+        if let Subject::Claimed(key) = &subject
+            && self.context.claims.get(&key.name(&self.context)).is_none()
+            && !lock(&self.new_keys)
+                .entry(key.tenant.clone())
+                .or_default()
+                .take(NEW_KEYS_PER_SECOND, Instant::now())
+        {
+            return Err(ApiError::full(format!(
+                "you may name at most {NEW_KEYS_PER_SECOND} new sessions and idempotency keys a second"
+            )));
         }
         let room = if let Subject::Guest(_) = subject { GUEST_BODY_ROOM } else { MAX_JSON };
         let mut journey = Journey {

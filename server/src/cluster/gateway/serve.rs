@@ -13,8 +13,7 @@ use super::subject::Subject;
 use crate::cluster::claims::{self, ClaimKey};
 use crate::cluster::peers::Call;
 use crate::error::{ApiError, Reroute};
-use crate::http::SkipDrain;
-use crate::http::body::{self};
+use crate::http::{Caller, SkipDrain, body};
 use crate::json::Json;
 use crate::sandboxes::record::Key;
 
@@ -50,12 +49,12 @@ impl Gateway {
     async fn serve_sandbox(
         &self,
         id: &str,
-        is_use: bool,
+        is_for_guest: bool,
         request: Request,
         client: SocketAddr,
         here: &Here<'_>,
     ) -> Result<Response, ApiError> {
-        let Some((owned, pass)) = self.transfers.enter(id, is_use).await? else {
+        let Some((owned, mut pass)) = self.transfers.enter(id).await? else {
             return Ok(here(request, client).await);
         };
         let response = here(request, client).await;
@@ -63,6 +62,10 @@ impl Gateway {
             drop(pass);
             self.transfers.decline(owned).await;
             return Ok(response);
+        }
+        // One that has shown no token has no caller.
+        if is_for_guest && response.extensions().get::<Caller>().is_some() {
+            pass.count_as_use();
         }
         Ok(if response.extensions().get::<SkipDrain>().is_some() {
             response
@@ -101,7 +104,7 @@ impl Gateway {
         let is_look =
             claim.is_none() && key.key.is_some() && ![Method::PUT, Method::POST].contains(request.method());
         if !is_look
-            && self.server.sandboxes.launcher.draining.is_cancelled()
+            && self.context.is_draining()
             && !claim.as_ref().is_some_and(|claim| context.is_own(&claim.spec.server))
         {
             return Err(ApiError::draining());

@@ -112,6 +112,7 @@ pub fn needs_of_new(server: &Server, catalog: &Catalog, tenant: &str, body: &[u8
         memory: server.tenants.grant(tenant, &request).map_or(0, |(_, (_, memory, _))| memory),
         format: spec.map_or(0, |spec| spec.format),
         cpu: spec.filter(|spec| spec.kind == TemplateKind::Snapshot).map(|spec| spec.cpu.clone()),
+        unfit_cpus: Vec::new(),
         template: Some(canonical(template).into()),
         objects: spec.map(|spec| spec.objects.clone()).unwrap_or_default(),
     }
