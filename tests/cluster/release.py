@@ -180,6 +180,6 @@ class Release:
             self.service.request("DELETE", f"/sandboxes/{sandbox_id}", key)
 
     def diagnosis(self):
-        objects = attempt("kubectl", "get", "pods,thawbox", "--output", "wide").stdout
+        objects = attempt("kubectl", "get", "pods,servers,sandboxes", "--output", "wide").stdout
         logs = ["kubectl", "logs", self.selector, "--prefix", "--tail=80", "--request-timeout=5s"]
         return objects + attempt(*logs, "--previous").stdout + attempt(*logs).stdout

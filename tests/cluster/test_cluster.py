@@ -239,7 +239,8 @@ def test_a_drain_ends_though_a_sandboxs_object_is_deleted_meanwhile(release):
 
 def test_a_flood_of_new_sessions_is_refused_before_it_fills_kubernetes(release):
     pod, _ = release.spread()
-    with httpx.Client(base_url=pod.url, headers={"X-API-Key": RED}, timeout=TIMEOUT) as client:
+    headers = {"X-API-Key": RED, "Connection": "close"}
+    with httpx.Client(base_url=pod.url, headers=headers, timeout=TIMEOUT) as client:
         paths = [f"/v1/sessions/{key}" for key in range(500)]
         answers = at_once(lambda path: client.put(path, json={"template": "none"}), paths)
     assert any("20 new sessions" in answer.text for answer in answers)

@@ -154,4 +154,4 @@ def test_with_on_node_loss_fail_a_running_sandbox_is_gone_and_its_session_says_w
         with pytest.raises(NotFoundException):
             Sandbox.connect(sandbox_id, **first.options())
         lost = first.request("GET", "/v1/sessions/strict").json()["lost"]
-        assert lost["sandbox_id"] == sandbox_id and "server was lost" in lost["reason"]
+        assert lost["sandbox_id"] == sandbox_id and "the host has failed" in lost["reason"]

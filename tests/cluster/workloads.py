@@ -14,7 +14,7 @@ COUNTER = "n=0; while read _; do n=$((n + 1)); echo $n >answer; done <>ask"
 BEACON = f"""
 trap '' PIPE; mkfifo idle
 while :; do
-    while echo >&3; do read -t 0.2 <>idle; done 3<>/dev/tcp/observer.test/{OBSERVER_PORT}
+    while echo '(here)' >&3; do read -t 0.2 <>idle; done 3<>/dev/tcp/observer.test/{OBSERVER_PORT}
     read -t 0.2 <>idle
 done &>/dev/null
 """

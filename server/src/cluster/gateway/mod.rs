@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;
-use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use thawbox_cluster::Stored;
@@ -181,17 +181,6 @@ impl Gateway {
         if let Some(tenant) = subject.tenant().or(known.as_ref().map(|object| &*object.spec.tenant)) {
             self.server.limits.assign(tenant, false, &connection);
         }
-        if let Subject::Claimed(key) = &subject
-            && self.context.claims.get(&key.name(&self.context)).is_none()
-            && !lock(&self.new_keys)
-                .entry(key.tenant.clone())
-                .or_default()
-                .take(NEW_KEYS_PER_SECOND, Instant::now())
-        {
-            return Err(ApiError::full(format!(
-                "you may name at most {NEW_KEYS_PER_SECOND} new sessions and idempotency keys a second"
-            )));
-        }
         let room = if let Subject::Guest(_) = subject { GUEST_BODY_ROOM } else { MAX_JSON };
         let mut journey = Journey {
             request: Resendable::new(request, room),
@@ -211,6 +200,17 @@ impl Gateway {
                 journey.needs = needs_of_new(&self.server, &self.catalog, tenant, &body);
             }
             _ => {}
+        }
+        if let Subject::Claimed(key) = &subject
+            && self.context.claims.get(&key.name(&self.context)).is_none()
+            && !lock(&self.new_keys)
+                .entry(key.tenant.clone())
+                .or_default()
+                .take(NEW_KEYS_PER_SECOND, Instant::now())
+        {
+            return Err(ApiError::full(format!(
+                "you may name at most {NEW_KEYS_PER_SECOND} new sessions and idempotency keys a second"
+            )));
         }
         let response = self.deliver(&subject, journey, here).await?;
         if let Some(Caller(tenant)) = response.extensions().get() {
@@ -249,7 +249,7 @@ impl Gateway {
                 let request = journey.request.attempt().ok_or_else(ApiError::moved)?;
                 self.serve(subject, request, journey.client, here).await
             } else {
-                self.forward(&server, &journey).await
+                self.forward(&server, subject, &journey).await
             };
             let response = response.into_response();
             match response.extensions().get::<Reroute>() {
@@ -273,7 +273,12 @@ impl Gateway {
         }
     }
 
-    async fn forward(&self, server: &Peer, journey: &Journey<'_>) -> Result<Response, ApiError> {
+    async fn forward(
+        &self,
+        server: &Peer,
+        subject: &Subject,
+        journey: &Journey<'_>,
+    ) -> Result<Response, ApiError> {
         let mut request = journey.request.attempt_elsewhere().ok_or_else(ApiError::moved)?;
         let exchange = Exchange::begin(&mut request, journey.socket.clone());
         self.context.count("forwarded");
@@ -287,7 +292,7 @@ impl Gateway {
             },
             () = self.context.membership.gone(&server.name), if server.spec.ready => true,
         };
-        if was_sent && ![Method::GET, Method::HEAD].contains(&journey.request.head.method) {
+        if was_sent && !subject.is_safe_to_repeat(&journey.request.head) {
             let message =
                 "the server that had the request has failed, and may or may not have carried it out";
             return Err(ApiError::new(StatusCode::BAD_GATEWAY, message));

@@ -2,6 +2,7 @@
 
 use axum::extract::Request;
 use axum::http::Method;
+use axum::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use thawbox_api::id::is_id;
@@ -69,6 +70,19 @@ impl Subject {
             ["v1", "sessions", key] => claimed(tenant, Some(Key::Session((*key).into()))),
             ["templates", ..] => claimed(tenant, None),
             _ => Self::Anything,
+        }
+    }
+
+    /// Whether the request for it with this `head` does no harm if it is carried out twice.
+    pub fn is_safe_to_repeat(&self, Parts { method, uri, .. }: &Parts) -> bool {
+        let action = uri.path().rsplit('/').next().unwrap_or_default();
+        match self {
+            Self::Claimed(ClaimKey { key: Some(_), .. }) => true,
+            Self::Sandbox { .. } => {
+                method.is_idempotent()
+                    || ["connect", "pause", "refreshes", "resume", "timeout"].contains(&action)
+            }
+            _ => method.is_safe(),
         }
     }
 
