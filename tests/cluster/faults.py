@@ -1,5 +1,6 @@
 """Breaks parts of the test cluster, for the length of a `with`."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -12,8 +13,8 @@ from release import STORE_ADDRESS
 from store import minio
 
 CLUSTER = Path(os.environ["CLUSTER"])
-# The API server, the first node, and its pods. These routes are narrower than the usual ones, and so win.
-THE_REST = ["10.77.0.1", "10.77.0.11", "10.88.1.0/25", "10.88.1.128/25"]
+# The API server, the first node, and its pods.
+THE_REST = ["10.77.0.1", "10.77.0.11", "10.88.1.0/24"]
 
 
 class StoreServer(ExitStack):
@@ -50,8 +51,8 @@ def second_node_cut_off():
     """It still reaches the store and the observer, as a node would that has only lost its cluster."""
 
     def change(verb):
-        for destination in THE_REST:
-            call("ip", "-netns", "node2", "route", verb, "blackhole", destination)
+        for direction, addresses in itertools.product(["from", "to"], THE_REST):
+            call("ip", "-netns", "node2", "rule", verb, direction, addresses, "blackhole")
 
     change("add")
     try:

@@ -59,6 +59,8 @@ def test_a_node_that_is_cut_off_stops_its_guests_before_another_takes_them(relea
         sandbox = with_checkpoint(second)
         eventually("the beacon is seen", lambda: signals)
         with second_node_cut_off():
+            seen = len(signals)
+            eventually("the beacon gets through the cut", lambda: len(signals) > seen + 2)
             if is_hurried:
                 call("kubectl", "delete", "server", release.record(sandbox)["server"])
             # The request waits until the others have given the node up.
