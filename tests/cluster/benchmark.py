@@ -16,7 +16,7 @@ from faults import StoreServer, pid_of
 from harness import ACCEL, eventually, forget_foreign_variables
 from programs import apply, call, get
 from release import RED, Pod, Release
-from served import run
+from served import figure, run
 from simulation import Simulation
 
 SETTINGS = "config.serve.tenants.red.pools.default=1,config.s3.mounts=null"
@@ -56,7 +56,7 @@ def time_starts(title, cases, pods, runs):
     for _ in range(runs + 1):
         for name, (pod, key) in cases.items():
             for each in pods:
-                eventually("its pools are full", lambda: each.figure('sandboxes{state="pooled"}') == 2)
+                eventually("its pools are full", lambda: figure(each, 'sandboxes{state="pooled"}') == 2)
             time.sleep(REST)
             sandbox, create = timed(pod.create, key=key)
             creates[name].append(create)
@@ -69,7 +69,7 @@ def time_starts(title, cases, pods, runs):
 def pool(release, runs):
     first, second = release.spread()
     with single_host(release) as single:
-        others = [second.create_here() for _ in range(int(second.figure("capacity")))]
+        others = [second.create_here() for _ in range(int(figure(second, "capacity")))]
         cases = {
             "one host": (single, None),
             "a pod with room": (first, None),

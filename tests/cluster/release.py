@@ -2,13 +2,13 @@
 
 import base64
 import json
-import re
 
 import httpx
 from e2b import Sandbox
 
 from harness import ACCEL, ROOT, TIMEOUT, eventually, new_key
 from programs import apply, attempt, call, get
+from served import figure
 from store import CREDENTIALS
 
 CHART = ROOT / "packaging/helm/thawbox"
@@ -72,16 +72,11 @@ class Endpoint:
         except httpx.TransportError:
             return None
 
-    def figure(self, name):
-        """The value of a metric, whose name includes its labels."""
-        found = re.search(rf"^thawbox_{re.escape(name)} (\S+)$", self.request("GET", "/metrics").text, re.M)
-        return float(found[1]) if found else 0
-
     def count(self, event):
-        return self.figure(f'cluster_events_total{{event="{event}"}}')
+        return figure(self, f'cluster_events_total{{event="{event}"}}')
 
     def await_pool(self):
-        eventually("a guest waits", lambda: self.figure('sandboxes{state="pooled"}') > 0)
+        eventually("a guest waits", lambda: figure(self, 'sandboxes{state="pooled"}') > 0)
 
 
 class Pod(Endpoint):

@@ -16,7 +16,7 @@ from e2b import Sandbox, SandboxQuery, Template
 from harness import ACCEL, ROOT, TIMEOUT, eventually
 from programs import call, get
 from release import RED, Release
-from served import run
+from served import figure, run
 from workloads import count, start_counter, stored_objects
 
 MIB = 1 << 20
@@ -43,7 +43,7 @@ def at_once(function, arguments):
 
 def fill(pod):
     """Leaves the pod with no room."""
-    return [pod.create_here() for _ in range(int(pod.figure("capacity")))]
+    return [pod.create_here() for _ in range(int(figure(pod, "capacity")))]
 
 
 @pytest.mark.core
@@ -163,7 +163,7 @@ def test_a_process_outlasts_a_drain_and_an_upgrade_while_requests_wait(release):
             done.set()
         counting.result()
     assert (moved["state"], moved["node"]) == ("running", first.node)
-    assert release.record(made)["server"] != moved["server"] and release.service.figure("capacity") == 3
+    assert release.record(made)["server"] != moved["server"] and figure(release.service, "capacity") == 3
     assert [*counts, count(sandbox)] == list(range(1, len(counts) + 2))
     assert release.service.request("GET", f"/sandboxes/{made.sandbox_id}").json()["rollback"] is None
 
