@@ -4,10 +4,11 @@ use std::fmt;
 
 use crate::Error;
 
-const FRAGMENTS: [&str; 5] = [
+const FRAGMENTS: [&str; 6] = [
     include_str!("../fragments/machine.config"),
     include_str!("../fragments/programs.config"),
     include_str!("../fragments/network.config"),
+    include_str!("../fragments/containers.config"),
     include_str!("../fragments/speed.config"),
     include_str!("../fragments/hardening.config"),
 ];
