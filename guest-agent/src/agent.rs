@@ -11,7 +11,7 @@ use thawbox_protocol::message;
 use crate::boot_id::BootId;
 use crate::command::{CommandService, Outcome};
 use crate::connection::Connection;
-use crate::etc_files::HostnameFiles;
+use crate::etc_files::HostnameFile;
 use crate::failure::{Context, RequestError, unsupported};
 use crate::guest_init::GuestInitializer;
 use crate::s3fs::S3Mounts;
@@ -22,7 +22,7 @@ use crate::{copy, files, network, sys};
 pub struct Agent {
     commands: CommandService,
     initializer: GuestInitializer,
-    hostname_files: HostnameFiles,
+    hostname_file: HostnameFile,
     boot_id: BootId,
     volumes: Volumes,
     s3_mounts: S3Mounts,
@@ -33,7 +33,7 @@ impl Agent {
         Ok(Self {
             commands: CommandService::start("user", true)?,
             initializer: GuestInitializer::new()?,
-            hostname_files: HostnameFiles::mount()?,
+            hostname_file: HostnameFile::mount().cannot("set up /etc/hostname")?,
             boot_id: BootId::mount().cannot("set up the boot id")?,
             volumes,
             s3_mounts,
@@ -102,7 +102,7 @@ impl Agent {
     /// Gives the guest its name, its boot id and its mounts, and only then lets frozen commands run again.
     fn set_up_sandbox(&self, init: &GuestInit) -> io::Result<()> {
         // What root has done to these files must not keep a snapshot from being restored.
-        let _ = self.hostname_files.rename(&init.hostname);
+        let _ = self.hostname_file.write(&init.hostname);
         let _ = self.boot_id.assign(&init.hostname);
         let owner = || Ok(self.commands.accounts.resolve(init.owner.as_deref())?.credentials);
         // Either kind of mount may take the place of the other.

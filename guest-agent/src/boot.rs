@@ -4,11 +4,11 @@ use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::mount::MountFlags;
+use rustix::mount::{MountFlags, mount_bind};
 use thawbox_guest_protocol::agent::READY_PORT;
 
 use crate::agent::Agent;
@@ -17,10 +17,14 @@ use crate::listener::Listener;
 use crate::s3fs::S3Mounts;
 use crate::system::{self, NOSUID_NODEV_NOEXEC, mount};
 use crate::volumes::Volumes;
-use crate::{limits, network, sys};
+use crate::{etc_files, limits, network, sys};
 
 const IMAGE: &str = "/dev/pmem0";
 const DISK: &str = "/dev/vda";
+/// Where container engines keep their layers. They stack those with overlayfs, whose writable layer cannot be on
+/// another overlay, such as the root.
+const CONTAINER_STORES: [&str; 4] =
+    ["/var/lib/buildkit", "/var/lib/containerd", "/var/lib/containers/storage", "/var/lib/docker"];
 /// How long a device may take to appear. The kernel probes some in the background.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -28,6 +32,9 @@ const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 pub fn run() -> io::Result<()> {
     system::mount_devices()?;
     mount_root("/merged")?;
+    for store in CONTAINER_STORES {
+        warn(mount_from_disk("/merged", store));
+    }
     let disk = || fs::File::open("/disk").map(OwnedFd::from).cannot("open the disk");
     let volumes = Volumes::new(disk()?);
     let s3_mounts = S3Mounts::new(disk()?);
@@ -36,6 +43,7 @@ pub fn run() -> io::Result<()> {
     mount_scratch_space()?;
     system::bring_up_loopback()?;
     limits::set_sysctls()?;
+    warn(etc_files::complete_hosts());
     // A short command then runs to its end before the agent looks, and one packet reports all about it.
     sys::scheduling::stop_preempting()?;
 
@@ -44,9 +52,7 @@ pub fn run() -> io::Result<()> {
     if let Err(error) = network::start() {
         eprintln!("thawbox-agent: there will be no network: {error}");
     }
-    if let Err(error) = network::info_server::start() {
-        eprintln!("thawbox-agent: {error}");
-    }
+    warn(network::info_server::start());
     Listener::start(agent)?;
     // A host that does not wait for this refuses it.
     let _ = sys::vsock::connect_to_host(READY_PORT);
@@ -63,6 +69,28 @@ fn mount_root(target: &str) -> io::Result<()> {
     // With `xino`, files and folders all report the same device, as `du -x` and `find -xdev` expect.
     let layers = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on";
     mount("overlay", target, "overlay", MountFlags::NOATIME, layers)
+}
+
+/// Mounts a folder of the disk itself on `path` below `root`, unless that would hide files.
+fn mount_from_disk(root: &str, path: &str) -> io::Result<()> {
+    let source = format!("/disk/direct{path}");
+    let target = PathBuf::from(format!("{root}{path}"));
+    let has_files = fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_some());
+    // An absolute link would lead out of `root`.
+    if has_files || target.ancestors().any(Path::is_symlink) {
+        return Ok(());
+    }
+    fs::create_dir_all(&source)
+        .and_then(|()| fs::create_dir_all(&target))
+        .and_then(|()| Ok(mount_bind(&source, &target)?))
+        .cannot(format_args!("mount the disk on {path}"))
+}
+
+/// For a step without which commands still run.
+fn warn(result: io::Result<()>) {
+    if let Err(error) = result {
+        eprintln!("thawbox-agent: {error}");
+    }
 }
 
 fn mount_device(device: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> io::Result<()> {

@@ -11,12 +11,14 @@ use std::sync::{Arc, Mutex};
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::path::Arg;
 use rustix::process::{self, Pid, Signal};
 use thawbox_protocol::lock;
 
 use crate::failure::Context;
 use crate::limits::Budget;
+use crate::{sys, system};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "commands";
@@ -36,8 +38,23 @@ impl Cgroups {
     pub fn open(budget: Option<Budget>) -> io::Result<Self> {
         let root = Arc::new(File::open(ROOT).cannot(format_args!("open {ROOT}"))?.into());
         let cgroups = Self { root, budget, next_name: AtomicU64::new(1), frozen: Mutex::new(false) };
+        if budget.is_some() {
+            cgroups.show_only_parent().cannot("give the commands a cgroup namespace")?;
+        }
         cgroups.create_parent()?;
         Ok(cgroups)
+    }
+
+    /// Makes the parent the root of the hierarchy that commands see. The cgroups that a container engine creates at the
+    /// top are then limited and frozen with the commands.
+    fn show_only_parent(&self) -> io::Result<()> {
+        write(&create_folder(&self.root, PARENT)?, "cgroup.procs", "0")?;
+        sys::namespaces::unshare_cgroups()?;
+        write(&self.root, "cgroup.procs", "0")?;
+        // These are for containers, and a kernel of the user's may lack them.
+        let _ = write(&self.root, "cgroup.subtree_control", "+cpuset +io");
+        unmount(ROOT, UnmountFlags::DETACH)?;
+        system::mount_cgroups()
     }
 
     fn create_parent(&self) -> io::Result<()> {

@@ -12,7 +12,7 @@ use thawbox_protocol::lock;
 use crate::failure::Context;
 
 /// The character devices that are open to all, with their major and minor numbers.
-const NODES: [(&str, u32, u32); 8] = [
+const NODES: [(&str, u32, u32); 9] = [
     ("/dev/null", 1, 3),
     ("/dev/zero", 1, 5),
     ("/dev/full", 1, 7),
@@ -21,6 +21,7 @@ const NODES: [(&str, u32, u32); 8] = [
     ("/dev/tty", 5, 0),
     ("/dev/ptmx", 5, 2),
     ("/dev/fuse", 10, 229),
+    ("/dev/net/tun", 10, 200),
 ];
 const LINKS: [(&str, &str); 4] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -68,6 +69,7 @@ fn open_null() -> io::Result<OwnedFd> {
 /// Creates the nodes and links that are missing, and opens the nodes to all users.
 pub fn populate() -> io::Result<()> {
     let unless_present = |result| if result == Err(Errno::EXIST) { Ok(()) } else { result };
+    unless_present(fs::mkdir("/dev/net", Mode::from_raw_mode(0o755))).cannot("create /dev/net")?;
     let mode = Mode::from_raw_mode(0o666);
     for (path, major, minor) in NODES {
         unless_present(fs::mknodat(CWD, path, FileType::CharacterDevice, mode, fs::makedev(major, minor)))

@@ -1,7 +1,4 @@
-//! `/etc/hostname` and `/etc/hosts`.
-//!
-//! Both are files in `/run`, mounted over the image's and kept open, so that renaming a clone walks no path
-//! and writes nothing to the disk.
+//! The files in `/etc` that the agent provides.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,79 +8,63 @@ use std::path::Path;
 use crate::failure::Context;
 
 const FOLDER: &str = "/run/thawbox";
-/// Ends the one line of `/etc/hosts` that belongs to the agent.
-const MARK: &[u8] = b"\t# set by thawbox\n";
 const LOCALHOST: &[u8] = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
-/// A larger `/etc/hosts` is left as it is.
-const MAX_HOSTS_BYTES: u64 = 1 << 20;
 
-/// The files that hold the guest's name.
-pub struct HostnameFiles {
-    hostname: File,
-    hosts: File,
-}
+/// `/etc/hostname`. It is a file in `/run`, mounted over the image's and kept open, so that renaming a clone walks no
+/// path and writes nothing to the disk.
+pub struct HostnameFile(File);
 
-impl HostnameFiles {
+impl HostnameFile {
     pub fn mount() -> io::Result<Self> {
-        let hosts = with_localhost(fs::read("/etc/hosts").unwrap_or_default());
-        Ok(Self {
-            hostname: bind_over_etc("hostname", b"").cannot("set up /etc/hostname")?,
-            hosts: bind_over_etc("hosts", &hosts).cannot("set up /etc/hosts")?,
-        })
-    }
-
-    pub fn rename(&self, name: &str) -> io::Result<()> {
-        overwrite(&self.hostname, &[name.as_bytes(), b"\n"].concat())?;
-        let length = self.hosts.metadata()?.len();
-        if length > MAX_HOSTS_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
+        let source = Path::new(FOLDER).join("hostname");
+        let target = Path::new("/etc/hostname");
+        fs::create_dir_all(FOLDER)?;
+        let file = File::create_new(&source)?;
+        if target.is_symlink() || !target.exists() {
+            replace(target, b"")?;
         }
-        let mut hosts = vec![0; length as usize];
-        self.hosts.read_exact_at(&mut hosts, 0)?;
-        overwrite(&self.hosts, &with_name(&hosts, name))
+        rustix::mount::mount_bind(&source, target)?;
+        Ok(Self(file))
+    }
+
+    pub fn write(&self, name: &str) -> io::Result<()> {
+        let line = format!("{name}\n");
+        self.0.write_all_at(line.as_bytes(), 0)?;
+        self.0.set_len(line.len() as u64)
     }
 }
 
-/// Mounts a new file over the one in `/etc` that has this name.
-pub fn bind_over_etc(name: &str, contents: &[u8]) -> io::Result<File> {
-    let source = Path::new(FOLDER).join(name);
-    let target = Path::new("/etc").join(name);
-    fs::create_dir_all(FOLDER)?;
-    let file = File::create_new(&source)?;
-    overwrite(&file, contents)?;
-    if target.is_symlink() {
-        fs::remove_file(&target)?;
+/// Adds `localhost` to `/etc/hosts`, if it is not there. The guest's own name is left to its name server.
+pub fn complete_hosts() -> io::Result<()> {
+    update("/etc/hosts", with_localhost)
+}
+
+pub fn set_name_server(address: std::net::Ipv4Addr) -> io::Result<()> {
+    update("/etc/resolv.conf", |_| format!("nameserver {address}\n").into())
+}
+
+/// Writes only if the content changes.
+fn update(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
+    let old = fs::read(path).unwrap_or_default();
+    let new = change(&old);
+    if new == old { Ok(()) } else { replace(path.as_ref(), &new).cannot(format_args!("write {path}")) }
+}
+
+/// An image may have a link there, to a file that only a service of its own would make.
+fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    if path.is_symlink() {
+        fs::remove_file(path)?;
     }
-    if !target.exists() {
-        fs::create_dir_all("/etc")?;
-        File::create(&target)?;
-    }
-    rustix::mount::mount_bind(&source, &target)?;
-    Ok(file)
+    fs::create_dir_all("/etc")?;
+    fs::write(path, content)
 }
 
-fn overwrite(file: &File, contents: &[u8]) -> io::Result<()> {
-    file.write_all_at(contents, 0)?;
-    file.set_len(contents.len() as u64)
-}
-
-fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    text.split_inclusive(|byte| *byte == b'\n')
-}
-
-fn with_localhost(hosts: Vec<u8>) -> Vec<u8> {
-    let listed = lines(&hosts)
+fn with_localhost(hosts: &[u8]) -> Vec<u8> {
+    let is_listed = hosts
+        .split(|byte| *byte == b'\n')
         .flat_map(|line| line.split(u8::is_ascii_whitespace).take_while(|word| !word.starts_with(b"#")))
         .any(|word| word == b"localhost");
-    if listed { hosts } else { [LOCALHOST, &hosts].concat() }
-}
-
-fn with_name(hosts: &[u8], name: &str) -> Vec<u8> {
-    let mut renamed: Vec<u8> = lines(hosts).filter(|line| !line.ends_with(MARK)).flatten().copied().collect();
-    if renamed.last().is_some_and(|last| *last != b'\n') {
-        renamed.push(b'\n');
-    }
-    [&renamed, b"127.0.1.1\t".as_slice(), name.as_bytes(), MARK].concat()
+    if is_listed { hosts.into() } else { [LOCALHOST, hosts].concat() }
 }
 
 #[cfg(test)]
@@ -91,16 +72,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_new_name_replaces_the_old_and_keeps_the_users_lines() {
-        let mut hosts = with_name(b"127.0.0.1 localhost\n", "first");
-        hosts.extend(b"10.0.0.1 mine");
-        let expected = "127.0.0.1 localhost\n10.0.0.1 mine\n127.0.1.1\tsecond\t# set by thawbox\n";
-        assert_eq!(String::from_utf8(with_name(&hosts, "second")).unwrap(), expected);
-    }
-
-    #[test]
     fn localhost_is_added_only_where_it_is_missing() {
-        assert_eq!(with_localhost(b"127.0.0.1 localhost".into()), b"127.0.0.1 localhost");
-        assert_eq!(with_localhost(b"# no localhost\n".into()), [LOCALHOST, b"# no localhost\n"].concat());
+        assert_eq!(with_localhost(b"127.0.0.1 localhost"), b"127.0.0.1 localhost");
+        assert_eq!(with_localhost(b"# no localhost\n"), [LOCALHOST, b"# no localhost\n"].concat());
     }
 }

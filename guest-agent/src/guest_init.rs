@@ -71,7 +71,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hostname_cannot_add_to_the_hosts_file() {
+    fn a_hostname_is_one_word() {
         assert!(check_hostname("build-7.a_b").is_ok());
         for name in ["", "a b", "a\n10.0.0.1 b", "a#", &"x".repeat(65)] {
             assert!(check_hostname(name).is_err(), "{name:?}");

@@ -15,11 +15,12 @@ const MIB: u64 = 1 << 20;
 const PROCESS_BYTES: u64 = 128 << 10;
 const MAX_PROCESSES: u64 = 16384;
 
-const SYSCTLS: [(&str, &str); 13] = [
+const SYSCTLS: [(&str, &str); 14] = [
     // These three scale with memory. The commands' cgroup should be what refuses, or the agent is refused too.
     ("kernel/threads-max", "65536"),
     ("fs/file-max", "1048576"),
     ("fs/inotify/max_user_watches", "524288"),
+    ("fs/inotify/max_user_instances", "8192"),
     ("fs/protected_hardlinks", "1"),
     ("fs/protected_symlinks", "1"),
     ("net/ipv4/ip_unprivileged_port_start", "0"),

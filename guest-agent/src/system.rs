@@ -54,6 +54,10 @@ pub fn mount_kernel_filesystems() -> io::Result<()> {
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
     mount("proc", "/proc", "proc", NOSUID_NODEV_NOEXEC, "")?;
     mount("sysfs", "/sys", "sysfs", NOSUID_NODEV_NOEXEC, "")?;
+    mount_cgroups()
+}
+
+pub(crate) fn mount_cgroups() -> io::Result<()> {
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", NOSUID_NODEV_NOEXEC, "")
 }
 

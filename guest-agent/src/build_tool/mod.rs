@@ -61,7 +61,7 @@ fn run(arguments: &[&str]) -> io::Result<()> {
     }
 }
 
-/// Leaves out what is mounted, such as `/proc` and `/etc/hosts`.
+/// Leaves out what is mounted, such as `/proc` and `/etc/hostname`.
 fn pack(sources: &[&str]) -> io::Result<()> {
     let root = Path::new("/");
     let device = root.metadata()?.dev();

@@ -17,7 +17,7 @@ use crate::failure::Context;
 use crate::sys::interfaces;
 use crate::{etc_files, helpers};
 
-/// The guest's own addresses. The IPv4 ones here are all in 198.18.0.0/15, which no real host has.
+/// The guest's own addresses. The IPv4 ones here are in 198.18.0.0/15, which no real host has.
 const GUEST_ADDRESSES: (Ipv4Addr, Ipv6Addr) =
     (Ipv4Addr::new(198, 18, 0, 1), Ipv6Addr::new(0xfd74, 0x6861, 0x7762, 0, 0, 0, 0, 1));
 /// Where captured connections seem to come from. The first is the name server too.
@@ -29,9 +29,7 @@ pub fn start() -> io::Result<()> {
     let tunnel = interfaces::open_tunnel("out0", GUEST_ADDRESSES.0, GUEST_ADDRESSES.1)
         .cannot("set up the network interface")?;
     helpers::start(capture::NAME, tunnel.as_fd(), c"/".into())?;
-    etc_files::bind_over_etc("resolv.conf", format!("nameserver {}\n", PEER_ADDRESSES.0).as_bytes())
-        .map(drop)
-        .cannot("set up /etc/resolv.conf")
+    etc_files::set_name_server(PEER_ADDRESSES.0)
 }
 
 /// Joins a connection from the host to a server in the guest.

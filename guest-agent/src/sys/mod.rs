@@ -5,6 +5,7 @@ pub mod clock;
 pub mod files;
 pub mod interfaces;
 pub mod memory;
+pub mod namespaces;
 pub mod random;
 pub mod scheduling;
 pub mod signals;

@@ -147,6 +147,8 @@ pub enum Op {
     ReadClock,
     /// Adds this many microseconds to the wall clock, gradually if they are few, and answers [`Reply::Done`].
     AdjustClock(i64),
+    /// As `Exec`, where `argv` has only the arguments for the image's ENTRYPOINT. The supervisor makes an `Exec` of it.
+    ExecEntrypoint(Exec),
 }
 
 /// A command to start.

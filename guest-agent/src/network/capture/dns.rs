@@ -8,7 +8,11 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 use thawbox_protocol::lock;
 
-const FIRST: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
+/// Fetch tools refuse a name whose address is in any special range, so these have to be public ones. 28.0.0.0/8 is
+/// allocated, but serves nothing on the internet.
+const FIRST: Ipv4Addr = Ipv4Addr::new(28, 19, 0, 1);
+/// That of the guest's own name, as on Debian.
+const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 /// After this many names, the oldest loses its address.
 const MAX_NAMES: usize = 16_384;
 /// The policy may change.
@@ -22,9 +26,14 @@ pub struct FakeAddresses {
 }
 
 impl FakeAddresses {
-    pub fn name_of(&self, address: IpAddr) -> Option<String> {
-        let IpAddr::V4(address) = address else { return None };
-        self.names.get(&address).cloned()
+    /// The name or the address that a connection to `address` is for. A made-up address that no name has leads nowhere.
+    pub fn destination_of(&self, address: IpAddr) -> Option<String> {
+        match address {
+            IpAddr::V4(address) if (address.to_bits().wrapping_sub(FIRST.to_bits()) as usize) < MAX_NAMES => {
+                self.names.get(&address).cloned()
+            }
+            address => Some(address.to_string()),
+        }
     }
 
     fn address_of(&mut self, name: String) -> Ipv4Addr {
@@ -39,7 +48,7 @@ impl FakeAddresses {
     }
 }
 
-/// A name has one IPv4 address if it `is_allowed`, and never any other record.
+/// A name has one IPv4 address if it is the guest's own or `is_allowed`, and never any other record.
 pub fn answer(
     query: &[u8],
     names: &Mutex<FakeAddresses>,
@@ -51,9 +60,14 @@ pub fn answer(
     answer.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
     if question.qtype == QTYPE::TYPE(TYPE::A) {
         let name = question.qname.to_string().to_ascii_lowercase();
-        if is_allowed(&name) {
-            let address = RData::A(lock(names).address_of(name).into());
-            answer.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, address));
+        let address = if name.as_bytes().eq_ignore_ascii_case(rustix::system::uname().nodename().to_bytes()) {
+            Some(OWN_ADDRESS)
+        } else {
+            is_allowed(&name).then(|| lock(names).address_of(name))
+        };
+        if let Some(address) = address {
+            let record = RData::A(address.into());
+            answer.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, record));
         } else {
             *answer.rcode_mut() = RCODE::NameError;
         }

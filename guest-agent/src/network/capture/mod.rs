@@ -101,11 +101,8 @@ impl Capture {
     fn ask(self: &Arc<Self>, packet: Packet, mut bytes: Vec<u8>, number: u16) {
         let capture = self.clone();
         let asked = threads::start(move || {
-            let name = lock(&capture.names).name_of(packet.to.ip());
-            let host = call(&Request::ConnectFramed(
-                name.unwrap_or_else(|| packet.to.ip().to_string()),
-                packet.to.port(),
-            ));
+            let destination = lock(&capture.names).destination_of(packet.to.ip());
+            let host = destination.and_then(|name| call(&Request::ConnectFramed(name, packet.to.port())));
             let is_granted = host.is_some();
             lock(&capture.flows).record_answer(number, host);
             if is_granted {
