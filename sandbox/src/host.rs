@@ -7,7 +7,7 @@ use thawbox_api::config::forbid_writes;
 use thawbox_api::exec_limits::check_exec;
 use thawbox_api::id::new_id;
 use thawbox_api::{Cause, SandboxSpec};
-use thawbox_builder::code_interpreter;
+use thawbox_builder::BuiltIn;
 use thawbox_client::FirstCommand;
 use thawbox_client::fork::ForkPoint;
 use thawbox_client::snapshots::{self, Contents, HeldSnapshot, Visibility};
@@ -66,10 +66,10 @@ impl Host {
         Self(self.0.with_progress(report))
     }
 
-    /// It first builds the code interpreter's template, if that is asked for and missing.
+    /// It first builds a built-in template that is asked for and missing.
     async fn resolve(&self, config: &Config) -> Result<SandboxSpec, Error> {
-        if config.from.as_deref() == Some(code_interpreter::NAME) {
-            code_interpreter::provide(&self.0, config).await?;
+        if let Some(template) = config.from.as_deref().and_then(BuiltIn::named) {
+            template.provide(&self.0, config).await?;
         }
         self.0.resolve(config)
     }

@@ -9,8 +9,8 @@ use thawbox_guest_protocol::agent::AttachMode;
 
 use crate::files::Files;
 use crate::{
-    Command, Config, Controls, Copied, DiffOptions, Egress, Error, FetchOptions, Fetched, Patched, Process,
-    ProcessInfo, Stats, diff, fetch, transfer,
+    Command, Config, Controls, Copied, DiffOptions, Egress, Error, FetchOptions, Fetched, Patched, Port,
+    Process, ProcessInfo, Stats, diff, fetch, transfer,
 };
 
 /// A running sandbox. If this process started it with [`Host::start`](crate::Host::start) or
@@ -139,6 +139,16 @@ impl Sandbox {
     /// allowed, unless they are denied. Its [`Egress::narrow`] stays, unless `egress` has one.
     pub async fn set_egress(&self, egress: &Egress) -> Result<(), Error> {
         self.client.set_egress(egress).await
+    }
+
+    /// Forwards one more port of the host to it, and returns that with any port that the system has chosen.
+    pub async fn open_port(&self, port: Port) -> Result<Port, Error> {
+        self.client.open_port(port).await
+    }
+
+    /// Stops forwarding the host's port with this `number`. The connections to it carry on.
+    pub async fn close_port(&self, number: u16) -> Result<(), Error> {
+        self.client.close_port(number).await
     }
 
     /// Measures it, which takes half a second. It does not extend the lease.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use thawbox_builder::{Base, Build, Context, Line, Recipe, code_interpreter, start};
+use thawbox_builder::{Base, Build, BuiltIn, Context, Line, Recipe, start};
 use thawbox_client::snapshots::{Contents, HeldSnapshot, Visibility};
 use thawbox_protocol::text::printable;
 use thawbox_rootfs::{ImageConfig, StartCommand};
@@ -69,8 +69,10 @@ pub async fn build(node: &Node, name: &str, config: &Config, options: &BuildOpti
     recipe.ready.clone_from(&options.ready);
     let mut bases = BTreeMap::new();
     for (_, base) in recipe.bases() {
-        if base == code_interpreter::NAME {
-            code_interpreter::provide(node, config).await?;
+        if let Some(template) = BuiltIn::named(base).filter(|_| base != name)
+            && !node.images().exists(base)?
+        {
+            template.provide(node, config).await?;
         }
         bases.insert(base.to_owned(), Base::of_name(node, base, name));
     }

@@ -112,6 +112,15 @@ async fn answer(
             network.set_narrow(narrow)?;
             finish_rule_change(lifecycle).await?;
         }
+        ControlRequest::SetClientSecrets(secrets) => network.set_client_secrets(&secrets)?,
+        ControlRequest::OpenPort(port) => {
+            let port = network.open_port(port)?;
+            return finish_rule_change(lifecycle).await.map(|()| ControlResponse::Port(port));
+        }
+        ControlRequest::ClosePort(number) => {
+            network.close_port(number)?;
+            finish_rule_change(lifecycle).await?;
+        }
         ControlRequest::Remove => wait_for_vm(lifecycle, lifecycle.remove(Cause::Requested).await).await?,
         ControlRequest::Discard => wait_for_vm(lifecycle, lifecycle.remove(Cause::Discarded).await).await?,
         ControlRequest::RemoveBecause(cause) => wait_for_vm(lifecycle, lifecycle.remove(cause).await).await?,
@@ -131,7 +140,7 @@ async fn save(lifecycle: &Lifecycle<Instance>, kind: SaveKind) -> Result<Control
     Ok(ControlResponse::Saved(lifecycle.save(kind).await?.encode()?.into()))
 }
 
-/// The new rules apply already. This fails if a pause that was under way may have stored the old ones.
+/// The new rules or ports apply already. This fails if a pause that was under way may have stored the old ones.
 async fn finish_rule_change(lifecycle: &Lifecycle<Instance>) -> Result<(), Error> {
     let Instance { agent, network, .. } = &lifecycle.guest;
     lifecycle.amend_last_pause(|meta| network.update_last_pause(meta)).await?;

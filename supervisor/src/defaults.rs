@@ -19,6 +19,17 @@ pub fn apply(image: &ImageConfig, op: Op) -> Result<Op, Error> {
     })
 }
 
+/// Puts the image's ENTRYPOINT before the arguments in `exec`. As in Docker, no arguments stand for its CMD.
+pub fn with_entrypoint(image: &ImageConfig, mut exec: Exec) -> Result<Exec, Error> {
+    if image.entrypoint.is_empty() {
+        return Err(Error::Invalid("the image has no ENTRYPOINT to take the arguments".into()));
+    }
+    if !exec.argv.is_empty() {
+        exec.argv.splice(..0, image.entrypoint.iter().map(|argument| Bytes::from(argument.as_str())));
+    }
+    Ok(exec)
+}
+
 fn complete(image: &ImageConfig, mut exec: Exec) -> Result<Exec, Error> {
     if exec.argv.is_empty() {
         exec.argv = image

@@ -54,6 +54,9 @@ enum Stop {
 /// Completes `op`, records it, and sends it to the agent.
 pub async fn open(lifecycle: &Lifecycle<Instance>, mut op: Op) -> Result<Relay, Error> {
     let Instance { agent, audit, commands, image, network, spec, .. } = &lifecycle.guest;
+    if let Op::ExecEntrypoint(exec) = op {
+        op = Op::Exec(defaults::with_entrypoint(&image.settings, exec)?);
+    }
     let is_new_work =
         matches!(op, Op::Exec(_) | Op::Upload(_) | Op::Download(_) | Op::Changes(_) | Op::File(_));
     if is_new_work {

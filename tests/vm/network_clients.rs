@@ -91,6 +91,48 @@ print(answer.read())
 }
 
 #[test]
+fn a_fetch_tool_sees_a_public_address_and_any_query_that_curl_sends_arrives() {
+    let host = Host::new();
+    let Servers { http, https, .. } = &Servers::start(&host);
+    let rules = format!("--allow api.test:{http} --inspect api.test:{https} --root-ca site/root.pem");
+    let vm = host.create(&format!("{rules} {}", Servers::HOSTS));
+    let guard =
+        "import ipaddress, socket; print(ipaddress.ip_address(socket.gethostbyname('api.test')).is_global)";
+    assert_eq!(vm.exec("").python(guard).succeeds(), "True\n");
+    for origin in [format!("http://api.test:{http}"), format!("https://api.test:{https}")] {
+        let url = format!(r#"'{origin}/digest?q={{"a":"<b>"}}'"#);
+        let digests = vm.sh(&format!(r#"curl -fsSg -w '\n' -d '"<>' {url} {url}"#));
+        assert_eq!(digests, vm.sh(r#"printf '"<>' | sha256sum | cut -c-64"#).repeat(2));
+    }
+    assert_eq!(host.read("site/seen"), "/digest?q={%22a%22:%22%3Cb%3E%22} None\n".repeat(4));
+}
+
+#[test]
+fn a_port_is_forwarded_to_a_running_sandbox_until_it_is_closed() {
+    let host = Host::new();
+    let vm = host.create(crate::harness::SMALL);
+    let server = "import socket; s = socket.create_server(('', 80)); print('up', flush=True)
+while True: s.accept()[0].send(b'hello')";
+    let pid = vm.exec("-d").python(server).succeeds().trim_end().parse().unwrap();
+    vm.attach(pid).start().prints("up");
+    assert_eq!(vm.call("port ID").succeeds(), "");
+    let opened = vm.call("port ID 0:80").succeeds();
+    let address = vm.address();
+    assert_eq!([opened, vm.call("port ID").succeeds()], [(); 2].map(|()| format!("{address}:80\n")));
+    vm.call(&format!("port ID {address}:81")).fails("in use");
+    vm.call("pause ID").succeeds();
+    vm.call("resume ID").succeeds();
+    assert_eq!(std::io::read_to_string(TcpStream::connect(address).unwrap()).unwrap(), "hello");
+
+    let close = format!("port ID --close {}", address.port());
+    vm.call(&close).succeeds();
+    assert_eq!(vm.call("port ID").succeeds(), "");
+    vm.call(&close).fails("does not lead to this sandbox");
+    // The port is free again.
+    vm.call(&format!("port ID {address}:81")).succeeds();
+}
+
+#[test]
 fn an_upstream_proxy_is_given_the_name_and_only_for_what_is_allowed() {
     let host = Host::new();
     let Servers { http, .. } = &Servers::start(&host);

@@ -10,8 +10,9 @@ use serde_bytes::ByteBuf;
 use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::monitor::Counters;
 
+use crate::config::Port;
 use crate::error::WireError;
-use crate::{Cause, Costs, EndReason, Sample, Unsent};
+use crate::{Cause, ClientSecrets, Costs, EndReason, Sample, Unsent};
 
 /// The version of this protocol.
 pub const VERSION: u16 = 1;
@@ -74,6 +75,12 @@ pub enum ControlRequest {
     Blocked,
     /// Saves the sandbox as its last pause, to which it goes back after a crash.
     Checkpoint,
+    /// Replaces what a server's client has added to the sandbox's requests.
+    SetClientSecrets(ClientSecrets),
+    /// Listens on one more port of the host. Gets `Port`.
+    OpenPort(Port),
+    /// Stops listening on this port of the host. Its connections carry on.
+    ClosePort(u16),
 }
 
 impl ControlRequest {
@@ -91,6 +98,7 @@ impl ControlRequest {
             | Self::Samples
             | Self::Blocked
             | Self::Checkpoint
+            | Self::SetClientSecrets(_)
             | Self::Diagnose => false,
             _ => true,
         }
@@ -141,6 +149,8 @@ pub enum ControlResponse {
     Costs(Costs),
     /// The latest destinations that the network rules have blocked, each with how long ago that was.
     Blocked(Vec<(String, Duration)>),
+    /// A forwarded port, with any that the system has chosen.
+    Port(Port),
 }
 
 /// A change to a sandbox's lease. All but `Keep` wait for the outcome of a pause or a removal that is under way.
@@ -198,6 +208,21 @@ mod tests {
         pin(ControlRequest::PauseBecause(Cause::ServerShutdown), &[16, 7]);
         pin(ControlRequest::Diagnose, &[17]);
         pin(ControlRequest::FetchCredentials, &[18]);
+        let header = thawbox_egress::Header { name: "n".into(), value: Some("v".into()), expected: None };
+        let secrets = ClientSecrets {
+            variables: vec![crate::VariableSecret {
+                env: "E".into(),
+                hosts: vec!["h".into()],
+                value: "v".into(),
+            }],
+            headers: [("h".into(), vec![header])].into(),
+        };
+        pin(
+            ControlRequest::SetClientSecrets(secrets),
+            b"\x19\x01\x01E\x01\x01h\x01v\x01\x01h\x01\x01n\x01\x01v\x00",
+        );
+        pin(ControlRequest::OpenPort("1:2".parse().unwrap()), b"\x1a\x0d127.0.0.1:1:2");
+        pin(ControlRequest::ClosePort(7), &[27, 7]);
     }
 
     #[test]

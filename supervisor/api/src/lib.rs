@@ -7,6 +7,7 @@
 //! | [`control`] | the messages on a supervisor's control socket |
 //! | [`error`] | the one error type, which keeps its variant when it crosses that socket |
 
+mod client_secrets;
 mod command;
 pub mod config;
 pub mod control;
@@ -19,7 +20,8 @@ mod secrets;
 pub mod spec;
 mod stats;
 
-pub use command::Command;
+pub use client_secrets::{ClientSecrets, VariableSecret};
+pub use command::{Command, start_request};
 pub use config::Config;
 pub use end::{Cause, EndReason, Rollback};
 pub use error::{Error, Unsent};

@@ -64,11 +64,15 @@ impl Redactor {
 
     /// Hides `value` from now on, if the variable `name` seems to hold a secret.
     pub fn observe_variable(&mut self, name: &str, value: &str) {
+        if names_secret(name, value) {
+            self.observe_secret(value);
+        }
+    }
+
+    /// Hides a client's `value` from now on, in commands and their output.
+    pub fn observe_secret(&mut self, value: &str) {
         let value = &*String::from_utf8_lossy(&value.as_bytes()[..value.len().min(MAX_INFERRED)]);
-        if value.len() >= MIN_INFERRED
-            && names_secret(name, value)
-            && !self.known.iter().any(|known| known == value)
-        {
+        if value.len() >= MIN_INFERRED && !self.known.iter().any(|known| known == value) {
             if self.known.len() == self.configured + MAX_SECRETS {
                 self.known.remove(self.configured);
             }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use thawbox_api::config::{Egress, Narrow, network};
+use thawbox_api::config::{Egress, Narrow, Port, network};
 use thawbox_api::control::{ControlRequest, ControlResponse, LeaseChange};
 use thawbox_api::error::{protocol_error, system_error};
-use thawbox_api::{Cause, Command, Config, EndReason, Error, ProcessInfo, Sample, Stats};
+use thawbox_api::{Cause, ClientSecrets, Command, Config, EndReason, Error, ProcessInfo, Sample, Stats};
 use thawbox_audit::Head;
 use thawbox_egress::transport::{Framing, Tunnel};
 use thawbox_guest_protocol::agent::{AttachMode, Failure, FailureKind, Op, Reply};
@@ -191,6 +191,21 @@ impl Client {
     /// Replaces the narrowing of its rules, and nothing else of them.
     pub async fn set_narrow(&self, Narrow { deny, except, .. }: Narrow) -> Result<(), Error> {
         self.call(ControlRequest::SetNarrow { deny, except }).await.map(drop)
+    }
+
+    /// Replaces what a server's client has added to its requests. Does not extend the lease.
+    pub async fn set_client_secrets(&self, secrets: ClientSecrets) -> Result<(), Error> {
+        self.call(ControlRequest::SetClientSecrets(secrets)).await.map(drop)
+    }
+
+    /// Forwards one more port of the host, and returns it with any that the system has chosen.
+    pub async fn open_port(&self, port: Port) -> Result<Port, Error> {
+        Ok(expect!(self.call(ControlRequest::OpenPort(port)), Port))
+    }
+
+    /// Stops forwarding this port of the host.
+    pub async fn close_port(&self, number: u16) -> Result<(), Error> {
+        self.call(ControlRequest::ClosePort(number)).await.map(drop)
     }
 
     /// Changes the lease, and says what is left of it.

@@ -74,7 +74,7 @@ impl Agent {
     /// Starts a command.
     pub async fn exec(&self, command: &Command, mode: AttachMode) -> Result<Process, Error> {
         let exec: &Exec = command.as_ref();
-        Process::open(self.clone(), Op::Exec(Exec { attach: mode, ..exec.clone() }), exec.timeout).await
+        Process::open(self.clone(), thawbox_api::start_request(command, mode), exec.timeout).await
     }
 }
 

@@ -3,10 +3,13 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use hyper::Method;
+use hyper::header::{HOST, HeaderMap, HeaderValue};
+use hyper::http::uri::Authority;
 use tokio::sync::watch;
 
 use crate::error::Failure;
-use crate::event::{Kind, PendingEvent, Recorder};
+use crate::event::{Kind, PendingEvent, Recorder, truncate};
 use crate::host::Host;
 use crate::policy::Decision;
 use crate::{Policy, Secret};
@@ -14,7 +17,7 @@ use crate::{Policy, Secret};
 pub struct AllowedConnection<'a> {
     /// The sandbox's current policy.
     pub policy: &'a watch::Sender<Arc<Policy>>,
-    /// All of the sandbox's secrets, whatever their destinations.
+    /// All the secrets in the sandbox's settings, whatever their destinations.
     pub all_secrets: &'a [Secret],
     pub recorder: &'a Recorder,
     pub host: Host,
@@ -54,15 +57,36 @@ impl AllowedConnection<'_> {
         if self.decision.pins_server_name { Err(Failure::Unparseable(what)) } else { Ok(()) }
     }
 
-    /// The secrets that may be sent to this destination.
-    pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
-        self.all_secrets.iter().filter(|secret| secret.is_for(&self.host, self.port))
+    /// Checks the hosts that a request names. A server may go by any `Host` header, or by the target's `authority`.
+    pub fn check_hosts(&self, authority: Option<&[u8]>, headers: &HeaderMap) -> Result<(), Failure> {
+        for server_name in headers.get_all(HOST).iter().map(HeaderValue::as_bytes).chain(authority) {
+            let text = String::from_utf8_lossy(server_name);
+            let authority = Authority::try_from(server_name).ok().filter(|_| !text.contains('@'));
+            self.check_server_name("HTTP host", authority.as_ref().map_or(&text, Authority::host))?;
+        }
+        Ok(())
     }
 
-    /// Begins the event of an HTTP request on this connection.
-    pub fn begin_request(&self) -> Arc<PendingEvent> {
+    /// Puts the secrets that this destination may be sent in a request that goes over TLS.
+    pub fn add_secrets(&self, method: &Method, headers: &mut HeaderMap) {
+        // The response would echo them to the guest.
+        if method.as_str().eq_ignore_ascii_case("TRACE") {
+            return;
+        }
+        for secret in self.all_secrets.iter().filter(|secret| secret.is_for(&self.host, self.port)) {
+            secret.substitute(headers);
+        }
+        self.policy.borrow().credentials.apply(&self.host, self.port, headers);
+    }
+
+    /// Begins the event of an HTTP request on this connection. `path` has no query.
+    pub fn begin_request(&self, method: &str, path: &str) -> Arc<PendingEvent> {
         let record = self.recorder.begin(Kind::Request, &self.host.to_string(), Some(self.port));
-        record.update(|event| event.address = self.address);
+        record.update(|event| {
+            event.address = self.address;
+            event.method = Some(truncate(method));
+            event.path = Some(truncate(path));
+        });
         record
     }
 }

@@ -19,6 +19,9 @@ pub enum Error {
     /// A secret's variable, and what is wrong with it.
     #[error("the secret {0:?} cannot be used: {1}")]
     Secret(String, &'static str),
+    /// The hosts of a header rule, and what is wrong with one of its headers.
+    #[error("the headers for {0:?} cannot be set: {1}")]
+    Header(String, String),
     /// A file of extra roots, and what is wrong with it.
     #[error("cannot take certificates from {0:?}: {1}")]
     Roots(PathBuf, String),
@@ -38,7 +41,7 @@ pub(crate) enum Failure {
     #[error("no rule allows it; `--allow {0}:443` would, or the same with another port")]
     NoPortAllowed(String),
     #[error("its HTTP request is not valid: {0}")]
-    Malformed(hyper::Error),
+    Malformed(String),
     #[error("the rule `deny {0}` forbids it")]
     Denied(String),
     #[error("it resolves to {0}, which is not public; `--add-host {1}:{0}` would grant that")]

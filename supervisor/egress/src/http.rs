@@ -10,8 +10,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Bytes, Incoming};
 use hyper::client::conn::http1::{self as client, SendRequest};
-use hyper::header::{CONNECTION, HOST, HeaderMap, HeaderValue, TRANSFER_ENCODING, UPGRADE};
-use hyper::http::uri::Authority;
+use hyper::header::{CONNECTION, HeaderMap, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use hyper::server::conn::http1 as server;
 use hyper::service::service_fn;
 use hyper::upgrade::{self, OnUpgrade};
@@ -21,12 +20,14 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::allowed::AllowedConnection;
 use crate::error::Failure;
-use crate::event::{Event, PendingEvent, truncate};
+use crate::event::{Event, PendingEvent};
+use crate::filter::Filtered;
+use crate::target::TargetEscaper;
 use crate::{lock, transport};
 
 /// The size of hyper's buffers, which also limits a message's head.
-const BUFFER: usize = 128 << 10;
-const MAX_HEADERS: usize = 500;
+pub const MAX_HEAD_BYTES: usize = 128 << 10;
+pub const MAX_HEADERS: usize = 500;
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
@@ -49,7 +50,7 @@ pub async fn relay_requests(
     let mut server_side = client::Builder::new();
     server_side.max_headers(MAX_HEADERS);
     let server_side =
-        server_side.preserve_header_case(true).max_buf_size(BUFFER).handshake(TokioIo::new(upstream));
+        server_side.preserve_header_case(true).max_buf_size(MAX_HEAD_BYTES).handshake(TokioIo::new(upstream));
     let (sender, server_side) = server_side.await.map_err(io::Error::other)?;
     let relay = Relay {
         allowed,
@@ -61,9 +62,14 @@ pub async fn relay_requests(
     {
         let mut guest_side = server::Builder::new();
         guest_side.max_headers(MAX_HEADERS);
-        guest_side.preserve_header_case(true).max_buf_size(BUFFER).half_close(true).auto_date_header(false);
+        guest_side
+            .preserve_header_case(true)
+            .max_buf_size(MAX_HEAD_BYTES)
+            .half_close(true)
+            .auto_date_header(false);
         let service = service_fn(|request| relay.handle(request));
-        let mut guest_side = pin!(guest_side.serve_connection(TokioIo::new(guest), service).with_upgrades());
+        let guest = TokioIo::new(Filtered::new(guest, TargetEscaper::default()));
+        let mut guest_side = pin!(guest_side.serve_connection(guest, service).with_upgrades());
         let served = tokio::select! {
             biased;
             served = &mut guest_side => served,
@@ -77,7 +83,7 @@ pub async fn relay_requests(
         };
         served.map_err(|error| match error.source().and_then(|cause| cause.downcast_ref()) {
             Some(Failure::NoResponse(_)) => Failure::NoResponse(error),
-            _ if error.is_parse() => Failure::Malformed(error),
+            _ if error.is_parse() => Failure::Malformed(error.to_string()),
             _ => io::Error::other(error).into(),
         })?;
     }
@@ -89,11 +95,7 @@ pub async fn relay_requests(
 impl Relay<'_> {
     /// If the server hangs up, so does this, and the client may try again as it would have.
     async fn handle(&self, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
-        let record = self.allowed.begin_request();
-        record.update(|event| {
-            event.method = Some(truncate(request.method().as_str()));
-            event.path = Some(truncate(request.uri().path()));
-        });
+        let record = self.allowed.begin_request(request.method().as_str(), request.uri().path());
         let response = match self.forward(request, &record).await.inspect_err(|failure| record.fail(failure))
         {
             Err(failure) if failure.is_denial() => forbidden(&failure),
@@ -113,11 +115,8 @@ impl Relay<'_> {
         if self.allowed.check_unparseable("HTTP/2").is_err() {
             decline_http2(request.headers_mut());
         }
-        // The response to TRACE would echo the secret to the guest.
-        if self.is_tls && request.method() != Method::TRACE {
-            for secret in self.allowed.secrets() {
-                secret.substitute(request.headers_mut());
-            }
+        if self.is_tls {
+            self.allowed.add_secrets(&request.method().clone(), request.headers_mut());
         }
         let may_upgrade = request.headers().contains_key(UPGRADE) || request.method() == Method::CONNECT;
         self.may_upgrade.store(may_upgrade, Ordering::Relaxed);
@@ -144,14 +143,9 @@ impl Relay<'_> {
         Ok(response.map(|body| counted(body, record, |event| &mut event.received)))
     }
 
-    /// A server may go by any `Host` header, or by an absolute target, so all of them count.
     fn check(&self, request: &Request<Incoming>) -> Result<(), Failure> {
         let target = request.uri().authority().map(|authority| authority.as_str().as_bytes());
-        for server_name in request.headers().get_all(HOST).iter().map(HeaderValue::as_bytes).chain(target) {
-            let text = String::from_utf8_lossy(server_name);
-            let authority = Authority::try_from(server_name).ok().filter(|_| !text.contains('@'));
-            self.allowed.check_server_name("HTTP host", authority.as_ref().map_or(&text, Authority::host))?;
-        }
+        self.allowed.check_hosts(target, request.headers())?;
         if request.method() == Method::CONNECT {
             self.allowed.check_unparseable("tunnel")?;
         }

@@ -2,13 +2,16 @@
 //! the name, connects, and checks the server name in the first bytes. Nothing that the guest sends is trusted.
 
 mod allowed;
+mod credentials;
 mod dial;
 mod error;
 mod event;
+mod filter;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod host;
 mod http;
+mod http2;
 mod meter;
 mod narrowing;
 mod policy;
@@ -16,9 +19,11 @@ mod proxy;
 mod rule;
 mod secret;
 mod sniff;
+mod target;
 mod tls;
 pub mod transport;
 
+pub use credentials::{Credentials, Header, HeaderRule};
 pub use dial::UpstreamProxy;
 pub use error::Error;
 pub use event::{Event, Kind, Sink};

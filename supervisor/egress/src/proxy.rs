@@ -16,10 +16,10 @@ use crate::error::Failure;
 use crate::event::{Event, Kind, PendingEvent, Recorder};
 use crate::host::Host;
 use crate::meter::{Meter, Metered};
-use crate::sniff::{self, Protocol};
-use crate::tls::{CertificateAuthority, TrustStore, mirror};
+use crate::sniff::{self, ClientHello, Protocol};
+use crate::tls::{ALPN_HTTP2, CertificateAuthority, TrustStore, mirror};
 use crate::transport::{Connection, Connections, Framing, Socket, relay};
-use crate::{Error, Limits, Policy, Secret, Sink, UpstreamProxy, http, lock};
+use crate::{Error, Limits, Policy, Secret, Sink, UpstreamProxy, http, http2, lock};
 
 /// The settings of an [`EgressProxy`].
 pub struct Settings {
@@ -215,7 +215,9 @@ impl EgressProxy {
         let (protocol, unsent) = sniff::sniff(&mut guest, &mut server).await?;
         let guest = tokio::io::join(Cursor::new(unsent).chain(guest.clone()), guest);
         match &protocol {
-            Protocol::Tls(Some(name)) => allowed.check_server_name("TLS server name", name)?,
+            Protocol::Tls(ClientHello { server_name: Some(name), .. }) => {
+                allowed.check_server_name("TLS server name", name)?
+            }
             Protocol::Unparseable(what) => allowed.check_unparseable(what)?,
             _ => {}
         }
@@ -224,13 +226,20 @@ impl EgressProxy {
             return Ok(relay(guest, server).await?);
         }
         let requests = async {
-            if !is_inspected {
+            let Protocol::Tls(hello) = &protocol else {
                 return http::relay_requests(allowed, guest, server, false).await;
-            }
-            let server = self.trust.connect(&allowed.host, server).await.map_err(Failure::Untrusted)?;
+            };
+            let server = self.trust.connect(&allowed.host, &hello.protocols, server).await;
+            let server = server.map_err(Failure::Untrusted)?;
+            let chosen = server.get_ref().1.alpn_protocol();
+            let is_http2 = chosen == Some(ALPN_HTTP2);
             let authority = self.authority().map_err(std::io::Error::other)?;
-            let (guest, server) = mirror(authority.accept(&allowed.host, guest).await?, server);
-            http::relay_requests(allowed, guest, server, true).await
+            let (guest, server) = mirror(authority.accept(&allowed.host, chosen, guest).await?, server);
+            if is_http2 {
+                http2::relay_frames(allowed, guest, server).await
+            } else {
+                http::relay_requests(allowed, guest, server, true).await
+            }
         };
         let outcome = tokio::select! {
             biased;

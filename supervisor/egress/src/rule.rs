@@ -73,6 +73,12 @@ impl Rule {
             }
     }
 
+    /// Ignores any address that a name has, since the name's certificate says nothing about that.
+    pub(crate) fn matches_as_named(&self, host: &Host, port: u16) -> bool {
+        let address = if let Host::Address(address) = host { Some(*address) } else { None };
+        self.matches(host, address, port)
+    }
+
     /// The host that it matches, if it matches only one.
     pub(crate) fn only_host(&self) -> Option<Host> {
         match &self.hosts {

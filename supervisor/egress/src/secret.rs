@@ -36,9 +36,7 @@ impl Secret {
     }
 
     pub(crate) fn is_for(&self, host: &Host, port: u16) -> bool {
-        // A name's certificate says nothing about its address.
-        let address = if let Host::Address(address) = host { Some(*address) } else { None };
-        self.destinations.iter().any(|rule| rule.matches(host, address, port))
+        self.destinations.iter().any(|rule| rule.matches_as_named(host, port))
     }
 
     /// Puts the value in the place of each placeholder.

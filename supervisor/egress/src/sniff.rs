@@ -20,12 +20,18 @@ const STEP: usize = 4096;
 
 #[derive(Debug, PartialEq)]
 pub enum Protocol {
-    /// With the server name, if it has one.
-    Tls(Option<String>),
+    Tls(ClientHello),
     Http,
     Other,
     /// TLS or HTTP that cannot be read, or some of which has been passed on before it was recognised.
     Unparseable(&'static str),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct ClientHello {
+    pub server_name: Option<String>,
+    /// What it offers by ALPN.
+    pub protocols: Vec<Vec<u8>>,
 }
 
 /// The protocol is not known yet. Says what may be done with the bytes so far.
@@ -131,7 +137,11 @@ fn client_hello(mut bytes: &[u8]) -> Result<Protocol, NeedMore> {
     while acceptor.read_tls(&mut bytes).is_ok_and(|count| count > 0) {
         match acceptor.accept() {
             Ok(Some(accepted)) => {
-                return Ok(Protocol::Tls(accepted.client_hello().server_name().map(str::to_owned)));
+                let hello = accepted.client_hello();
+                return Ok(Protocol::Tls(ClientHello {
+                    server_name: hello.server_name().map(str::to_owned),
+                    protocols: hello.alpn().into_iter().flatten().map(Vec::from).collect(),
+                }));
             }
             Ok(None) => {}
             Err(_) => return Ok(Protocol::Unparseable("TLS ClientHello")),

@@ -25,6 +25,7 @@ use crate::Error;
 use crate::host::Host;
 
 const ALPN_HTTP1: &[u8] = b"http/1.1";
+pub const ALPN_HTTP2: &[u8] = b"h2";
 
 pub struct CertificateAuthority {
     issuer: Issuer<'static, KeyPair>,
@@ -51,9 +52,11 @@ impl CertificateAuthority {
         Ok(Self { certificate, key: key.serialize_pem(), issuer: Issuer::new(subject, key) })
     }
 
+    /// `protocol` is what the server has chosen by ALPN.
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         host: &Host,
+        protocol: Option<&[u8]>,
         guest: S,
     ) -> io::Result<TlsStream<S>> {
         let (certificate, key) = self.issue(host).map_err(io::Error::other)?;
@@ -61,7 +64,7 @@ impl CertificateAuthority {
             .with_no_client_auth()
             .with_single_cert(vec![certificate], key.into());
         let mut config = config.map_err(io::Error::other)?;
-        config.alpn_protocols = vec![ALPN_HTTP1.into()];
+        config.alpn_protocols = vec![protocol.unwrap_or(ALPN_HTTP1).into()];
         config.send_tls13_tickets = 0;
         TlsAcceptor::from(Arc::new(config)).accept(guest).await.map(TlsStream::from)
     }
@@ -91,9 +94,11 @@ impl TrustStore {
         Ok(Self { extra, connector: OnceLock::new() })
     }
 
+    /// The server is offered the versions of HTTP among the guest's `protocols`.
     pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         host: &Host,
+        protocols: &[Vec<u8>],
         server: S,
     ) -> io::Result<TlsStream<S>> {
         let connector = self.connector.get_or_init(|| {
@@ -103,14 +108,16 @@ impl TrustStore {
                 tracing::debug!(%error, "cannot load some of this machine's root certificates");
             }
             roots.add_parsable_certificates(native.certs);
-            let mut config = with_defaults(ClientConfig::builder_with_provider)
+            let config = with_defaults(ClientConfig::builder_with_provider)
                 .with_root_certificates(roots)
                 .with_no_client_auth();
-            config.alpn_protocols = vec![ALPN_HTTP1.into()];
             Arc::new(config).into()
         });
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
-        connector.connect(name, server).await.map(TlsStream::from)
+        let is_offered =
+            |known: &Vec<u8>| protocols.contains(known) || protocols.is_empty() && known == ALPN_HTTP1;
+        let offer = [ALPN_HTTP2, ALPN_HTTP1].map(Vec::from).into_iter().filter(is_offered);
+        connector.with_alpn(offer.collect()).connect(name, server).await.map(TlsStream::from)
     }
 }
 
@@ -196,7 +203,7 @@ mod tests {
         let host = Host::parse("example.com").unwrap();
         let (near, far) = tokio::io::duplex(64 << 10);
         let (mut server, mut client) =
-            tokio::try_join!(later.accept(&host, near), trust.connect(&host, far)).unwrap();
+            tokio::try_join!(later.accept(&host, None, near), trust.connect(&host, &[], far)).unwrap();
         client.write_u8(7).await.unwrap();
         client.flush().await.unwrap();
         assert_eq!(server.read_u8().await.unwrap(), 7);

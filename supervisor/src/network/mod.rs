@@ -2,6 +2,7 @@
 
 mod ports;
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -11,10 +12,10 @@ pub use ports::ACCEPT_RETRY;
 use ports::Ports;
 use serde_json::json;
 use thawbox_api::config::network::{policy, proxy, with_own_rules};
-use thawbox_api::config::{Egress, Narrow, Network};
-use thawbox_api::{Config, Error, Secrets};
+use thawbox_api::config::{Egress, Narrow, Network, Port};
+use thawbox_api::{ClientSecrets, Config, Error, Secrets};
 use thawbox_audit::Source;
-use thawbox_egress::{EgressProxy, Event, placeholder};
+use thawbox_egress::{Credentials, EgressProxy, Event, placeholder};
 use thawbox_guest_protocol::agent::{BLOCKED_PORT, Bytes, Exec, Op, VARIABLES_PORT};
 use thawbox_guest_protocol::network::{BUNDLE, PYTHON_FOLDER};
 use thawbox_guest_protocol::{network, s3};
@@ -31,10 +32,11 @@ use crate::audit::AuditSink;
 use crate::s3::S3Mounts;
 
 /// The variables by which programs that do not read the system's bundle are told of it.
-const BUNDLE_VARIABLES: [&str; 7] = [
+const BUNDLE_VARIABLES: [&str; 8] = [
     "AWS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
     "NODE_EXTRA_CA_CERTS",
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
@@ -48,8 +50,7 @@ pub struct NetworkState {
     pub proxy: Arc<EgressProxy>,
     audit: Arc<AuditSink>,
     current: Mutex<Current>,
-    /// Taken once they are served.
-    ports: Mutex<Option<Ports>>,
+    ports: Ports,
     /// Set once the guest has the certificate of the authority that inspects its TLS.
     has_ca: OnceCell<()>,
 }
@@ -59,6 +60,8 @@ struct Current {
     config: Config,
     /// Whether the rules have been replaced, for this sandbox or for the one that it is a fork of.
     has_own_rules: bool,
+    /// What a server's client has added. No save has it.
+    credentials: Arc<Credentials>,
 }
 
 impl NetworkState {
@@ -79,9 +82,12 @@ impl NetworkState {
             proxy.import_state(*bytes, key.as_deref())?;
         }
         let mut config = config.clone();
-        let ports = Mutex::new(Some(Ports::bind(&mut config.network.ports)?));
-        let current =
-            Mutex::new(Current { config, has_own_rules: saved.is_some_and(|meta| meta.has_own_rules) });
+        let ports = Ports::default();
+        for port in &mut config.network.ports {
+            *port = ports.open(*port)?;
+        }
+        let has_own_rules = saved.is_some_and(|meta| meta.has_own_rules);
+        let current = Mutex::new(Current { config, has_own_rules, credentials: Arc::default() });
         Ok(Self { proxy, audit, current, ports, has_ca: OnceCell::new() })
     }
 
@@ -97,7 +103,7 @@ impl NetworkState {
     /// Serves the connections that the guest opens and those to its ports, which all end with this.
     pub async fn serve(&self, agent: &Arc<Agent>, mounts: &S3Mounts, image: &ImageConfig) -> Infallible {
         let answers = Arc::new(Semaphore::new(MAX_ANSWERS));
-        let mut ports = lock(&self.ports).take().unwrap_or_default();
+        let _ports = self.ports.close_on_drop();
         let mut tasks = JoinSet::new();
         loop {
             tokio::select! {
@@ -113,7 +119,7 @@ impl NetworkState {
                     }
                     _ => {}
                 },
-                inbound = ports.accept() => {
+                inbound = self.ports.accept() => {
                     tasks.spawn(inbound.forward(agent.clone(), self.proxy.clone(), self.audit.clone()));
                 }
                 Some(_) = tasks.join_next() => {}
@@ -176,7 +182,7 @@ impl NetworkState {
         let Config { network, secrets, .. } = &current.config;
         egress.narrow = egress.narrow.take().or(network.egress.narrow.clone());
         let network = with_own_rules(network, egress, secrets);
-        self.apply(&mut current.config, network)?;
+        self.apply(&mut current, network)?;
         current.has_own_rules = true;
         Ok(())
     }
@@ -185,13 +191,57 @@ impl NetworkState {
         let mut current = lock(&self.current);
         let mut network = current.config.network.clone();
         network.egress.narrow = Some(narrow);
-        self.apply(&mut current.config, network)
+        self.apply(&mut current, network)
     }
 
-    fn apply(&self, config: &mut Config, network: Network) -> Result<(), Error> {
-        self.proxy.set_policy(policy(&network, &config.secrets)?);
+    fn apply(&self, current: &mut Current, network: Network) -> Result<(), Error> {
+        self.enforce(&network, current)?;
         self.audit.record(Source::Supervisor, "policy", json!(network.egress));
-        config.network = network;
+        current.config.network = network;
+        Ok(())
+    }
+
+    fn enforce(&self, network: &Network, current: &Current) -> Result<(), Error> {
+        let mut policy = policy(network, &current.config.secrets)?;
+        policy.set_credentials(current.credentials.clone());
+        self.proxy.set_policy(policy);
+        Ok(())
+    }
+
+    /// They hold from the next request on. A connection to one of their hosts that is not inspected yet is reset.
+    pub fn set_client_secrets(&self, secrets: &ClientSecrets) -> Result<(), Error> {
+        let mut current = lock(&self.current);
+        current.credentials = secrets.for_proxy()?.into();
+        for value in secrets.values() {
+            self.audit.log().redactor.observe_secret(value);
+        }
+        self.enforce(&current.config.network, &current)?;
+        let of_variables = secrets.variables.iter().flat_map(|secret| &secret.hosts);
+        let hosts = BTreeSet::from_iter(secrets.headers.keys().chain(of_variables));
+        self.audit.record(Source::Supervisor, "secrets", json!({ "hosts": hosts }));
+        Ok(())
+    }
+
+    /// Returns `port` with any that the system has chosen.
+    pub fn open_port(&self, port: Port) -> Result<Port, Error> {
+        self.audit.ensure_writable()?;
+        let mut current = lock(&self.current);
+        let ports = &mut current.config.network.ports;
+        let port = self.ports.open(port)?;
+        ports.push(port);
+        self.audit.record(Source::Supervisor, "ports", json!({ "ports": ports }));
+        Ok(port)
+    }
+
+    /// Closes the host's port with this `number`, on every address.
+    pub fn close_port(&self, number: u16) -> Result<(), Error> {
+        let mut current = lock(&self.current);
+        let ports = &mut current.config.network.ports;
+        if ports.extract_if(.., |port| port.host.port() == number).count() == 0 {
+            return Err(Error::Invalid(format!("the host's port {number} does not lead to this sandbox")));
+        }
+        self.ports.close(number);
+        self.audit.record(Source::Supervisor, "ports", json!({ "ports": ports }));
         Ok(())
     }
 

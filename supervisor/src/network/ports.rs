@@ -1,7 +1,7 @@
 //! The host's ports that lead into the guest.
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -11,10 +11,11 @@ use thawbox_api::config::Port;
 use thawbox_egress::EgressProxy;
 use thawbox_egress::transport::{Framing, Socket};
 use thawbox_guest_protocol::agent::{Failure, FailureKind, Op, Reply};
+use thawbox_protocol::lock;
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_protocol::mux::Channel;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use crate::agent::{Agent, LONG_SILENCE};
 use crate::audit::AuditSink;
@@ -25,7 +26,8 @@ pub const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const MAX_INBOUND: usize = 128;
 
 pub struct Ports {
-    listeners: Vec<(TcpListener, u16)>,
+    listeners: Mutex<Vec<(TcpListener, Port)>>,
+    opened: Notify,
     permits: Arc<Semaphore>,
 }
 
@@ -36,40 +38,67 @@ pub struct InboundConnection {
     _permit: OwnedSemaphorePermit,
 }
 
+/// Dropping it closes all the ports.
+pub struct PortsGuard<'a>(&'a Ports);
+
+impl Drop for PortsGuard<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.listeners).clear();
+    }
+}
+
 impl Default for Ports {
     fn default() -> Self {
-        Self { listeners: Vec::new(), permits: Arc::new(Semaphore::new(MAX_INBOUND)) }
+        Self {
+            listeners: Mutex::default(),
+            opened: Notify::new(),
+            permits: Arc::new(Semaphore::new(MAX_INBOUND)),
+        }
     }
 }
 
 impl Ports {
-    /// Fills in the ports that the system chooses.
-    pub fn bind(ports: &mut [Port]) -> Result<Self, Error> {
-        let bind = |port: &mut Port| {
-            let mut listen = || {
-                let listener = std::net::TcpListener::bind(port.host)?;
-                listener.set_nonblocking(true)?;
-                port.host = listener.local_addr()?;
-                TcpListener::from_std(listener)
-            };
-            listen().map(|listener| (listener, port.guest)).map_err(|cause| Error::Listen(port.host, cause))
+    /// Returns `port` with any that the system has chosen.
+    pub fn open(&self, mut port: Port) -> Result<Port, Error> {
+        let mut listen = || {
+            let listener = std::net::TcpListener::bind(port.host)?;
+            listener.set_nonblocking(true)?;
+            port.host = listener.local_addr()?;
+            TcpListener::from_std(listener)
         };
-        Ok(Self { listeners: ports.iter_mut().map(bind).collect::<Result<_, _>>()?, ..Self::default() })
+        let listener = listen().map_err(|cause| Error::Listen(port.host, cause))?;
+        lock(&self.listeners).push((listener, port));
+        self.opened.notify_one();
+        Ok(port)
     }
 
-    pub async fn accept(&mut self) -> InboundConnection {
+    pub fn close(&self, number: u16) {
+        lock(&self.listeners).retain(|(_, port)| port.host.port() != number);
+    }
+
+    /// The sandbox's next supervisor needs the ports, and this process may outlive the sandbox.
+    pub fn close_on_drop(&self) -> PortsGuard<'_> {
+        PortsGuard(self)
+    }
+
+    pub async fn accept(&self) -> InboundConnection {
         let permit = self.permits.clone().acquire_owned().await.expect("it is never closed");
-        // No port goes short because an earlier one is busy.
-        let first = self.listeners.len().min(1);
-        self.listeners.rotate_left(first);
         loop {
             let next = poll_fn(|context| {
-                let mut polled = self.listeners.iter().map(|(listener, port)| {
-                    listener.poll_accept(context).map_ok(|(stream, _)| (stream, *port))
+                let mut listeners = lock(&self.listeners);
+                // No port goes short because an earlier one is busy.
+                let first = listeners.len().min(1);
+                listeners.rotate_left(first);
+                let mut polled = listeners.iter().map(|(listener, port)| {
+                    listener.poll_accept(context).map_ok(|(stream, _)| (stream, port.guest))
                 });
                 polled.find(Poll::is_ready).unwrap_or(Poll::Pending)
             });
-            match next.await {
+            let accepted = tokio::select! {
+                accepted = next => accepted,
+                () = self.opened.notified() => continue,
+            };
+            match accepted {
                 Ok((stream, port)) => return InboundConnection { stream, port, _permit: permit },
                 Err(error) => {
                     tracing::debug!(%error, "cannot accept a connection to a port");

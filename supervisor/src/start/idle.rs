@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use thawbox_api::config::s3;
-use thawbox_api::{Command, Error, MachineSpec, SandboxSpec};
-use thawbox_guest_protocol::agent::{AttachMode, Exec, Op, Reply};
+use thawbox_api::{Command, Error, MachineSpec, SandboxSpec, start_request};
+use thawbox_guest_protocol::agent::{AttachMode, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
 use thawbox_state::{LockedSandboxDir, SnapshotRecord};
 use thawbox_vmm_client::{Console, FirstCommand, Vm};
@@ -37,10 +37,7 @@ impl IdleVm {
         let started = VmBuilder::new(node, &spec, id, &likely)?.start_image(&Console::default()).await?;
         // The pages that a first command would wait for arrive now. An image need not have this shell.
         let shell = Command::new(["/bin/bash", "-l", "-c", "/bin/true; true"]).timeout(WARMUP_TIMEOUT);
-        let shell = defaults::apply(
-            &started.settings,
-            Op::Exec(Exec { attach: AttachMode::Owned, ..shell.as_ref().clone() }),
-        )?;
+        let shell = defaults::apply(&started.settings, start_request(&shell, AttachMode::Owned))?;
         tokio::time::timeout(2 * WARMUP_TIMEOUT, run(&started.vm, shell))
             .await
             .map_err(|_| Error::Overdue)??;

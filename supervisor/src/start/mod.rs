@@ -15,7 +15,7 @@ use plan::{Saved, StartPlan};
 pub use request::{StartOptions, StartRequest, StartSource};
 use serde_json::json;
 use thawbox_api::config::{Accel, MemoryBackend, s3, worktree};
-use thawbox_api::{Error, SandboxSpec};
+use thawbox_api::{ClientSecrets, Error, SandboxSpec};
 use thawbox_audit::{CREATE, FORMAT, PAUSE, ROLLBACK, Source};
 use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::monitor::jail::JailFeature;
@@ -93,6 +93,9 @@ pub async fn start(
         }
     }
     let network = Arc::new(NetworkState::new(spec.config(), &secrets, saved_meta, audit.clone())?);
+    if options.client_secrets != ClientSecrets::default() {
+        network.set_client_secrets(&options.client_secrets)?;
+    }
 
     let console = open_console(node, &spec, is_resume)?;
     let idle = idle.filter(|idle| idle.fits(&spec, saved.as_ref().map(|saved| &saved.record)));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use thawbox_api::config::OnExpiry;
-use thawbox_api::{SandboxSpec, Secrets};
+use thawbox_api::{ClientSecrets, SandboxSpec, Secrets};
 use thawbox_state::SnapshotRecord;
 
 /// All that a supervisor needs to start its sandbox, in this process or in another.
@@ -36,6 +36,8 @@ pub enum StartSource {
 pub struct StartOptions {
     /// What its server keeps in its folder.
     pub server_record: Option<Vec<u8>>,
+    /// What its server's client has added to its requests.
+    pub client_secrets: ClientSecrets,
     /// A fixed time to live, in the place of its lease.
     pub timeout: Option<Duration>,
     /// What SIGTERM to its supervisor does. By default a resumed sandbox is paused, and for any other it is as

@@ -10,5 +10,6 @@ thawbox_fuzz::target!(
     thawbox_fuzz::messages::changes,
     thawbox_s3::fuzz::objects,
     thawbox_egress::fuzz::network,
+    thawbox_egress::fuzz::http2_requests,
     thawbox_egress::fuzz::first_bytes
 );

@@ -1,7 +1,9 @@
 //! Fuzz harnesses for what a guest sends to its egress proxy. Nothing here can resolve a name or make a connection.
 
+mod http2;
 mod requests;
 mod sniff;
 
+pub use http2::http2_requests;
 pub use requests::network;
 pub use sniff::first_bytes;

@@ -2,7 +2,7 @@
 
 use thawbox_test_support::{Input, reached};
 
-use crate::sniff::{MAX_SNIFF_BYTES, NeedMore, Protocol, classify};
+use crate::sniff::{ClientHello, MAX_SNIFF_BYTES, NeedMore, Protocol, classify};
 
 const METHODS: [&str; 5] = ["GET", "get", "M-SEARCH", "PRI", "CONNECT"];
 const TARGETS: [&str; 5] = ["/", "*", "http://other.example/", "/\x01", "other.example:443"];
@@ -22,7 +22,14 @@ pub fn first_bytes(data: &[u8]) {
     let start = classify(&bytes[..input.below(bytes.len() as u64 + 1) as usize]);
     if is_intact {
         assert!(start != Ok(Protocol::Other) && whole != Ok(Protocol::Other), "{}", bytes.escape_ascii());
-        assert!(if is_tls { whole == Ok(Protocol::Tls(Some(name))) } else { whole.is_ok() }, "{whole:?}");
+        assert!(
+            if is_tls {
+                whole == Ok(Protocol::Tls(ClientHello { server_name: Some(name), protocols: Vec::new() }))
+            } else {
+                whole.is_ok()
+            },
+            "{whole:?}"
+        );
     }
     if bytes.starts_with(&[0x16, 3]) {
         assert!(matches!(

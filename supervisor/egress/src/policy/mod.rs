@@ -5,10 +5,11 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use crate::error::Failure;
 use crate::host::{Host, is_public};
-use crate::{Error, Narrowing, Rule};
+use crate::{Credentials, Error, Narrowing, Rule};
 
 /// The rules that say which destinations a sandbox may reach. With no rule, nothing is allowed.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +20,7 @@ pub struct Policy {
     hosts: BTreeMap<String, IpAddr>,
     narrowing: Narrowing,
     ceiling: Option<Box<Ceiling>>,
+    pub(crate) credentials: Arc<Credentials>,
 }
 
 /// The terms on which a destination may be reached.
@@ -62,6 +64,11 @@ impl Policy {
         self.ceiling = Some(Box::new(ceiling));
     }
 
+    /// Inspects the hosts of `credentials` that the rules allow, and adds those to their requests.
+    pub fn set_credentials(&mut self, credentials: Arc<Credentials>) {
+        self.credentials = credentials;
+    }
+
     /// Whether all the hosts of `wanted` are allowed, on its port or else on some port.
     pub fn covers(&self, wanted: &Rule) -> bool {
         match (wanted.only_host(), wanted.port) {
@@ -73,7 +80,7 @@ impl Policy {
 
     /// Whether any rule has TLS inspected.
     pub fn inspects(&self) -> bool {
-        self.allowing_rules().any(|(_, inspects)| *inspects)
+        self.allowing_rules().any(|(_, inspects)| *inspects) || !self.credentials.is_empty()
     }
 
     /// The `allow` rules of this policy and of its ceiling.
@@ -100,7 +107,9 @@ impl Policy {
             },
         };
         let is_kept_by_name = self.narrowing.check(host, address, port)?;
-        Ok(Decision { pins_server_name: decision.pins_server_name || is_kept_by_name, ..decision })
+        let inspects = decision.inspects || self.credentials.are_for(host, port);
+        let pins_server_name = decision.pins_server_name || is_kept_by_name || inspects;
+        Ok(Decision { address, inspects, pins_server_name })
     }
 
     /// Applies only `allow` and `deny`, without the narrowing and the ceiling.

@@ -116,6 +116,16 @@ impl Gateway {
         }
     }
 
+    /// Does one operation that no guest has asked for. `body` has a write's content. A failure of the store is an
+    /// error with no number.
+    pub fn execute(&self, request: Request, body: &mut (dyn Read + Send)) -> io::Result<Reply> {
+        let mount = self.mounts.get(&request.mount).ok_or(Errno::STALE)?;
+        match mount.execute(&request.path, request.op, body) {
+            Ok((reply, _)) => Ok(reply),
+            Err(failure) => Err(failure.reason().map_or_else(|| failure.errno().into(), io::Error::other)),
+        }
+    }
+
     /// Gets each mount's credentials, so that its first use need not wait for them. It blocks.
     pub fn fetch_credentials(&self) -> Result<(), crate::Error> {
         self.mounts.values().try_for_each(|mount| mount.bucket.fetch_credentials())
