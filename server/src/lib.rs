@@ -10,6 +10,7 @@
 //! | `builds` | the tenants' builds of templates |
 //! | `sandboxes` | starting, adopting, pausing, counting and finding sandboxes |
 //! | `tenants` | who has a key, and what they may ask for |
+//! | `secrets`, `volumes`, `records` | what tenants keep apart from any sandbox |
 //! | `http`, `limits` | what all requests have in common, and what they may take of the server |
 //!
 //! Each module uses only those below it.
@@ -25,13 +26,16 @@ mod limits;
 mod listener;
 pub mod log;
 mod metrics;
+mod records;
 mod router;
 mod sandboxes;
+mod secrets;
 mod settings;
 mod state;
 mod store_health;
 mod tenants;
 mod time;
+mod volumes;
 
 use std::fs::{File, TryLockError};
 use std::sync::Arc;
@@ -40,6 +44,7 @@ use cluster::Member;
 pub use error::Error;
 use listener::Listener;
 use metrics::Metrics;
+use records::FolderRecords;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandboxes::coordinator::SingleHost;
 pub use sandboxes::shutdown::pause_left_running;
@@ -78,7 +83,11 @@ pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Resul
     let listener = Listener::bind(&settings, &node.home).await?;
     let coordinator =
         joined.as_ref().map_or(Arc::new(SingleHost) as _, |joined| joined.coordinator(&tenants));
-    let server = Arc::new(Server::new(node, tenants, metrics, coordinator, &settings)?);
+    let (records, key) = match &joined {
+        Some(joined) => joined.records(),
+        None => (Arc::new(FolderRecords::open(&node.home)?) as _, secrets::load_key(&node.home)?),
+    };
+    let server = Arc::new(Server::new(node, tenants, metrics, coordinator, records, key, &settings)?);
     let (mut member, for_peers) = joined.map(|joined| joined.start(&server)).unzip();
     if member.is_none() {
         adoption::adopt_all(&server.sandboxes)?;

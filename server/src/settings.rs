@@ -146,6 +146,9 @@ pub struct Ceiling {
     pub builds: Option<usize>,
     pub build_time: Option<Time>,
     pub build_cache: Option<Size>,
+    pub secrets: Option<usize>,
+    pub volumes: Option<usize>,
+    pub volume_size: Option<Size>,
 }
 
 /// What is different for one tenant.
@@ -306,6 +309,9 @@ impl Ceiling {
             builds: self.builds.or(fallback.builds),
             build_time: self.build_time.or(fallback.build_time),
             build_cache: self.build_cache.or(fallback.build_cache),
+            secrets: self.secrets.or(fallback.secrets),
+            volumes: self.volumes.or(fallback.volumes),
+            volume_size: self.volume_size.or(fallback.volume_size),
         }
     }
 
@@ -327,6 +333,18 @@ impl Ceiling {
 
     pub fn build_cache(&self) -> u64 {
         self.build_cache.map_or(thawbox_builder::DEFAULT_CACHE_BYTES, |size| size.0)
+    }
+
+    pub fn secrets(&self) -> usize {
+        self.secrets.unwrap_or(4096)
+    }
+
+    pub fn volumes(&self) -> usize {
+        self.volumes.unwrap_or(1024)
+    }
+
+    pub fn volume_size(&self) -> u64 {
+        self.volume_size.map_or(10 << 30, |size| size.0)
     }
 
     pub fn requests_per_second(&self) -> u32 {

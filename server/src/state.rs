@@ -7,6 +7,7 @@ use axum::body::HttpBody;
 use axum::extract::{Request, State};
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
+use thawbox_cluster::MasterKey;
 use thawbox_supervisor::Node;
 
 use crate::builds::Builds;
@@ -15,11 +16,14 @@ use crate::http::replay::Replays;
 use crate::http::{Caller, PublicCaller, body};
 use crate::limits::{Access, ConnectionPermit, Limits};
 use crate::metrics::Metrics;
+use crate::records::RecordStore;
 use crate::sandboxes::coordinator::Coordinator;
 use crate::sandboxes::{KeyBindings, SandboxManager};
+use crate::secrets::Vault;
 use crate::settings::{PublicPorts, Settings};
 use crate::store_health::StoreHealth;
 use crate::tenants::Tenants;
+use crate::volumes::Volumes;
 
 /// The extractor by which handlers get the [`Server`].
 pub type Shared = State<Arc<Server>>;
@@ -33,6 +37,8 @@ pub struct Server {
     pub sandboxes: Arc<SandboxManager>,
     pub bindings: Arc<KeyBindings>,
     pub builds: Arc<Builds>,
+    pub vault: Arc<Vault>,
+    pub volumes: Volumes,
     pub replays: Replays,
     pub store: StoreHealth,
     is_warm: AtomicBool,
@@ -44,14 +50,20 @@ impl Server {
         tenants: Arc<Tenants>,
         metrics: Arc<Metrics>,
         coordinator: Arc<dyn Coordinator>,
+        records: Arc<dyn RecordStore>,
+        key: MasterKey,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        let sandboxes = Arc::new(SandboxManager::new(&node, &tenants, &metrics, coordinator, settings)?);
+        let vault = Arc::new(Vault::new(records.clone(), key));
+        let sandboxes =
+            Arc::new(SandboxManager::new(&node, &tenants, &metrics, coordinator, vault.clone(), settings)?);
         Ok(Self {
             limits: Limits::new(settings, &metrics),
             public_ports: settings.public_ports(),
             bindings: Arc::new(KeyBindings::new(&sandboxes)),
             builds: Arc::new(Builds::new(&sandboxes)),
+            volumes: Volumes::new(records, tenants.volume_place.clone(), &node.home, &tenants.shared.s3)?,
+            vault,
             replays: Replays::default(),
             store: StoreHealth::new(&tenants.sample_store()?)?,
             is_warm: AtomicBool::new(false),

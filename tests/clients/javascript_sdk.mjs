@@ -171,7 +171,7 @@ test('network rules narrow the ceiling and never widen it', async () => {
 
 test('what is not supported is refused by name', async () => {
   await assert.rejects(create({ mcp: { duckduckgo: {} } }), /(400|501).*mcp/i)
-  await assert.rejects(create({ volumeMounts: { '/data': 'reports' } }), /(400|501).*volume/i)
+  await assert.rejects(create({ volumeMounts: { '/data': 'reports' } }), /volume .*reports.* was not found/)
 })
 
 test('a pause, a snapshot and a fork keep files and processes, and a timeout ends a sandbox', async () => {

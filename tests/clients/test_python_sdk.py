@@ -235,8 +235,6 @@ def test_a_timeout_can_be_moved_both_ways_and_ends_the_sandbox(options):
 @pytest.mark.parametrize("name, request_", {
     "mcp": {"template": "base", "mcp": {"duckduckgo": {}}},
     "iam": {"iam": {"tokens": {"cloud": {"audience": "one.test", "token_type": "JWT-SVID"}}}},
-    "volume": {"volume_mounts": {"/data": "reports"}},
-    "rules": {"network": {"rules": {"one.test": [{"transform": {"headers": {"X-Added": "1"}}}]}}},
 }.items())
 def test_what_is_not_supported_is_refused_by_name(options, name, request_):
     with pytest.raises(e2b.SandboxException, match=f"(?i)(400|501).*{name}"):

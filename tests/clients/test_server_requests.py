@@ -112,7 +112,7 @@ def test_only_the_probes_and_the_description_need_no_key(server):
         ({"envVars": {"A=B": "c"}}, 400, "A=B"),
         ({"envVars": {"LARGE": "x" * (128 << 10)}}, 400, "LARGE"),
         ({"metadata": dict.fromkeys(map(str, range(2049)), "")}, 400, "metadata"),
-        ({"volumeMounts": [{"name": "/etc", "path": "/host"}]}, 400, "`volumeMounts`"),
+        ({"volumeMounts": [{"name": "/etc", "path": "/host"}]}, 404, 'volume "/etc" was not found'),
         ({"volumes": [{"source": "/etc", "target": "/host"}]}, 400, "`volumes`"),
         ({"network": {"rules": {"a.test": [{}]}}}, 400, "`network.rules`"),
         ({"network": {"denyOut": ["not a rule"]}}, 400, "not a rule"),
@@ -136,8 +136,8 @@ def test_what_is_malformed_or_too_large_is_refused(server):
         assert refusal(server.request("POST", "/sandboxes", content=content))[0] == 413
     assert exchange(server, b"\x16\x03\x01 nonsense\r\n\r\n").startswith(b"HTTP/1.1 400")
     assert exchange(server, b"GET / HTTP/1.1\r\nA: " + b"a" * (1 << 20)).startswith(b"HTTP/1.1 431")
-    status, message = refusal(server.request("POST", "/volumes", json={}))
-    assert status == 501 and "POST /volumes" in message
+    status, message = refusal(server.request("GET", "/teams"))
+    assert status == 501 and "GET /teams" in message
     assert "`colour`" in refusal(server.request("PUT", "/v1/sessions/a", json={"colour": 1}))[1]
     assert '"colour"' in refusal(server.request("GET", "/v2/sandboxes?colour=1"))[1]
 

@@ -203,12 +203,12 @@ mod tests {
     use thawbox_state::SandboxBundle;
 
     use super::*;
-    use crate::ClusterKey;
+    use crate::MasterKey;
     use crate::cipher::Cipher;
 
     #[test]
     fn the_fixture_of_a_record_opens() {
-        let key = ClusterKey::new(&"0123456789abcdef".repeat(2), "a").unwrap();
+        let key = MasterKey::new(&"0123456789abcdef".repeat(2), "a").unwrap();
         let cipher = Cipher::new(key.derive(&["object", "objects/record"]));
         let record = cipher.decrypt_whole(include_bytes!("../fixtures/record-1").into()).unwrap();
         let (subject, bundle, files): Body<SandboxBundle> = ENVELOPE.unwrap(&record, &"it").unwrap();
@@ -220,7 +220,7 @@ mod tests {
     #[test]
     fn a_name_is_reported_until_one_report_after_its_last_use() {
         let service = Arc::new(Service::new(StoreSettings::default(), CredentialSource::from_env()));
-        let key = ClusterKey::new(&"a".repeat(32), "a").unwrap();
+        let key = MasterKey::new(&"a".repeat(32), "a").unwrap();
         let files =
             Files::new(&Arc::new(EncryptedStore::new(Bucket::new(service, "unused"), String::new(), &key)));
         let digest = Digest::of(b"layer");

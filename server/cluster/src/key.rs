@@ -1,4 +1,4 @@
-//! The cluster's one secret. Every other key, token and hidden name is derived from it.
+//! The one secret of a cluster, or of a single server. Every other key, token and hidden name is derived from it.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use thawbox_api::id::random_hex;
@@ -11,12 +11,12 @@ const SALT_BYTES: usize = 16;
 
 /// The secret, for the cluster with one name.
 #[derive(Clone)]
-pub struct ClusterKey {
+pub struct MasterKey {
     secret: [u8; 32],
     cluster: String,
 }
 
-impl ClusterKey {
+impl MasterKey {
     /// From the operator's `text`, around which white space does not count.
     pub fn new(text: &str, cluster: &str) -> Result<Self, String> {
         if text.trim().len() < MIN_LENGTH {
@@ -73,19 +73,19 @@ mod tests {
 
     #[test]
     fn a_field_opens_only_with_its_key_and_its_subject() {
-        let key = ClusterKey::new(TEXT, "a").unwrap();
+        let key = MasterKey::new(TEXT, "a").unwrap();
         let sealed = key.seal("first", b"note").unwrap();
         assert_ne!(sealed, key.seal("first", b"note").unwrap());
-        let as_typed = ClusterKey::new(&format!(" {TEXT}\r\n"), "a").unwrap();
+        let as_typed = MasterKey::new(&format!(" {TEXT}\r\n"), "a").unwrap();
         assert_eq!(as_typed.open("first", &sealed).unwrap(), b"note");
         assert_eq!(key.open("second", &sealed), None);
-        assert_eq!(ClusterKey::new(&TEXT.repeat(2), "a").unwrap().open("first", &sealed), None);
-        assert!(ClusterKey::new(&TEXT[1..], "a").is_err());
+        assert_eq!(MasterKey::new(&TEXT.repeat(2), "a").unwrap().open("first", &sealed), None);
+        assert!(MasterKey::new(&TEXT[1..], "a").is_err());
     }
 
     #[test]
     fn the_fixtures_of_derived_values_stay_the_same() {
-        let key = ClusterKey::new(TEXT, "a").unwrap();
+        let key = MasterKey::new(TEXT, "a").unwrap();
         assert_eq!(
             [key.id(), key.object_name("session", &["red", "chat"])],
             ["b672900d", "session-1b1122223d085400edb49487b5d84b45"]

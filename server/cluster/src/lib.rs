@@ -26,7 +26,7 @@ pub use audit::{AuditArchive, AuditSegments};
 pub use collection::{Change, Collection, Kubernetes, Stored};
 pub use collector::Collector;
 pub use files::{Files, Pins, Uploaded};
-pub use key::ClusterKey;
+pub use key::MasterKey;
 pub use membership::Membership;
 pub use seats::{Seat, Seats};
 pub use store::EncryptedStore;

@@ -1,4 +1,4 @@
-//! The cluster's custom resources. None holds a token or a secret, and a later release can add fields.
+//! The cluster's custom resources. None holds a token or a secret in the clear, and a later release can add fields.
 
 use std::fmt::Debug;
 
@@ -183,6 +183,19 @@ pub enum TemplateKind {
     Unknown,
 }
 
+/// Something that a tenant keeps apart from any sandbox. A single server stores the same in a file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RecordSpec {
+    /// What it is: `secret` or `volume`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Whose it is.
+    pub tenant: String,
+    /// JSON. That of a secret is encrypted.
+    pub content: String,
+}
+
 macro_rules! kinds {
     ($($spec:ty => $kind:literal, $plural:literal;)*) => {$(
         impl Spec for $spec {
@@ -197,6 +210,7 @@ kinds! {
     SandboxSpec => "Sandbox", "sandboxes";
     ClaimSpec => "Claim", "claims";
     TemplateSpec => "Template", "templates";
+    RecordSpec => "Record", "records";
 }
 
 #[cfg(test)]
@@ -218,6 +232,7 @@ mod tests {
         assert_eq!(read_and_write_again::<SandboxSpec>(&stored).state, State::Moving);
         assert_eq!(read_and_write_again::<ClaimSpec>(&stored).purpose, Purpose::Session);
         assert_eq!(read_and_write_again::<TemplateSpec>(&stored).kind, TemplateKind::Snapshot);
+        assert_eq!(read_and_write_again::<RecordSpec>(&stored).kind, "volume");
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use thawbox_protocol::lock;
 
 use crate::objects::{ClaimSpec, Purpose};
-use crate::{ClusterKey, Collection, Error, Stored};
+use crate::{Collection, Error, MasterKey, Stored};
 
 /// A seat is drawn from this many free ones, so that servers seldom try the same.
 const CHOICES: usize = 32;
@@ -16,7 +16,7 @@ const CHOICES: usize = 32;
 /// The seats, as one server sees them.
 pub struct Seats {
     claims: Arc<Collection<ClaimSpec>>,
-    key: ClusterKey,
+    key: MasterKey,
     server: String,
     /// What this server holds seats for, or is about to.
     holders: Arc<Mutex<Vec<String>>>,
@@ -30,7 +30,7 @@ pub struct Seat {
 
 impl Seats {
     /// For the `server` with this id.
-    pub fn new(claims: &Arc<Collection<ClaimSpec>>, key: &ClusterKey, server: &str) -> Self {
+    pub fn new(claims: &Arc<Collection<ClaimSpec>>, key: &MasterKey, server: &str) -> Self {
         Self { claims: claims.clone(), key: key.clone(), server: server.into(), holders: Arc::default() }
     }
 

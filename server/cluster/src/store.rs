@@ -8,7 +8,7 @@ use std::time::Duration;
 use thawbox_s3::{Bucket, Precondition, Uploader};
 
 use crate::cipher::{Cipher, encrypted_range, encrypted_size, plain_size};
-use crate::{ClusterKey, Error};
+use crate::{Error, MasterKey};
 
 const MARK: &str = "mark";
 /// The most that is read whole.
@@ -18,7 +18,7 @@ const MAX_WHOLE: u64 = 256 << 20;
 pub struct EncryptedStore {
     bucket: Arc<Bucket>,
     prefix: String,
-    key: ClusterKey,
+    key: MasterKey,
     uploader: Uploader,
 }
 
@@ -34,7 +34,7 @@ pub struct Listed {
 
 impl EncryptedStore {
     /// The objects under `prefix`. It makes no request.
-    pub fn new(bucket: Bucket, prefix: String, key: &ClusterKey) -> Self {
+    pub fn new(bucket: Bucket, prefix: String, key: &MasterKey) -> Self {
         let bucket = Arc::new(bucket);
         Self { uploader: Uploader::new(bucket.clone(), None), bucket, prefix, key: key.clone() }
     }

@@ -9,7 +9,7 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::version::TLS13;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use crate::ClusterKey;
+use crate::MasterKey;
 
 /// The name in the certificate.
 pub const SERVER_NAME: &str = "server.thawbox.internal";
@@ -17,7 +17,7 @@ pub const SERVER_NAME: &str = "server.thawbox.internal";
 const PKCS8_HEADER: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
 /// The settings with which a server connects to the others, and those with which it accepts them.
-pub fn configs(key: &ClusterKey) -> (ClientConfig, ServerConfig) {
+pub fn configs(key: &MasterKey) -> (ClientConfig, ServerConfig) {
     let make = || {
         let secret = PrivatePkcs8KeyDer::from([&PKCS8_HEADER[..], &key.derive(&["tls"])].concat());
         let pair = KeyPair::from_pkcs8_der_and_sign_algo(&secret, &PKCS_ED25519)?;
@@ -54,8 +54,8 @@ mod tests {
 
     #[tokio::test]
     async fn only_servers_with_the_same_key_connect() {
-        let own = || configs(&ClusterKey::new(&"a".repeat(32), "a").unwrap());
-        let other = configs(&ClusterKey::new(&"b".repeat(32), "a").unwrap());
+        let own = || configs(&MasterKey::new(&"a".repeat(32), "a").unwrap());
+        let other = configs(&MasterKey::new(&"b".repeat(32), "a").unwrap());
         assert!(accepts(own().1, own().0).await);
         assert!(!accepts(other.1, own().0).await);
         let mut impostor = own().0;

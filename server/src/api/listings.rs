@@ -13,7 +13,7 @@ use crate::http::body::Query;
 use crate::json::Json;
 use crate::limits::Reservation;
 use crate::sandboxes::{Listing, SandboxState};
-use crate::state::Shared;
+use crate::state::{Server, Shared};
 use crate::time::unix_millis;
 
 const MAX_PAGE: u64 = 100;
@@ -50,25 +50,33 @@ impl Page {
     }
 }
 
-pub async fn sandboxes(server: Shared, tenant: Tenant, memory: Reservation, mut query: Query) -> Answer {
-    let page = Page::of(&mut query)?;
-    let states = query.take("state").unwrap_or("running,paused".into());
-    list(server, tenant, memory, query, page, &states).await
-}
-
-/// The older route has no pages.
-pub async fn running(server: Shared, tenant: Tenant, memory: Reservation, query: Query) -> Answer {
-    list(server, tenant, memory, query, Page { limit: usize::MAX, after: None }, "running").await
-}
-
-async fn list(
+pub async fn sandboxes(
     State(server): Shared,
     Tenant(tenant): Tenant,
     memory: Reservation,
     mut query: Query,
-    page: Page,
-    states: &str,
 ) -> Answer {
+    let page = Page::of(&mut query)?;
+    let states = query.take("state");
+    let listing = read_listing(query, &page, states.as_deref())?;
+    Ok(page.respond(summaries(&server, &tenant, &memory, &listing).await?))
+}
+
+/// The older route has no pages.
+pub async fn running(
+    State(server): Shared,
+    Tenant(tenant): Tenant,
+    memory: Reservation,
+    query: Query,
+) -> Answer {
+    let page = Page { limit: usize::MAX, after: None };
+    let listing = read_listing(query, &page, Some("running"))?;
+    Ok(page.respond(summaries(&server, &tenant, &memory, &listing).await?))
+}
+
+/// Fails if the `query` has a parameter that is no filter.
+pub fn read_listing(mut query: Query, page: &Page, states: Option<&str>) -> Result<Listing, ApiError> {
+    let states = states.unwrap_or("running,paused");
     let states: Vec<_> = states.split(',').collect();
     if let Some(other) = states.iter().find(|state| !["running", "paused"].contains(state)) {
         return Err(ApiError::invalid(format!("a state is running or paused, not {other:?}")));
@@ -81,6 +89,7 @@ async fn list(
     let listing = Listing {
         has_running: states.contains(&"running"),
         has_paused: states.contains(&"paused"),
+        only_sessions: false,
         metadata: metadata_in(&mut query),
         template: query.take("template"),
         started_after: query.take("startedAfter").map(|text| parse_time(&text)).transpose()?,
@@ -88,14 +97,23 @@ async fn list(
         after: page.after.clone(),
         count: page.limit.saturating_add(1),
     };
-    query.finish()?;
+    query.finish().map(|()| listing)
+}
 
+/// The first items of a `listing`, each with its place.
+pub async fn summaries(
+    server: &Server,
+    tenant: &str,
+    memory: &Reservation,
+    listing: &Listing,
+) -> Result<Vec<(String, Value)>, ApiError> {
     let tracker = &server.sandboxes.tracker;
-    let mut items = tracker.coordinator.list_others(&tenant, &listing).await?;
+    let mut items = tracker.coordinator.list_others(tenant, listing).await?;
     memory.grow(items.iter().map(|(_, item)| ITEM_BYTES + 2 * item["metadata"].to_string().len()).sum())?;
     let mut sandboxes = Vec::from_iter(tracker.registry.all().into_iter().filter_map(|sandbox| {
         let record = sandbox.record();
-        let is_wanted = sandbox.tenant == tenant && listing.wants_metadata(&record.metadata);
+        let is_wanted =
+            sandbox.tenant == tenant && listing.wants(record.session().is_some(), &record.metadata);
         Some((
             is_wanted.then(|| listing.place(&sandbox.id, &record.template, record.started))??,
             sandbox.clone(),
@@ -118,7 +136,7 @@ async fn list(
     }
     items.extend(join_all(summaries).await);
     listing.sort(&mut items);
-    Ok(page.respond(items))
+    Ok(items)
 }
 
 fn metadata_in(query: &mut Query) -> Vec<(String, String)> {

@@ -5,10 +5,13 @@ mod listings;
 mod logs;
 mod requests;
 mod sandboxes;
+mod secrets;
 mod sessions;
 mod snapshots;
 mod templates;
 pub mod views;
+mod volume_content;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -71,6 +74,11 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/templates/{id}/tags", get(templates::tags))
         .route("/templates/aliases/{id}", get(templates::alias))
         .route("/templates/tags", post(templates::assign_tags).delete(templates::remove_tags))
+        .route("/secrets", post(secrets::create).get(secrets::list))
+        .route("/secrets/{id}", get(secrets::describe).post(secrets::update).delete(secrets::remove))
+        .route("/volumes", post(volumes::create).get(volumes::list))
+        .route("/volumes/{id}", get(volumes::describe).delete(volumes::remove))
+        .route("/v1/sessions", get(sessions::list))
         .route("/v1/sessions/{key}", put(sessions::put).get(sessions::get).delete(sessions::delete))
         .route(
             "/metrics",
@@ -81,6 +89,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
         .layer(middleware::from_fn_with_state(server.clone(), authenticate))
+        .merge(volume_content::router(&server))
         .route("/uploads/{token}", put(builds::upload))
         .route(healthz, alive.clone())
         .route(health, alive)
@@ -113,16 +122,13 @@ async fn ready(State(server): Shared, mut query: Query) -> Answer {
 
 async fn unknown(method: Method, uri: Uri) -> ApiError {
     let route = format!("{method} {}", uri.path());
-    let (status, hint) = match uri.path().split('/').find(|part| !["", "v2", "v3", "unstable"].contains(part))
-    {
-        Some("volumes") => (StatusCode::NOT_IMPLEMENTED, ": volumes are in the server's settings"),
-        Some("secrets") => (StatusCode::NOT_IMPLEMENTED, ": secrets are in the server's settings"),
-        Some("sandboxes" | "snapshots" | "templates" | "events" | "teams") => {
-            (StatusCode::NOT_IMPLEMENTED, "")
+    let status = match uri.path().split('/').find(|part| !["", "v2", "v3", "unstable"].contains(part)) {
+        Some("sandboxes" | "snapshots" | "templates" | "secrets" | "volumes" | "events" | "teams") => {
+            StatusCode::NOT_IMPLEMENTED
         }
-        _ => (StatusCode::NOT_FOUND, ""),
+        _ => StatusCode::NOT_FOUND,
     };
-    ApiError::new(status, format!("thawbox does not support {route}{hint}"))
+    ApiError::new(status, format!("thawbox does not support {route}"))
 }
 
 /// The tenant of the request's key.

@@ -9,14 +9,17 @@ use serde_json::Value;
 use thawbox_api::config::OnExpiry;
 use thawbox_client::snapshots::Contents;
 
+use super::views::REDACTED;
 use crate::error::ApiError;
 use crate::sandboxes::ServerRecord;
+use crate::secrets::{Credentials, SealedCredentials, Vault};
 use crate::settings::PublicPorts;
 use crate::state::Server;
 use crate::tenants::{NetworkRules, SandboxRequest};
+use crate::volumes::VolumeMount;
 
 /// In `metadata`, the mounts to keep, with commas between them.
-const MOUNTS: &str = "thawbox.mounts";
+pub const MOUNTS: &str = "thawbox.mounts";
 /// The most keys in `metadata`, and in `envVars`. Both stay in memory for as long as the sandbox exists.
 const MAX_KEYS: usize = 2048;
 
@@ -63,8 +66,44 @@ pub struct NewSandbox {
     network: Option<Network>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    volume_mounts: Option<Vec<WantedVolume>>,
     #[serde(flatten)]
     unknown: UnknownFields,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WantedVolume {
+    name: String,
+    path: String,
+}
+
+/// `network.rules`: a list for each host.
+#[derive(Default, Deserialize)]
+pub struct HeaderRules(pub Option<BTreeMap<String, Vec<HeaderRule>>>);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HeaderRule {
+    transform: Option<Transform>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Transform {
+    headers: Option<BTreeMap<String, String>>,
+}
+
+impl HeaderRules {
+    pub fn credentials(&self) -> Credentials {
+        let mut credentials = Credentials::default();
+        for (host, rules) in self.0.iter().flatten() {
+            let headers = rules.iter().filter_map(|rule| rule.transform.as_ref()?.headers.clone()).flatten();
+            credentials.headers.entry(host.to_lowercase()).or_default().extend(headers);
+        }
+        credentials
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,13 +129,15 @@ pub struct Rules {
     deny_out: Option<Vec<String>>,
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
+    #[serde(rename = "rules", default, skip_serializing)]
+    pub headers: HeaderRules,
     #[serde(flatten)]
     unknown: UnknownFields,
 }
 
 impl Rules {
     pub fn into_network(self) -> Result<NetworkRules, ApiError> {
-        let Self { allow_out, deny_out, internet, unknown } = self;
+        let Self { allow_out, deny_out, internet, headers: _, unknown } = self;
         unknown.refuse("network.")?;
         Ok(NetworkRules {
             internet,
@@ -107,6 +148,14 @@ impl Rules {
 }
 
 impl NewSandbox {
+    /// As [`fingerprint`], which must not be of use for guessing a header's value.
+    pub fn fingerprint(&self, vault: &Vault) -> String {
+        match self.network.as_ref().filter(|network| network.rules.headers.0.is_some()) {
+            Some(network) => fingerprint(&(self, vault.fingerprint(&network.rules.headers.credentials()))),
+            None => fingerprint(self),
+        }
+    }
+
     pub fn into_record(self, server: &Server, tenant: &str) -> Result<ServerRecord, ApiError> {
         self.unknown.refuse("")?;
         let resumes_itself = self.auto_resume.is_some_and(|resume| resume.enabled);
@@ -121,16 +170,11 @@ impl NewSandbox {
         if mask_request_host.as_deref().is_some_and(|mask| HeaderValue::from_str(mask).is_err()) {
             return Err(ApiError::invalid("network.maskRequestHost is not a host"));
         }
-        for (field, map) in [("metadata", &self.metadata), ("envVars", &self.env_vars)] {
-            if map.as_ref().is_some_and(|map| map.len() > MAX_KEYS) {
-                return Err(ApiError::invalid(format!("{field} can have at most {MAX_KEYS} keys")));
-            }
-        }
-        let rules = rules.into_network()?;
         let metadata = self.metadata.unwrap_or_default();
-        if let Some(key) = metadata.keys().find(|key| key.starts_with("thawbox.") && *key != MOUNTS) {
-            return Err(ApiError::unsupported(&format!("the metadata {key:?}")));
-        }
+        let env = self.env_vars.unwrap_or_default();
+        check_labels(&metadata, &env)?;
+        let credentials = seal_credentials(server, tenant, &rules.headers.credentials())?;
+        let rules = rules.into_network()?;
         let label = |key| metadata.get(key).cloned();
         let list = |text: String| {
             text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect()
@@ -143,13 +187,14 @@ impl NewSandbox {
             is_read_only: false,
             cpus: self.cpu_count,
             memory: self.memory.map(|mebibytes| u64::from(mebibytes) << 20),
-            env: self.env_vars.unwrap_or_default(),
+            env,
             network: NetworkRules {
                 internet: self.internet.into_iter().chain(rules.internet).min(),
                 ..rules
             },
             on_expiry: self.auto_pause.map(|pauses| if pauses { OnExpiry::Pause } else { OnExpiry::Remove }),
             pause_memory: self.auto_pause_memory,
+            volumes: find_volumes(server, tenant, self.volume_mounts)?,
         };
         Ok(ServerRecord {
             tenant: tenant.into(),
@@ -159,11 +204,60 @@ impl NewSandbox {
             has_public_ports: has_public_ports(server, allow_public_traffic)?,
             host_mask: mask_request_host.filter(|mask| !mask.is_empty()),
             resumes_itself,
+            credentials,
             timeout: self.timeout,
             retention: self.paused_retention_seconds.map(NonZeroU64::get),
             ..ServerRecord::default()
         })
     }
+}
+
+pub fn check_labels(
+    metadata: &BTreeMap<String, String>,
+    env: &BTreeMap<String, String>,
+) -> Result<(), ApiError> {
+    for (field, map) in [("metadata", metadata), ("envVars", env)] {
+        if map.len() > MAX_KEYS {
+            return Err(ApiError::invalid(format!("{field} can have at most {MAX_KEYS} keys")));
+        }
+    }
+    match metadata.keys().find(|key| key.starts_with("thawbox.") && *key != MOUNTS) {
+        Some(key) => Err(ApiError::unsupported(&format!("the metadata {key:?}"))),
+        None => Ok(()),
+    }
+}
+
+pub fn check_credentials(server: &Server, tenant: &str, credentials: &Credentials) -> Result<(), ApiError> {
+    if credentials.headers.values().flatten().any(|(_, value)| value == REDACTED) {
+        return Err(ApiError::invalid(format!(
+            "{REDACTED} is what answers show for a header's value: send the value itself"
+        )));
+    }
+    server.vault.check(tenant, credentials)
+}
+
+/// Checks those of a new sandbox, and returns them as its record has them.
+pub fn seal_credentials(
+    server: &Server,
+    tenant: &str,
+    credentials: &Credentials,
+) -> Result<Option<SealedCredentials>, ApiError> {
+    check_credentials(server, tenant, credentials)?;
+    (*credentials != Credentials::default())
+        .then(|| server.vault.seal_credentials(tenant, credentials))
+        .transpose()
+}
+
+pub fn find_volumes(
+    server: &Server,
+    tenant: &str,
+    wanted: Option<Vec<WantedVolume>>,
+) -> Result<Vec<VolumeMount>, ApiError> {
+    wanted
+        .into_iter()
+        .flatten()
+        .map(|WantedVolume { name, path }| server.volumes.mount(tenant, name, path))
+        .collect()
 }
 
 pub fn has_public_ports(server: &Server, wanted: Option<bool>) -> Result<bool, ApiError> {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use thawbox_api::{Cause, Sample};
 use thawbox_client::snapshots::Contents;
 
-use super::requests::{NewSandbox, Rules, UnknownFields, contents, fingerprint};
+use super::requests::{NewSandbox, Rules, UnknownFields, check_credentials, contents, fingerprint};
 use super::{Answer, OwnedSandbox, Tenant, views};
 use crate::error::ApiError;
 use crate::http::body::{Fields, Query};
@@ -40,7 +40,8 @@ pub async fn create(
     let sandbox = match replay::key_in(&headers)? {
         None => launcher.create(launcher.plan(wanted.into_record(&server, &tenant)?)?).await?,
         Some(key) => {
-            let binding = KeyBinding { key: Key::Idempotency(key.into()), request: fingerprint(&wanted) };
+            let binding =
+                KeyBinding { key: Key::Idempotency(key.into()), request: wanted.fingerprint(&server.vault) };
             let describe = || wanted.into_record(&server, &tenant);
             Progress::outcome(server.bindings.acquire(&tenant, binding, describe)?).await?
         }
@@ -60,11 +61,7 @@ pub async fn kill(
     OwnedSandbox(sandbox): OwnedSandbox,
     mut query: Query,
 ) -> Result<StatusCode, ApiError> {
-    let cause = match query.take("discard").as_deref() {
-        None | Some("false") => Cause::Requested,
-        Some("true") => Cause::Discarded,
-        Some(_) => return Err(ApiError::invalid("discard must be true or false")),
-    };
+    let cause = if query.flag("discard")? == Some(true) { Cause::Discarded } else { Cause::Requested };
     server.sandboxes.remove(&sandbox, cause).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -176,7 +173,11 @@ pub async fn set_network(
     OwnedSandbox(sandbox): OwnedSandbox,
     Fields(rules): Fields<Rules>,
 ) -> Result<StatusCode, ApiError> {
-    server.sandboxes.set_network(&sandbox, rules.into_network()?).await.map(|()| StatusCode::NO_CONTENT)
+    let wanted = rules.headers.credentials();
+    check_credentials(&server, &sandbox.tenant, &wanted)?;
+    server.sandboxes.set_network(&sandbox, rules.into_network()?).await?;
+    server.sandboxes.change_credentials(&sandbox, |credentials| credentials.headers = wanted.headers).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]

@@ -1,23 +1,34 @@
 //! One sandbox for each conversation, by a key that the application chooses.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use thawbox_api::VariableSecret;
+use thawbox_api::config::Size;
+use thawbox_egress::placeholder;
+use tokio::sync::watch;
 
-use super::requests::{fingerprint, has_public_ports};
+use super::listings::{Page, read_listing, summaries};
+use super::requests::{
+    HeaderRules, MOUNTS, WantedVolume, check_credentials, check_labels, find_volumes, fingerprint,
+    has_public_ports, seal_credentials,
+};
 use super::{Answer, Name, Tenant, views};
 use crate::error::ApiError;
-use crate::http::body::Fields;
+use crate::http::body::{Fields, Query};
 use crate::json::Json;
+use crate::limits::Reservation;
 use crate::sandboxes::record::{Key, KeyBinding};
-use crate::sandboxes::{Progress, ServerRecord};
-use crate::state::Shared;
+use crate::sandboxes::{Listing, ManagedSandbox, Progress, ServerRecord};
+use crate::secrets::Credentials;
+use crate::state::{Server, Shared};
 use crate::tenants::{SandboxRequest, untagged};
-use crate::time::rfc3339;
+use crate::time::{UnixMillis, rfc3339};
 
 const MAX_KEY: usize = 256;
 
@@ -28,7 +39,104 @@ pub struct Session {
     org: Option<String>,
     template: Option<String>,
     mounts: Option<Vec<String>>,
+    env: Option<BTreeMap<String, String>>,
+    metadata: Option<BTreeMap<String, String>>,
+    cpus: Option<u32>,
+    memory: Option<Size>,
+    volumes: Option<Vec<WantedVolume>>,
+    secrets: Option<Vec<VariableSecret>>,
+    #[serde(default)]
+    rules: HeaderRules,
     wait: Option<bool>,
+}
+
+impl Session {
+    fn template(&self) -> &str {
+        self.template.as_deref().map(untagged).filter(|name| *name != "base").unwrap_or("default")
+    }
+
+    /// With the placeholders of its secrets.
+    fn variables(&self) -> BTreeMap<String, String> {
+        let placeholders =
+            self.secrets.iter().flatten().map(|secret| (secret.env.clone(), placeholder(&secret.env)));
+        self.env.clone().into_iter().flatten().chain(placeholders).collect()
+    }
+
+    fn credentials(&self) -> Credentials {
+        Credentials { variables: self.secrets.clone().unwrap_or_default(), ..self.rules.credentials() }
+    }
+
+    /// Of all that cannot change while it has its sandbox. The sessions of the first release stored only the first part.
+    fn fingerprint(&self) -> String {
+        let first = (&self.user, &self.org, self.template(), &self.mounts);
+        let rest = json!([
+            self.variables(),
+            self.metadata.clone().unwrap_or_default(),
+            self.cpus,
+            self.memory,
+            self.volumes.clone().unwrap_or_default()
+        ]);
+        if rest == json!([{}, {}, null, null, []]) {
+            fingerprint(&first)
+        } else {
+            fingerprint(&(first, rest))
+        }
+    }
+
+    fn record(&self, server: &Server, tenant: &str, key: &str) -> Result<ServerRecord, ApiError> {
+        let mut metadata = self.metadata.clone().unwrap_or_default();
+        let env = self.variables();
+        check_labels(&metadata, &env)?;
+        if let Some(label) =
+            ["user", "org", "session", MOUNTS].into_iter().find(|label| metadata.contains_key(*label))
+        {
+            return Err(ApiError::invalid(format!(
+                "a session's metadata cannot have {label:?}, which has a field of its own"
+            )));
+        }
+        let labels = [("user", self.user.clone()), ("org", self.org.clone()), ("session", Some(key.into()))];
+        metadata.extend(labels.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+        let request = SandboxRequest {
+            source: server.tenants.templates(tenant).find(self.template())?,
+            user: self.user.clone(),
+            org: self.org.clone(),
+            mounts: self.mounts.clone(),
+            cpus: self.cpus,
+            memory: self.memory.map(|size| size.0),
+            env,
+            volumes: find_volumes(server, tenant, self.volumes.clone())?,
+            ..SandboxRequest::default()
+        };
+        Ok(ServerRecord {
+            tenant: tenant.into(),
+            template: self.template().into(),
+            request,
+            metadata,
+            has_public_ports: has_public_ports(server, None)?,
+            resumes_itself: true,
+            credentials: seal_credentials(server, tenant, &self.credentials())?,
+            ..ServerRecord::default()
+        })
+    }
+
+    /// Waits for its sandbox, and gives that the secrets and the rules that this request has.
+    async fn settle(
+        self,
+        server: Arc<Server>,
+        progress: watch::Receiver<Progress>,
+    ) -> Result<Arc<ManagedSandbox>, ApiError> {
+        let sandbox = Progress::outcome(progress).await?;
+        let Credentials { variables, headers } = self.credentials();
+        let change = |credentials: &mut Credentials| {
+            if self.secrets.is_some() {
+                credentials.variables = variables;
+            }
+            if self.rules.0.is_some() {
+                credentials.headers = headers;
+            }
+        };
+        server.sandboxes.change_credentials(&sandbox, change).await.map(|()| sandbox)
+    }
 }
 
 pub async fn put(
@@ -42,34 +150,45 @@ pub async fn put(
             "a session's key is up to {MAX_KEY} bytes, with no control character"
         )));
     }
-    let Session { user, org, template, mounts, wait } = session;
-    let template = template.as_deref().map(untagged).filter(|name| *name != "base").unwrap_or("default");
-    let binding = KeyBinding {
-        key: Key::Session(key.clone()),
-        request: fingerprint(&(&user, &org, template, &mounts)),
-    };
-    let describe = || {
-        let labels = [("user", user.clone()), ("org", org.clone()), ("session", Some(key.clone()))];
-        let source = server.tenants.templates(&tenant).find(template)?;
-        Ok(ServerRecord {
-            tenant: tenant.clone(),
-            template: template.into(),
-            request: SandboxRequest { source, user, org, mounts, ..SandboxRequest::default() },
-            metadata: BTreeMap::from_iter(
-                labels.into_iter().filter_map(|(key, value)| Some((key.into(), value?))),
-            ),
-            has_public_ports: has_public_ports(&server, None)?,
-            resumes_itself: true,
-            ..ServerRecord::default()
-        })
-    };
-    let progress = server.bindings.acquire(&tenant, binding, describe)?;
-    if wait == Some(false) {
+    check_credentials(&server, &tenant, &session.credentials())?;
+    server.builds.provide_built_in(&tenant, session.template()).await?;
+    let binding = KeyBinding { key: Key::Session(key.clone()), request: session.fingerprint() };
+    let progress = server.bindings.acquire(&tenant, binding, || session.record(&server, &tenant, &key))?;
+    if session.wait == Some(false) {
         let known = progress.borrow().clone();
+        // The client's next call finds any failure.
+        tokio::spawn(session.settle(server, progress));
         return Ok((StatusCode::ACCEPTED, Json(quick_view(&key, known))).into_response());
     }
-    let sandbox = Progress::outcome(progress).await?;
+    let sandbox = session.settle(server, progress).await?;
     Ok(Json(view(&key, Progress::Done(sandbox)).await).into_response())
+}
+
+/// The sessions that have a sandbox. It takes the filters of a listing of sandboxes.
+pub async fn list(
+    State(server): Shared,
+    Tenant(tenant): Tenant,
+    memory: Reservation,
+    mut query: Query,
+) -> Answer {
+    let page = Page::of(&mut query)?;
+    let states = query.take("state");
+    let listing = Listing { only_sessions: true, ..read_listing(query, &page, states.as_deref())? };
+    let item = |(place, mut summary): (String, Value)| {
+        let is_running = summary["state"] == "running";
+        let end = summary[if is_running { "endAt" } else { "expiresAt" }].take();
+        let item = json!({
+            "key": summary["session"],
+            "state": summary["state"],
+            "sandbox_id": summary["sandboxID"],
+            "template": summary["templateID"],
+            "metadata": summary["metadata"],
+            "started_at": summary["startedAt"],
+            "expires_at": (end != rfc3339(UnixMillis::MAX)).then_some(end),
+        });
+        (place, item)
+    };
+    Ok(page.respond(summaries(&server, &tenant, &memory, &listing).await?.into_iter().map(item).collect()))
 }
 
 pub async fn get(State(server): Shared, Tenant(tenant): Tenant, Name(key): Name) -> Answer {

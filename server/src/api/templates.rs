@@ -165,7 +165,7 @@ pub async fn alias(State(server): Shared, Tenant(tenant): Tenant, Name(name): Na
             SavedSnapshot::load(&server.node, &stored).is_some_and(|saved| saved.is_published)
         }
         Ok(_) => true,
-        Err(_) if name == thawbox_builder::code_interpreter::NAME => true,
+        Err(_) if thawbox_builder::BuiltIn::named(&name).is_some() => true,
         Err(error) if name.contains(':') || templates.tags_of(&name)?.is_empty() => return Err(error),
         Err(_) => false,
     };

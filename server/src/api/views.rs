@@ -10,6 +10,9 @@ use crate::time::{UnixMillis, rfc3339};
 /// Clients choose by this version which features of a sandbox to use.
 pub const AGENT_VERSION: &str = "0.6.4";
 
+/// What stands for the value of a header in `network.rules`.
+pub const REDACTED: &str = "[redacted]";
+
 /// What a client needs to use a sandbox.
 pub fn access(sandbox: &ManagedSandbox, origin: &PublicOrigin) -> Value {
     let mut view = basics(sandbox);
@@ -63,7 +66,9 @@ pub async fn summary(sandbox: &ManagedSandbox) -> Value {
     view["startedAt"] = json!(rfc3339(record.started));
     view["pausedRetentionSeconds"] = json!(record.retention);
     view["metadata"] = json!(record.metadata);
-    view["volumeMounts"] = json!([]);
+    let mounts = record.request.volumes.iter().map(|mount| json!({ "name": mount.name, "path": mount.path }));
+    view["volumeMounts"] = mounts.collect();
+    view["session"] = json!(record.session());
     view
 }
 
@@ -80,6 +85,10 @@ pub async fn detail(sandbox: &ManagedSandbox, origin: &PublicOrigin) -> Value {
         "allowOut": record.request.network.allow,
         "denyOut": record.request.network.deny,
     });
+    for (host, names) in record.credentials.iter().flat_map(|credentials| &credentials.headers) {
+        let headers = Value::from_iter(names.iter().map(|name| (name, REDACTED)));
+        view["network"]["rules"][host] = json!([{ "transform": { "headers": headers } }]);
+    }
     if let Some(mask) = &record.host_mask {
         view["network"]["maskRequestHost"] = json!(mask);
     }

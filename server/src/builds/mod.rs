@@ -11,7 +11,7 @@ use thawbox_api::Config;
 use thawbox_api::config::vm_size;
 use thawbox_api::id::random_hex;
 use thawbox_builder::e2b::{self, ApiStep};
-use thawbox_builder::{Base, Build, Place, code_interpreter};
+use thawbox_builder::{Base, Build, BuiltIn, Place};
 use thawbox_client::snapshots::Visibility;
 use thawbox_protocol::lock;
 use thawbox_rootfs::Login;
@@ -208,19 +208,17 @@ impl Builds {
         })
     }
 
-    /// Builds the code interpreter's template, if `template` is that and the tenant has none.
+    /// Builds a built-in template, if `template` is one and means nothing else to the tenant.
     pub async fn provide_built_in(&self, tenant: &str, template: &str) -> Result<(), ApiError> {
         let tenants = &self.sandboxes.tenants;
-        if untagged(template) != code_interpreter::NAME || tenants.templates(tenant).find(template).is_ok() {
+        let is_missing = || tenants.templates(tenant).find(template).is_err();
+        let Some(template) = BuiltIn::named(untagged(template)).filter(|_| is_missing()) else {
             return Ok(());
-        }
+        };
         let mut config = tenants.build_config(DEFAULT, None, None)?;
         config.tenant = (tenant != DEFAULT).then(|| tenant.into());
-        let built = self
-            .sandboxes
-            .launcher
-            .draining
-            .run_until_cancelled(code_interpreter::provide(&self.node, &config));
+        let built =
+            self.sandboxes.launcher.draining.run_until_cancelled(template.provide(&self.node, &config));
         built.await.ok_or_else(ApiError::draining)?.map_err(|error| ApiError::logged(&error))
     }
 

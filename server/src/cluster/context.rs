@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use thawbox_api::Config;
 use thawbox_api::config::{Accel, s3};
-use thawbox_cluster::objects::{ClaimSpec, FORMAT, SandboxSpec, ServerSpec, State, TemplateSpec};
+use thawbox_cluster::objects::{ClaimSpec, FORMAT, RecordSpec, SandboxSpec, ServerSpec, State, TemplateSpec};
 use thawbox_cluster::placement::{self, Candidate, Needs};
 use thawbox_cluster::{
-    AuditArchive, Change, ClusterKey, Collection, EncryptedStore, Files, Kubernetes, Membership, Seats,
+    AuditArchive, Change, Collection, EncryptedStore, Files, Kubernetes, MasterKey, Membership, Seats,
     Stored, tls,
 };
 use thawbox_s3::{Bucket, CredentialSource};
@@ -42,13 +42,14 @@ pub struct Context {
     pub launcher: MonitorLauncher,
     pub settings: ClusterSettings,
     pub metrics: Arc<Metrics>,
-    pub key: ClusterKey,
+    pub key: MasterKey,
     /// What does not change of this server's own object.
     pub own: ServerSpec,
     pub membership: Membership,
     pub sandboxes: Arc<Collection<SandboxSpec>>,
     pub claims: Arc<Collection<ClaimSpec>>,
     pub templates: Arc<Collection<TemplateSpec>>,
+    pub records: Arc<Collection<RecordSpec>>,
     pub seats: Seats,
     /// The name of the cluster's own in S3.
     pub folder: String,
@@ -81,7 +82,7 @@ impl Context {
         address: SocketAddr,
         metrics: &Arc<Metrics>,
     ) -> Result<(Arc<Self>, TlsAcceptor), Error> {
-        let key = ClusterKey::new(&variable(KEY_VARIABLE)?, &cluster.name);
+        let key = MasterKey::new(&variable(KEY_VARIABLE)?, &cluster.name);
         let key = key.map_err(|problem| Error::Invalid(format!("{KEY_VARIABLE}: {problem}")))?;
         let folder = RemoteSnapshot::parse_folder(&cluster.storage, &shared.s3);
         let (bucket, prefix) =
@@ -96,13 +97,16 @@ impl Context {
         };
 
         let kubernetes = Kubernetes::in_pod(&cluster.name)?;
-        let (servers, sandboxes, claims, templates) = tokio::try_join!(
+        let (servers, sandboxes, claims, templates, records) = tokio::try_join!(
+            Collection::open(&kubernetes),
             Collection::open(&kubernetes),
             Collection::open(&kubernetes),
             Collection::open(&kubernetes),
             Collection::open(&kubernetes),
         )?;
-        let is_new = sandboxes.filter(|_| true).is_empty() && templates.filter(|_| true).is_empty();
+        let is_new = sandboxes.filter(|_| true).is_empty()
+            && templates.filter(|_| true).is_empty()
+            && records.filter(|_| true).is_empty();
         let (folder, store) = store_claim::open(&claims, cluster, &key, is_new, open).await?;
         let store = Arc::new(store);
 
@@ -143,6 +147,7 @@ impl Context {
             sandboxes,
             claims,
             templates,
+            records,
             folder,
             store,
         };

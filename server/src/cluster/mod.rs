@@ -9,6 +9,7 @@
 //! | `owned`, `gate`, `summary` | one sandbox that this server owns, and its copy |
 //! | `claims` | the server of a session, of an idempotency key and of a tenant's builds |
 //! | `catalog`, `bases` | the snapshots, images and base snapshots that all servers have |
+//! | `records` | tenants' secrets, and the names of their volumes |
 //! | `ledger` | the cluster's answers to the [`Coordinator`]'s questions |
 //! | `transfers` | takes sandboxes over, and hands them on |
 //! | `gateway` | what a request is for, and how it gets to that one's server |
@@ -25,6 +26,7 @@ mod janitor;
 mod ledger;
 mod owned;
 mod peers;
+mod records;
 mod store_claim;
 mod store_socket;
 mod summary;
@@ -41,8 +43,10 @@ use catalog::Catalog;
 use context::Context;
 pub use gateway::{Entrance, Gateway};
 use ledger::{Ledger, OwnedSandboxes};
+use records::ClusterRecords;
 use thawbox_api::{Cause, Config};
 use thawbox_client::removal;
+use thawbox_cluster::MasterKey;
 use thawbox_cluster::objects::{State, TemplateKind};
 use thawbox_state::{ClusterStore, Status};
 use thawbox_supervisor::Node;
@@ -53,6 +57,7 @@ use transfers::Transfers;
 
 use crate::error::Error;
 use crate::metrics::Metrics;
+use crate::records::RecordStore;
 use crate::sandboxes::coordinator::Coordinator;
 use crate::settings::Settings;
 use crate::state::Server;
@@ -169,6 +174,11 @@ fn remove_file(path: &std::path::Path) -> Result<(), thawbox_store::Error> {
 impl Joined {
     pub fn signing_key(&self) -> [u8; 32] {
         self.context.key.derive(&["signing"])
+    }
+
+    /// Where tenants' secrets are kept, and the key that encrypts them.
+    pub fn records(&self) -> (Arc<dyn RecordStore>, MasterKey) {
+        (Arc::new(ClusterRecords(self.context.clone())), self.context.key.clone())
     }
 
     pub fn coordinator(&self, tenants: &Arc<Tenants>) -> Arc<dyn Coordinator> {

@@ -15,7 +15,7 @@ use hyper_util::client::legacy::{self, Client};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use thawbox_cluster::objects::TemplateSpec;
+use thawbox_cluster::objects::{RecordSpec, TemplateSpec};
 use thawbox_cluster::{Change, tls};
 use tokio_rustls::rustls::ClientConfig;
 
@@ -44,6 +44,8 @@ pub enum Call {
     Templates(Vec<Change<TemplateSpec>>),
     /// Takes over and resumes a sandbox that is moving. Gets whether another server should be asked.
     Resume(String),
+    /// It is answered once the running sandboxes have the secrets with these changes.
+    Records(Vec<Change<RecordSpec>>),
 }
 
 /// The extensions of a response, on their way between servers.

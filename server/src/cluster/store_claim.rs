@@ -3,7 +3,7 @@
 
 use thawbox_api::id::random_hex;
 use thawbox_cluster::objects::{ClaimSpec, Purpose};
-use thawbox_cluster::{ClusterKey, Collection, EncryptedStore};
+use thawbox_cluster::{Collection, EncryptedStore, MasterKey};
 use tokio::task::block_in_place;
 
 use super::context::KEY_VARIABLE;
@@ -18,7 +18,7 @@ pub fn name(settings: &ClusterSettings) -> String {
 pub async fn open(
     claims: &Collection<ClaimSpec>,
     settings: &ClusterSettings,
-    key: &ClusterKey,
+    key: &MasterKey,
     is_new: bool,
     open: impl Fn(&str) -> EncryptedStore,
 ) -> Result<(String, EncryptedStore), Error> {

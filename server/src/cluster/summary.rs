@@ -95,7 +95,7 @@ pub async fn list(
         && let Some(item) = items.try_next().await?
     {
         let metadata = |view: &Value| serde_json::from_value(view["metadata"].clone()).unwrap_or_default();
-        listed.extend(item.filter(|(_, view)| listing.wants_metadata(&metadata(view))));
+        listed.extend(item.filter(|(_, view)| listing.wants(view["session"].is_string(), &metadata(view))));
     }
     Ok(listed)
 }

@@ -155,8 +155,15 @@ impl Query {
         self.take(key).map(parse).transpose()
     }
 
+    pub fn flag(&mut self, key: &str) -> Result<Option<bool>, ApiError> {
+        let parse = |text: String| {
+            text.parse().map_err(|_| ApiError::invalid(format!("{key} must be true or false")))
+        };
+        self.take(key).map(parse).transpose()
+    }
+
     /// Fails if any has not been taken.
-    pub fn finish(self) -> Result<(), ApiError> {
+    pub fn finish(&self) -> Result<(), ApiError> {
         match self.0.keys().next() {
             Some(key) => Err(ApiError::unsupported(&format!("the parameter {key:?}"))),
             None => Ok(()),

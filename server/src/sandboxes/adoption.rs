@@ -133,7 +133,9 @@ async fn cut_off_and_pause(client: &Client) -> Result<(), thawbox_api::Error> {
 }
 
 /// Whether a resume with these `settings` would leave the network and the secrets of a `running` sandbox as they are.
-fn has_network_of(running: &Config, settings: Config) -> bool {
+/// Ports that the operator has forwarded to it do not count.
+fn has_network_of(running: &Config, mut settings: Config) -> bool {
+    settings.network.ports.clone_from(&running.network.ports);
     let is_same = |config: &Config| config.network == running.network && config.secrets == running.secrets;
     is_same(&settings) || is_same(&keeping_rules_of(settings, running))
 }

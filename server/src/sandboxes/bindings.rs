@@ -122,7 +122,7 @@ impl KeyBindings {
     }
 
     fn plan(&self, mut record: ServerRecord) -> Result<Plan, ApiError> {
-        if let Some(Key::Session(key)) = record.key() {
+        if let Some(key) = record.session() {
             record.replaced = self.sessions.loss(&record.tenant, key)?;
         }
         self.manager.launcher.plan(record)
@@ -146,7 +146,7 @@ impl KeyBindings {
     }
 
     async fn open_session(&self, sandbox: &ManagedSandbox) -> Result<(), Error> {
-        let is_session = matches!(sandbox.record().key(), Some(Key::Session(_)));
+        let is_session = sandbox.record().session().is_some();
         if let Some(running) = sandbox.running().filter(|_| is_session) {
             running.client.fetch_credentials().await?;
         }
@@ -155,7 +155,7 @@ impl KeyBindings {
 
     /// Stores which sandbox its session has, if it is a session's.
     pub fn remember(&self, sandbox: &ManagedSandbox) -> Result<(), Error> {
-        let Some(Key::Session(key)) = sandbox.record().key().cloned() else { return Ok(()) };
+        let Some(key) = sandbox.record().session().map(str::to_owned) else { return Ok(()) };
         self.sessions.bind(&sandbox.tenant, &key, &sandbox.id)
     }
 

@@ -185,8 +185,7 @@ impl Launcher {
         timeout: Option<u64>,
     ) -> Result<Arc<RunningSandbox>, ApiError> {
         let timeout = self.resumed_timeout(&sandbox.record(), pause, timeout);
-        let options =
-            StartOptions { timeout, on_terminate: Some(self.on_terminate), ..StartOptions::default() };
+        let options = StartOptions { timeout, ..self.usual_options(&sandbox.record()) };
         let node = self.tracker.node_for(&sandbox.id);
         let start = async {
             let source = StartSource::Resume(Some(spec.into()));
@@ -211,13 +210,22 @@ impl Launcher {
         let options = StartOptions {
             server_record: Some(record.encode()),
             timeout: record.timeout.map(Duration::from_secs),
-            on_terminate: Some(self.on_terminate),
-            becomes_template: false,
+            ..self.usual_options(&record)
         };
         let pauses = permits.paused.is_some();
         let sandbox = ManagedSandbox::new(self.tracker.node.sandboxes().dir(id), record, pauses, permits);
         self.tracker.registry.update(&sandbox);
         Ok((sandbox, options))
+    }
+
+    /// What holds for any start of the sandbox with this record.
+    fn usual_options(&self, ServerRecord { tenant, credentials, .. }: &ServerRecord) -> StartOptions {
+        let vault = &self.tracker.vault;
+        StartOptions {
+            client_secrets: vault.resolve(tenant, &vault.open_credentials(tenant, credentials.as_ref())),
+            on_terminate: Some(self.on_terminate),
+            ..StartOptions::default()
+        }
     }
 
     /// Runs the `start` of a sandbox that is `Starting` or `Connecting`, and takes it out of that state.

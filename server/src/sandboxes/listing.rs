@@ -9,6 +9,7 @@ use crate::time::UnixMillis;
 pub struct Listing {
     pub has_running: bool,
     pub has_paused: bool,
+    pub only_sessions: bool,
     pub metadata: Vec<(String, String)>,
     pub template: Option<String>,
     pub started_after: Option<UnixMillis>,
@@ -20,6 +21,21 @@ pub struct Listing {
 }
 
 impl Listing {
+    /// Of every sandbox.
+    pub fn all() -> Self {
+        Self {
+            has_running: true,
+            has_paused: true,
+            only_sessions: false,
+            metadata: Vec::new(),
+            template: None,
+            started_after: None,
+            is_ascending: false,
+            after: None,
+            count: usize::MAX,
+        }
+    }
+
     /// The text by which a sandbox is put in order, unless it is not wanted for its template, its start or its place.
     pub fn place(&self, id: &str, template: &str, started: UnixMillis) -> Option<String> {
         let is_wanted = self.template.as_deref().is_none_or(|name| untagged(name) == untagged(template))
@@ -28,8 +44,9 @@ impl Listing {
         self.after.as_ref().is_none_or(|after| self.order(&place, after).is_gt()).then_some(place)
     }
 
-    pub fn wants_metadata(&self, metadata: &BTreeMap<String, String>) -> bool {
-        self.metadata.iter().all(|(key, value)| metadata.get(key) == Some(value))
+    pub fn wants(&self, is_session: bool, metadata: &BTreeMap<String, String>) -> bool {
+        (is_session || !self.only_sessions)
+            && self.metadata.iter().all(|(key, value)| metadata.get(key) == Some(value))
     }
 
     pub fn wants_state(&self, is_paused: bool) -> bool {

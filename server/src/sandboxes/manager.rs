@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use serde_json::Value;
 use thawbox_api::control::LeaseChange;
 use thawbox_api::{Cause, EndReason, Error};
 use thawbox_client::fork::ForkPoint;
@@ -15,7 +16,9 @@ use thawbox_supervisor::Node;
 
 use super::capacity::Capacity;
 use super::coordinator::Coordinator;
+use super::delivery::deliver;
 use super::launcher::Launcher;
+use super::listing::Listing;
 use super::managed::{ManagedSandbox, SandboxState};
 use super::pause::{PauseInfo, PauseTimer};
 use super::running::RunningSandbox;
@@ -23,6 +26,7 @@ use super::saves::{PendingSaves, SavePermit};
 use super::tracker::Tracker;
 use crate::error::{ApiError, NotRunning};
 use crate::metrics::Metrics;
+use crate::secrets::{Credentials, Vault};
 use crate::settings::Settings;
 use crate::tenants::{NetworkRules, SandboxRequest, Tenants, untagged};
 use crate::time;
@@ -49,10 +53,11 @@ impl SandboxManager {
         tenants: &Arc<Tenants>,
         metrics: &Arc<Metrics>,
         coordinator: Arc<dyn Coordinator>,
+        vault: Arc<Vault>,
         settings: &Settings,
     ) -> Result<Self, crate::error::Error> {
         let capacity = Capacity::new(settings.max_sandboxes(), settings.max_memory());
-        let tracker = Tracker::new(node, metrics, coordinator, capacity);
+        let tracker = Tracker::new(node, metrics, coordinator, vault, capacity);
         let launcher = Launcher::new(&tracker, tenants, settings)?;
         Ok(Self { tracker, launcher, tenants: tenants.clone(), saves: PendingSaves::default() })
     }
@@ -153,6 +158,47 @@ impl SandboxManager {
         sandbox.update(|record| record.request.network = rules)?;
         drop(op_lock);
         self.tracker.coordinator.commit(sandbox).await
+    }
+
+    /// Changes what is added to its requests. The caller has checked the new parts.
+    pub async fn change_credentials(
+        &self,
+        sandbox: &ManagedSandbox,
+        change: impl FnOnce(&mut Credentials),
+    ) -> Result<(), ApiError> {
+        let vault = &self.tracker.vault;
+        let op_lock = sandbox.op_lock.lock().await;
+        let old = vault.open_credentials(&sandbox.tenant, sandbox.record().credentials.as_ref());
+        let mut new = old.clone();
+        change(&mut new);
+        let is_changed = new != old;
+        if is_changed {
+            let sealed = vault.seal_credentials(&sandbox.tenant, &new)?;
+            sandbox.update(|record| record.credentials = Some(sealed))?;
+        }
+        drop(op_lock);
+        // Also if they are the same, since the request may be the repetition of one that has failed here.
+        if let Some(running) = sandbox.running() {
+            deliver(vault, sandbox, &running).await?;
+        }
+        if is_changed { self.tracker.coordinator.commit(sandbox).await } else { Ok(()) }
+    }
+
+    /// The id of one of the tenant's sandboxes, on any server, that mounts the volume `name`.
+    pub async fn user_of_volume(&self, tenant: &str, name: &str) -> Result<Option<String>, ApiError> {
+        let tracker = &self.tracker;
+        let others = tracker.coordinator.list_others(tenant, &Listing::all()).await?;
+        let has_it = |view: &&Value| {
+            view["volumeMounts"].as_array().into_iter().flatten().any(|mount| mount["name"] == name)
+        };
+        let elsewhere =
+            others.iter().map(|(_, view)| view).find(has_it).and_then(|view| view["sandboxID"].as_str());
+        let here = tracker.registry.all().into_iter().find(|sandbox| {
+            let mounts = sandbox.tenant == tenant
+                && sandbox.record().request.volumes.iter().any(|mount| mount.name == name);
+            mounts && !matches!(tracker.reconcile(sandbox), SandboxState::Gone)
+        });
+        Ok(here.map(|sandbox| sandbox.id.clone()).or(elsewhere.map(str::to_owned)))
     }
 
     /// Saves it under a name of its tenant's, in the place of any snapshot that has that name.

@@ -10,6 +10,7 @@
 //! | `registry`, `capacity` | finding sandboxes, and counting them against the ceilings |
 //! | `coordinator`, `listing` | what the server agrees on with others, if it has any |
 //! | `tracker` | follows each sandbox's state, whoever changes it |
+//! | `delivery` | gives supervisors their clients' secrets |
 //! | `launcher`, `pool` | creates, forks and resumes |
 //! | `manager`, `saves`, `bindings` | what requests can do to a sandbox, a session or an idempotency key |
 //! | `adoption`, `review`, `tokens`, `shutdown` | what the server does unasked: at its start, each second, at SIGHUP and at its end |
@@ -19,6 +20,7 @@ mod bindings;
 pub mod capacity;
 pub mod commands;
 pub mod coordinator;
+pub mod delivery;
 mod launcher;
 mod listing;
 mod managed;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::pause::PauseTimer;
+use crate::secrets::SealedCredentials;
 use crate::tenants::SandboxRequest;
 use crate::time::UnixMillis;
 
@@ -52,6 +53,9 @@ pub struct ServerRecord {
     /// The sandbox that its session had before.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaced: Option<LostSandbox>,
+    /// Once it has had any, it keeps an empty set in their place, so that a supervisor is always told of that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<SealedCredentials>,
 }
 
 /// A key under which there is at most one sandbox.
@@ -81,6 +85,11 @@ pub struct LostSandbox {
 impl ServerRecord {
     pub fn key(&self) -> Option<&Key> {
         self.binding.as_ref().map(|binding| &binding.key)
+    }
+
+    /// The key of its session, if it has one.
+    pub fn session(&self) -> Option<&str> {
+        if let Some(Key::Session(key)) = self.key() { Some(key) } else { None }
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use thawbox_api::control::LeaseChange;
-use thawbox_api::{Error, Rollback};
+use thawbox_api::{ClientSecrets, Error, Rollback};
 use thawbox_client::Client;
 use thawbox_client::files::Watcher;
 use thawbox_protocol::lock;
@@ -41,6 +41,8 @@ pub struct RunningSandbox {
     pub stdin_queues: tokio::sync::Mutex<BTreeMap<u32, mpsc::Sender<StdinChunk>>>,
     /// By id.
     pub watchers: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<PolledWatcher>>>>,
+    /// What its supervisor is known to have of its client's secrets. It is locked while they are sent.
+    pub secrets: tokio::sync::Mutex<Option<ClientSecrets>>,
     last_known_end: Mutex<Option<UnixMillis>>,
 }
 
@@ -76,6 +78,7 @@ impl RunningSandbox {
             process_listing: Default::default(),
             stdin_queues: Default::default(),
             watchers: Mutex::default(),
+            secrets: Default::default(),
             last_known_end: Mutex::default(),
         }
     }

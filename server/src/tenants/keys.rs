@@ -73,13 +73,22 @@ impl Keys {
     /// A short hash of each of the tenant's keys. With another `salt`, they are all different.
     pub fn fingerprints(&self, tenant: &str, salt: &str) -> BTreeSet<String> {
         let fingerprint = |key: &blake3::Hash| blake3::keyed_hash(key.as_bytes(), salt.as_bytes()).to_hex();
-        let own = self.0.iter().filter(|(_, owner)| *owner == tenant);
-        own.map(|(key, _)| fingerprint(key)[..FINGERPRINT_DIGITS].to_owned()).collect()
+        self.of(tenant).map(|key| fingerprint(key)[..FINGERPRINT_DIGITS].to_owned()).collect()
+    }
+
+    /// The hashes of the tenant's keys.
+    pub fn of(&self, tenant: &str) -> impl Iterator<Item = &blake3::Hash> {
+        self.0.iter().filter(move |(_, owner)| *owner == tenant).map(|(key, _)| key)
     }
 
     pub fn tenants(&self) -> BTreeSet<&str> {
         self.0.values().map(String::as_str).collect()
     }
+}
+
+/// It follows from the hash of a key, so every server gives the same, and none has to store it.
+pub fn volume_token(key: &blake3::Hash, id: &str) -> String {
+    blake3::keyed_hash(key.as_bytes(), format!("the token of volume {id}").as_bytes()).to_hex().to_string()
 }
 
 /// It becomes part of S3 keys and of snapshots' names, where a dot follows it.

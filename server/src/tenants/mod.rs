@@ -21,7 +21,9 @@ use thawbox_protocol::lock;
 use thawbox_supervisor::Node;
 
 use crate::error::{ApiError, Error};
+use crate::http::is_same_secret;
 use crate::settings::{Ceiling, Settings, Tenant};
+use crate::volumes::Place;
 
 /// The tenant of the key in the environment. It shares its snapshots and prefixes with the command line.
 pub const DEFAULT: &str = "default";
@@ -34,8 +36,9 @@ const EXTRA_PAUSED: usize = 256;
 pub struct Tenants {
     /// For the tokens of their sandboxes, and the addresses of their uploads.
     pub signing_key: [u8; 32],
+    pub volume_place: Place,
     node: Node,
-    shared: Config,
+    pub shared: Config,
     /// For each section, its settings over the shared ones.
     bases: BTreeMap<String, Config>,
     ceiling: Ceiling,
@@ -54,7 +57,7 @@ impl Tenants {
         settings: &Settings,
         signing_key: [u8; 32],
     ) -> Result<Self, Error> {
-        let tenants = Self { signing_key, ..Self::unchecked(node, shared, settings) };
+        let tenants = Self { signing_key, ..Self::unchecked(node, shared, settings)? };
         tenants.reload_keys()?;
         for name in tenants.sections.keys().map(String::as_str).chain([DEFAULT]) {
             let invalid = |problem| Error::Invalid(format!("the settings of the tenant {name:?}: {problem}"));
@@ -63,11 +66,12 @@ impl Tenants {
         Ok(tenants)
     }
 
-    fn unchecked(node: &Node, shared: Config, settings: &Settings) -> Self {
+    fn unchecked(node: &Node, shared: Config, settings: &Settings) -> Result<Self, Error> {
         let base =
             |(name, section): (&String, &Tenant)| (name.clone(), section.sandbox.clone().or(shared.clone()));
-        Self {
+        Ok(Self {
             signing_key: [0; 32],
+            volume_place: Place::of(&node.home, &shared, settings)?,
             node: node.clone(),
             bases: settings.tenants.iter().map(base).collect(),
             shared,
@@ -77,7 +81,7 @@ impl Tenants {
             registries: settings.registries.clone(),
             keys_file: settings.keys.clone(),
             keys: Mutex::default(),
-        }
+        })
     }
 
     fn check(&self, tenant: &str) -> Result<(), String> {
@@ -143,6 +147,15 @@ impl Tenants {
     /// By these, the sandbox with this `id` can tell later that one of its tenant's keys has been withdrawn.
     pub fn key_fingerprints(&self, tenant: &str, id: &str) -> BTreeSet<String> {
         lock(&self.keys).fingerprints(tenant, id)
+    }
+
+    /// The token of the volume `id` for whoever has shown `key`. It is valid for as long as that key is.
+    pub fn volume_token(&self, key: &[u8], id: &str) -> String {
+        keys::volume_token(&blake3::hash(key), id)
+    }
+
+    pub fn is_volume_token(&self, tenant: &str, id: &str, token: &[u8]) -> bool {
+        lock(&self.keys).of(tenant).any(|key| is_same_secret(keys::volume_token(key, id).as_bytes(), token))
     }
 
     pub fn ceiling(&self, tenant: &str) -> Ceiling {
@@ -274,9 +287,16 @@ impl Tenants {
         request: &SandboxRequest,
         draft: &Config,
     ) -> Result<SandboxSpec, ApiError> {
-        let spec = self.node.resolve(draft)?;
+        let mut spec = self.node.resolve(draft)?;
         if tenant != DEFAULT || self.has_others() {
             mounts::check_apart(spec.config(), tenant, self.own_mounts(tenant))?;
+        }
+        if !request.volumes.is_empty() {
+            let mut config = spec.config().clone();
+            for mount in &request.volumes {
+                self.volume_place.mount(&mut config, tenant, mount, self.ceiling(tenant).volume_size());
+            }
+            spec = self.node.resolve(&config)?;
         }
         if !request.is_read_only {
             return Ok(spec);

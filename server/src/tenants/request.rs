@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use thawbox_api::config::{Narrow, OnExpiry};
 
+use crate::volumes::VolumeMount;
+
 /// It is stored with the sandbox, and weighed against the operator's settings again at each resume.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,6 +25,9 @@ pub struct SandboxRequest {
     pub on_expiry: Option<OnExpiry>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_memory: Option<bool>,
+    /// The tenant's own, beside the operator's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
 }
 
 /// What a sandbox starts from.

@@ -17,7 +17,7 @@ fn tenants(yaml: &str) -> (Tenants, TempDir) {
     fs::write(&keys, "\u{feff}red e2b_0123456789abcdef\ndefault e2b_fedcba9876543210").unwrap();
     let node = Node::with_programs_in(folder.path()).unwrap().with_home(&folder.path().join("home")).unwrap();
     let settings = Settings { keys: Some(keys), ..Settings::load(&file).unwrap() };
-    let tenants = Tenants::unchecked(&node, Config::load(&file).unwrap(), &settings);
+    let tenants = Tenants::unchecked(&node, Config::load(&file).unwrap(), &settings).unwrap();
     tenants.reload_keys().unwrap();
     (tenants, folder)
 }

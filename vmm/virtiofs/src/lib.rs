@@ -34,6 +34,7 @@ use files::Handle;
 use locks::Locks;
 use nodes::Nodes;
 use overrides::{Overrides, Owner};
+pub use quota::{BLOCK, cost, disk_usage};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};

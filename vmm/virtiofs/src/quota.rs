@@ -10,6 +10,7 @@ use rustix::io::Errno;
 
 use crate::{Server, host};
 
+/// What each name costs.
 pub const BLOCK: u64 = 4096;
 /// The host and other sandboxes change a volume too, so it is measured again: this often while it seems full,
 /// ten times less often otherwise, and never for more than a tenth of the time.
@@ -98,7 +99,7 @@ impl Server {
 }
 
 /// Measures a file or a tree, with one folder open at a time.
-fn disk_usage(top: BorrowedFd) -> Result<u64, Errno> {
+pub fn disk_usage(top: BorrowedFd) -> Result<u64, Errno> {
     let home = fs::fstat(top)?;
     let mut linked = BTreeSet::new();
     let mut content = |stat: &Stat| {

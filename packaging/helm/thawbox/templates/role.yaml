@@ -7,7 +7,7 @@ metadata:
     helm.sh/resource-policy: keep
 rules:
   - apiGroups: [thawbox.internal]
-    resources: [servers, sandboxes, claims, templates]
+    resources: [servers, sandboxes, claims, templates, records]
     verbs: [get, list, watch, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

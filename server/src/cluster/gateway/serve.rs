@@ -15,6 +15,7 @@ use crate::cluster::peers::Call;
 use crate::error::{ApiError, Reroute};
 use crate::http::{Caller, SkipDrain, body};
 use crate::json::Json;
+use crate::sandboxes::delivery::deliver_all;
 use crate::sandboxes::record::Key;
 
 use super::{Gateway, Here};
@@ -148,6 +149,10 @@ impl Gateway {
                     .await
                     .map_err(|panic| ApiError::logged(&panic))??;
                 Value::Null
+            }
+            Call::Records(changes) => {
+                context.records.apply(changes);
+                json!(deliver_all(&self.server.sandboxes.tracker, None).await?)
             }
             Call::Resume(id) => {
                 let transfers = self.transfers.clone();

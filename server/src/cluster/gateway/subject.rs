@@ -5,6 +5,7 @@ use axum::http::Method;
 use axum::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
+use thawbox_api::config::Size;
 use thawbox_api::id::is_id;
 use thawbox_cluster::objects::TemplateKind;
 use thawbox_cluster::placement::Needs;
@@ -103,12 +104,14 @@ struct Wanted {
     #[serde(alias = "templateID")]
     template: Option<String>,
     #[serde(rename = "memoryMB")]
-    memory: Option<u32>,
+    mebibytes: Option<u32>,
+    /// That of a session.
+    memory: Option<Size>,
 }
 
 /// What the new sandbox needs that `body` asks for. The server that gets a wrong one says what is wrong with it.
 pub fn needs_of_new(server: &Server, catalog: &Catalog, tenant: &str, body: &[u8]) -> Needs {
-    let Wanted { template, memory } = serde_json::from_slice(body).unwrap_or_default();
+    let Wanted { template, mebibytes, memory } = serde_json::from_slice(body).unwrap_or_default();
     let template = template.as_deref().unwrap_or("base");
     let source = server.tenants.templates(tenant).find(template).unwrap_or_default();
     let object = match &source {
@@ -118,7 +121,7 @@ pub fn needs_of_new(server: &Server, catalog: &Catalog, tenant: &str, body: &[u8
     };
     let request = SandboxRequest {
         source,
-        memory: memory.map(|mebibytes| u64::from(mebibytes) << 20),
+        memory: mebibytes.map(|count| u64::from(count) << 20).or(memory.map(|size| size.0)),
         ..Default::default()
     };
     let spec = object.as_ref().map(|object| &object.spec);

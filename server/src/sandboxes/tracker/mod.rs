@@ -19,6 +19,7 @@ use tracing::{error, info, warn};
 
 use super::capacity::{Capacity, Full, Permit};
 use super::coordinator::Coordinator;
+use super::delivery::keep_delivering;
 use super::managed::{ManagedSandbox, Permits, SandboxState};
 use super::pause::{PauseInfo, PauseTimer};
 use super::record::Key;
@@ -26,6 +27,7 @@ use super::registry::Registry;
 use super::running::{RunningSandbox, SUPERVISOR_TIMEOUT};
 use crate::error::ApiError;
 use crate::metrics::Metrics;
+use crate::secrets::Vault;
 
 /// How soon a supervisor that could not be reached is tried again.
 const RETRY_DELAY: Duration = Duration::from_secs(5);
@@ -35,6 +37,7 @@ pub struct Tracker {
     pub registry: Registry,
     pub metrics: Arc<Metrics>,
     pub coordinator: Arc<dyn Coordinator>,
+    pub vault: Arc<Vault>,
     pub running: Capacity,
     paused: Capacity,
 }
@@ -44,6 +47,7 @@ impl Tracker {
         node: &Node,
         metrics: &Arc<Metrics>,
         coordinator: Arc<dyn Coordinator>,
+        vault: Arc<Vault>,
         running: Capacity,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -51,6 +55,7 @@ impl Tracker {
             registry: Registry::default(),
             metrics: metrics.clone(),
             coordinator,
+            vault,
             running,
             paused: Capacity::unlimited(),
         })
@@ -130,8 +135,12 @@ impl Tracker {
         self.set_state(sandbox, &mut lock(&sandbox.permits), SandboxState::Running(running.clone()));
         let tracker = self.clone();
         let sandbox = sandbox.clone();
+        let watched = running.clone();
         tokio::spawn(async move {
-            client.ended().await;
+            tokio::select! {
+                _ = client.ended() => {}
+                never = keep_delivering(&tracker.vault, &sandbox, &watched) => match never {},
+            }
             tracker.reconcile(&sandbox);
         });
         running

@@ -4,14 +4,21 @@ use thawbox_api::id::new_id;
 use thawbox_state::{SandboxMeta, SnapshotRecord};
 
 use super::*;
+use crate::records::FolderRecords;
 use crate::sandboxes::coordinator::SingleHost;
 use crate::sandboxes::record::{KeyBinding, ServerRecord};
+use crate::secrets::load_key;
 use crate::time;
 
 fn tracker() -> (Arc<Tracker>, tempfile::TempDir) {
     let home = tempfile::tempdir().unwrap();
     let node = Node::with_programs_in(home.path()).unwrap().with_home(home.path()).unwrap();
-    (Tracker::new(&node, &Arc::new(Metrics::new(1)), Arc::new(SingleHost), Capacity::new(1, None)), home)
+    let records = Arc::new(FolderRecords::open(&node.home).unwrap());
+    let vault = Arc::new(Vault::new(records, load_key(&node.home).unwrap()));
+    (
+        Tracker::new(&node, &Arc::new(Metrics::new(1)), Arc::new(SingleHost), vault, Capacity::new(1, None)),
+        home,
+    )
 }
 
 fn add_paused(tracker: &Arc<Tracker>, session: &str) -> Arc<ManagedSandbox> {
