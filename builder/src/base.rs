@@ -5,7 +5,7 @@ use thawbox_api::{Cause, Error};
 use thawbox_client::snapshots::{Contents, HeldSnapshot};
 use thawbox_client::{FirstCommand, LocalSandbox};
 use thawbox_guest_protocol::agent;
-use thawbox_rootfs::{ImageConfig, Imported, Login};
+use thawbox_rootfs::{ImageConfig, Imported, Login, Variant};
 use thawbox_snapshot::Manifest;
 use thawbox_state::{SnapshotMeta, SnapshotRecord};
 use thawbox_store::{Blob, Digest};
@@ -29,8 +29,8 @@ pub enum Base {
     Registry(String, Login),
     /// An image with no files.
     Scratch,
-    /// The built-in image with the code interpreter's libraries.
-    CodeInterpreter,
+    /// The image of a built-in template.
+    BuiltIn(&'static Variant),
 }
 
 impl Base {
@@ -66,12 +66,10 @@ impl Base {
                 let image = thawbox_rootfs::image_from_tar(&EMPTY_ARCHIVE[..], &blobs)?;
                 ("scratch", image, as_root(ImageConfig::default()))
             }
-            Self::CodeInterpreter => {
+            &Self::BuiltIn(variant) => {
                 let cache = node.seeded_cache();
-                let image =
-                    spawn_blocking(move || thawbox_rootfs::code_interpreter_image(&cache, &*progress))
-                        .await?;
-                ("code-interpreter", image, ImageConfig::default())
+                let image = spawn_blocking(move || variant.image(&cache, &*progress)).await?;
+                (variant.name, image, ImageConfig::default())
             }
             Self::Registry(reference, login) => {
                 let key = Digest::of_parts(&[b"pull", reference.as_bytes()]);

@@ -1,6 +1,4 @@
-//! The template that E2B's code interpreter SDKs ask for, and a client of the server in it.
-
-use std::collections::BTreeMap;
+//! A client of the server in the code interpreter's template.
 
 use http_body_util::{BodyExt, Full};
 use hyper::body::Bytes;
@@ -8,75 +6,22 @@ use hyper::client::conn::http1;
 use hyper::{Request, header};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use thawbox_api::config::for_snapshot;
 use thawbox_api::error::host_error;
-use thawbox_api::{Cause, Config, Error};
-use thawbox_client::snapshots::Visibility;
+use thawbox_api::{Cause, Error, SandboxSpec};
 use thawbox_client::{Client, FirstCommand, LocalSandbox};
 use thawbox_protocol::text::printable;
-use thawbox_store::Digest;
 use thawbox_supervisor::Node;
-use thawbox_vmm_client::spawn_blocking;
 
-use crate::recipe::{Action, Copy, Origin, Sources, Stage, Step};
-use crate::word::Word;
-use crate::{Base, Build, Line, Place, Recipe};
-
-/// The template's name.
+/// The template's name, which E2B's code interpreter SDKs ask for.
 pub const NAME: &str = "code-interpreter-v1";
 const PORT: u16 = 49999;
-const FOLDER: &str = "/opt/code-interpreter/";
 /// As many as a working set is learned from.
 const REHEARSALS: usize = 3;
 /// The longest event that [`execute`] takes.
 const MAX_EVENT: usize = 32 << 20;
 
-macro_rules! files {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../code-interpreter/", $name)))),*] };
-}
-
-const FILES: &[(&str, &str)] = &files! {
-    "bash_kernel.py", "chart_axis.py", "charts.py", "contexts.py", "events.py", "guest_agent.py",
-    "import_hooks.py", "javascript_commands.cjs", "javascript_imports.cjs", "javascript_kernel.cjs",
-    "javascript_kernel.py", "kernel.py", "piped_kernel.py", "python_kernel.py", "python_kernel_main.py",
-    "randomness.py", "rich_results.py", "routes.py", "server.py", "warm_up.py"
-};
-
-/// Builds the template unless it exists. Of several processes that ask at once, one does.
-pub async fn provide(node: &Node, like: &Config) -> Result<(), Error> {
-    let is_missing = || matches!(node.snapshots().load(NAME), Err(Error::NotFound(..)));
-    if !is_missing() {
-        return Ok(());
-    }
-    // Only one caller in a process takes a thread to wait for the other processes.
-    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let _turn = TURN.lock().await;
-    let Node { cache, progress, .. } = node.clone();
-    let key = Digest::of(node.home.path().as_os_str().as_encoded_bytes());
-    let _lock = spawn_blocking(move || cache.lock(NAME, &key, &*progress)).await?;
-    if is_missing() { Box::pin(build(node, like)).await } else { Ok(()) }
-}
-
-/// Builds and publishes the template, in the place of an earlier one. Of `like`, only the machine's size and kind count.
-pub async fn build(node: &Node, like: &Config) -> Result<(), Error> {
-    let mut config = Config::default();
-    config.cpus = like.cpus;
-    config.memory = like.memory;
-    config.disk = like.disk;
-    config.accel = like.accel;
-    config.jail = like.jail;
-    config.boot_timeout = like.boot_timeout;
-    let log = |_, line: Line| {
-        let (Line::Step(text) | Line::Note(text) | Line::Output(text)) = line;
-        (node.progress)(&format!("building {NAME}: {}", printable(text)));
-    };
-    let bases = BTreeMap::from([(NAME.into(), Base::CodeInterpreter)]);
-    let template = Build::new(recipe(), bases, config.clone()).run(node, &log).await?;
-    template.store(node, &[NAME.into()], true, Visibility::Published).await?;
-
-    // So that no user's first cell has to wait for its pages.
-    config.tenant = like.tenant.clone();
-    let spec = node.resolve(&for_snapshot(config, NAME))?;
+/// Runs cells in sandboxes with `spec`, so that no user's first cell has to wait for its pages.
+pub(crate) async fn rehearse(node: &Node, spec: SandboxSpec) -> Result<(), Error> {
     for _ in 0..REHEARSALS {
         let (client, _owner) = LocalSandbox::start(node, spec.clone(), FirstCommand::default()).await?;
         for _ in 0..2 {
@@ -85,28 +30,6 @@ pub async fn build(node: &Node, like: &Config) -> Result<(), Error> {
         client.remove_running(Cause::Requested).await?;
     }
     Ok(())
-}
-
-fn recipe() -> Recipe {
-    let files = FILES.iter().map(|(name, content)| ((*name).into(), Word::literal(content)));
-    let copy = Copy {
-        sources: Sources::Inline(files.collect()),
-        destination: Word::literal(FOLDER),
-        owner: None,
-        mode: None,
-    };
-    let step = Step {
-        place: Place::Base,
-        text: format!("COPY {FOLDER}"),
-        is_forced: false,
-        action: Action::Copy(copy),
-    };
-    Recipe {
-        stages: vec![Stage { from: Origin::Name(NAME.into()), place: Place::Base, steps: vec![step] }],
-        start: Some(format!("exec python3 {FOLDER}server.py")),
-        ready: Some(format!("curl -sf http://127.0.0.1:{PORT}/health")),
-        ..Recipe::default()
-    }
 }
 
 /// Has the interpreter in a sandbox run a cell, and passes on each event. Dropping the future interrupts the cell.

@@ -6,6 +6,7 @@
 
 mod base;
 mod build;
+mod built_in;
 pub mod code_interpreter;
 mod context;
 mod copy;
@@ -21,6 +22,7 @@ mod word;
 
 pub use base::Base;
 pub use build::{Build, DEFAULT_CACHE_BYTES};
+pub use built_in::{BROWSER, BuiltIn};
 pub use context::Context;
 pub use log::{Failure, Line, Log};
 pub use recipe::{Place, Recipe};

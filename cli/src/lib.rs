@@ -15,6 +15,7 @@ mod emulate;
 mod foreground;
 mod listings;
 mod policy;
+mod port;
 mod report;
 mod run;
 mod serve;
@@ -144,10 +145,10 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
             let copy = copy::copy(&host, &source, &destination, user.as_deref());
             return Signals::catch()?.interrupt(copy).await.map_or_else(Ok, |copied| copied.map(|()| 0));
         }
-        Action::Setup { kernel_config, kernel_source, default_kernel, code_interpreter, sandbox } => {
+        Action::Setup { kernel_config, kernel_source, default_kernel, templates, sandbox } => {
             let recipe = Recipe { source: kernel_source, fragment: kernel_config };
             let recipe = (default_kernel || recipe != Recipe::default()).then_some(recipe);
-            setup::setup(&host, recipe, code_interpreter, &sandbox.into_config()?).await?;
+            setup::setup(&host, recipe, &templates, &sandbox.into_config()?).await?;
         }
         Action::Create { foreground: true, sandbox } => {
             stdio::queue_messages();
@@ -169,6 +170,7 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
         }
         Action::Ls { format, .. } => listings::sandboxes(&host.list().await?, format)?,
         Action::Policy(options) => policy::policy(&host, options).await?,
+        Action::Port(options) => port::port(&host, options).await?,
         Action::Audit(options) => audit::audit(&host, options).await?,
         Action::Stats { ids, format } => stats::stats(&host, ids, format).await?,
         Action::Pause { id, disk_only: false } => host.open(&id).await?.pause().await?,

@@ -1,5 +1,6 @@
 //! `setup`.
 
+use thawbox_builder::BuiltIn;
 use thawbox_kernel::Recipe;
 use thawbox_sandbox::{Config, Host};
 use thawbox_supervisor::Node;
@@ -13,7 +14,7 @@ use crate::stdio::say;
 pub async fn setup(
     host: &Host,
     recipe: Option<Recipe>,
-    with_interpreter: bool,
+    templates: &[String],
     config: &Config,
 ) -> anyhow::Result<()> {
     let node: &Node = host.as_ref();
@@ -23,8 +24,8 @@ pub async fn setup(
         spawn_blocking(move || thawbox_kernel::setup(&cache, &recipe, &say)).await?;
     }
     host.start(spec.config()).await?.remove().await?;
-    if with_interpreter {
-        thawbox_builder::code_interpreter::build(node, config).await?;
+    for template in templates.iter().filter_map(|name| BuiltIn::named(name)) {
+        template.build(node, config).await?;
     }
     for check in doctor::check(node).await {
         if check.name != "kvm" && check.health != Health::Ok {

@@ -37,6 +37,9 @@ pub enum Error {
     /// The argument with this name has this fault.
     #[error("bad argument `{0}`: {1}")]
     Argument(String, String),
+    /// The browser in the sandbox could not do it, for this reason.
+    #[error("the browser has failed: {0}")]
+    Browser(String),
     /// There is nothing to roll back to.
     #[error("there is no checkpoint yet; call checkpoint to save one")]
     NoCheckpoints,

@@ -15,6 +15,7 @@ use output::Escaping;
 use rmcp::ServiceExt;
 use rmcp::service::ServerInitializeError;
 use server::Server;
+use thawbox_builder::BROWSER;
 use thawbox_sandbox::{Config, Host, OnExpiry, OrNone};
 use workspace::Workspace;
 
@@ -25,6 +26,7 @@ pub async fn serve(host: Host, mut config: Config, stop: impl Future, report: fn
         return Err(Error::WouldPause);
     }
     config.lease.get_or_insert(OrNone(None));
+    let has_browser = config.from.as_deref().is_some_and(|name| BROWSER.is_base_of(host.as_ref(), name));
     let workspace = Arc::new(Workspace::new(host.clone(), config));
     let early = Arc::clone(&workspace);
     tokio::spawn(async move {
@@ -40,7 +42,7 @@ pub async fn serve(host: Host, mut config: Config, stop: impl Future, report: fn
         }
     });
     let served = tokio::select! {
-        served = converse(Server::new(Arc::clone(&workspace))) => served,
+        served = converse(Server::new(Arc::clone(&workspace), has_browser)) => served,
         _ = stop => Ok(()),
     };
     let closed = workspace.close().await;

@@ -27,12 +27,13 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Server {
     workspace: Arc<Workspace>,
+    tools: Vec<Kind>,
     calls: Semaphore,
 }
 
 impl Server {
-    pub fn new(workspace: Arc<Workspace>) -> Self {
-        Self { workspace, calls: Semaphore::new(MAX_CALLS) }
+    pub fn new(workspace: Arc<Workspace>, has_browser: bool) -> Self {
+        Self { workspace, tools: Kind::all(has_browser), calls: Semaphore::new(MAX_CALLS) }
     }
 }
 
@@ -48,7 +49,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(Kind::ALL.map(Kind::describe).into()))
+        Ok(ListToolsResult::with_all_items(self.tools.iter().map(|kind| kind.describe()).collect()))
     }
 
     async fn call_tool(
@@ -57,8 +58,7 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let unknown = || ErrorData::invalid_params(format!("there is no tool {:?}", request.name), None);
-        let kind =
-            Kind::ALL.into_iter().find(|kind| kind.describe().name == request.name).ok_or_else(unknown)?;
+        let kind = self.tools.iter().find(|kind| kind.describe().name == request.name).ok_or_else(unknown)?;
         let arguments = request.arguments.unwrap_or_default();
         let result = match self.calls.try_acquire() {
             Ok(_permit) => tokio::select! {

@@ -43,7 +43,9 @@ fn the_promised_tools_work() {
     let host = Host::new();
     let script = "set -e
         bash -c true; curl --version; apt-get --version; test -s /etc/ssl/certs/ca-certificates.crt
-        git init -q repo; git -C repo -c user.name=a -c user.email=a@b commit -q --allow-empty -m first
+        for tool in file jq less make nano patch rg unzip wget xz zip; do $tool --version || $tool -v; done
+        ssh -V; vi --version; ip -V
+        git init -q repo; git -C repo commit -q --allow-empty -m first
         git -C repo log --format=%s";
     assert!(host.call("run").sh(script).succeeds().ends_with("\nfirst\n"));
 }
@@ -87,6 +89,22 @@ fn the_kernel_has_user_namespaces_cgroups_and_the_file_systems_for_sharing() {
         for name in memory pids; do grep -qw $name /sys/fs/cgroup/cgroup.controllers; done
         for name in fuse virtiofs; do grep -qw $name /proc/filesystems; done";
     assert_eq!(Host::new().call("run").sh(script).succeeds(), "0\n");
+}
+
+#[test]
+fn the_kernel_has_what_containers_and_other_sandboxes_use() {
+    let host = Host::new();
+    assert_eq!(host.call("run -u root").python(include_str!("image/kernel.py")).succeeds(), "all there\n");
+}
+
+#[test]
+fn the_hosts_file_is_an_ordinary_one_and_each_copy_resolves_its_own_name() {
+    let host = Host::new();
+    let vm = host.create("");
+    vm.sh("sudo sed -i '$a 10.1.2.3 mine' /etc/hosts && sudo sed -i '$a options ndots:1' /etc/resolv.conf");
+    let fork = vm.fork("");
+    let script = "getent ahostsv4 mine $(hostname) localhost | awk '/STREAM/ { print $1, $3 }' | grep ' .'";
+    assert_eq!(fork.sh(script), format!("10.1.2.3 mine\n127.0.1.1 {}\n127.0.0.1 localhost\n", fork.id));
 }
 
 #[test]

@@ -90,6 +90,7 @@ fn a_reference_is_pulled_once_and_its_settings_are_honoured() {
     drop(registry);
     let vm = host.create(&options);
     assert_eq!(vm.exec("").args(["--", "report", "own"]).succeeds(), "12:34 /srv/app hello own\n");
+    assert_eq!(vm.exec("--args").args(["--", "--own"]).succeeds(), "12:34 /srv/app hello entry --own\n");
     assert_eq!(vm.exec("-u 0:0 -w /bin -e GREETING=bye").args(["--", "report"]).succeeds(), "0:0 /bin bye\n");
 }
 
@@ -101,6 +102,7 @@ fn a_bare_image_runs_as_root_and_its_snapshot_outlives_it() {
     let answer = vm.exec("").args(["--", "/bin/report"]).succeeds();
     assert!(answer.starts_with("0:0 ") && answer.ends_with(" unset\n"), "{answer}");
     vm.exec("").sh("true").exits(127);
+    vm.exec("--args").args(["--", "/bin/report"]).fails("no ENTRYPOINT");
     vm.save("saved");
     vm.call("rm ID").succeeds();
     host.call("image rm bare").succeeds();

@@ -23,6 +23,9 @@ pub struct ExecOptions {
     /// Leave the command in the background, and print its id (for run, the sandbox's)
     #[arg(short, long, conflicts_with = "report")]
     pub detach: bool,
+    /// Pass CMD to the image's ENTRYPOINT as its arguments
+    #[arg(long)]
+    args: bool,
     /// Set a variable; a bare K takes its value from this environment
     #[arg(short, long, value_name = "K=V")]
     env: Vec<OsString>,
@@ -42,7 +45,7 @@ pub struct ExecOptions {
 
 impl ExecOptions {
     pub fn command(&self, argv: &[OsString]) -> anyhow::Result<Command> {
-        let mut command = Command::new(argv);
+        let mut command = if self.args { Command::entrypoint(argv) } else { Command::new(argv) };
         if self.interactive {
             command = command.stdin();
         }

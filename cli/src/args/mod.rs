@@ -13,6 +13,7 @@ pub use exec::ExecOptions;
 pub use network::RuleOptions;
 use s3::TravelOptions;
 pub use sandbox::{SandboxOptions, word};
+use thawbox_builder::BuiltIn;
 
 const EXIT_CODES: &str = "Exit status: the command's own; 128+N for signal N; 124 timeout; \
     125 thawbox itself failed; 126 not executable; 127 not found.";
@@ -32,9 +33,9 @@ pub enum Action {
         /// Go back to thawbox's own kernel, and rebuild it if Debian has a newer source
         #[arg(long, conflicts_with_all = ["kernel_config", "kernel_source"])]
         default_kernel: bool,
-        /// Also build the template code-interpreter-v1, in the place of an earlier one
-        #[arg(long)]
-        code_interpreter: bool,
+        /// Also build this built-in template, in the place of an earlier build of it
+        #[arg(long = "template", value_name = "NAME", value_parser = BuiltIn::ALL.map(|template| template.name))]
+        templates: Vec<String>,
         #[command(flatten)]
         sandbox: SandboxOptions,
     },
@@ -113,6 +114,8 @@ pub enum Action {
     Fetch(crate::cow::Fetch),
     /// Print the network rules and ports of a sandbox, after replacing the rules with any that are given
     Policy(crate::policy::PolicyOptions),
+    /// Forward ports of the host to a running sandbox, close them, or list them
+    Port(crate::port::PortOptions),
     /// Show the CPU, memory, disk, I/O and network that sandboxes use
     Stats {
         /// Their ids or names [default: all that run]

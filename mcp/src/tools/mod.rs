@@ -1,6 +1,7 @@
 //! The tools. Each module describes its tools to the model, reads their arguments and does their work.
 
 mod arguments;
+mod browser;
 mod edit;
 mod history;
 mod list;
@@ -31,19 +32,27 @@ pub enum Kind {
     List,
     Checkpoint,
     Rollback,
+    Browser(browser::Action),
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
-        Self::Run,
-        Self::RunCode,
-        Self::Read,
-        Self::Write,
-        Self::Edit,
-        Self::List,
-        Self::Checkpoint,
-        Self::Rollback,
-    ];
+    /// The tools of a sandbox that has a browser, or has none.
+    pub fn all(has_browser: bool) -> Vec<Self> {
+        let usual = [
+            Self::Run,
+            Self::RunCode,
+            Self::Read,
+            Self::Write,
+            Self::Edit,
+            Self::List,
+            Self::Checkpoint,
+            Self::Rollback,
+        ];
+        usual
+            .into_iter()
+            .chain(browser::Action::ALL.map(Self::Browser).into_iter().filter(|_| has_browser))
+            .collect()
+    }
 
     pub fn describe(self) -> Tool {
         let tool = match self {
@@ -55,13 +64,15 @@ impl Kind {
             Self::List => list::describe(),
             Self::Checkpoint => history::describe_checkpoint(),
             Self::Rollback => history::describe_rollback(),
+            Self::Browser(action) => action.describe(),
         };
-        // Only code can reach beyond the sandbox and its folders.
+        let only_reads = matches!(self, Self::Read | Self::List | Self::Browser(browser::Action::Screenshot));
+        // Only code and pages can reach beyond the sandbox and its folders.
         let hints = ToolAnnotations::new()
-            .read_only(matches!(self, Self::Read | Self::List))
-            .destructive(!matches!(self, Self::Read | Self::List | Self::Checkpoint))
-            .idempotent(matches!(self, Self::Read | Self::List | Self::Write | Self::Rollback))
-            .open_world(matches!(self, Self::Run | Self::RunCode));
+            .read_only(only_reads)
+            .destructive(!only_reads && !matches!(self, Self::Checkpoint))
+            .idempotent(only_reads || matches!(self, Self::Write | Self::Rollback))
+            .open_world(matches!(self, Self::Run | Self::RunCode | Self::Browser(_)));
         tool.annotate(hints)
     }
 
@@ -77,6 +88,7 @@ impl Kind {
             Self::Run => return run::call(workspace, arguments, cancelled).await,
             Self::RunCode => return run_code::call(workspace, arguments, cancelled).await,
             Self::Read => return read::call(workspace, arguments, cancelled).await,
+            Self::Browser(action) => return action.call(workspace, arguments, cancelled).await,
             Self::Write => write::call(workspace, arguments, cancelled).await,
             Self::Edit => edit::call(workspace, arguments, cancelled).await,
             Self::List => list::call(workspace, arguments, cancelled).await,

@@ -17,6 +17,10 @@ cat >/etc/profile.d/local-bin.sh <<'END'
 PATH="$HOME/.local/bin:$PATH"
 END
 
+# A repository's or a user's own settings win over these.
+git config --system user.name thawbox
+git config --system user.email thawbox@localhost
+
 # mmdebstrap copied two of these from the host, with their modes.
 rm -f /etc/hostname /etc/hosts /etc/resolv.conf
 echo thawbox >/etc/hostname

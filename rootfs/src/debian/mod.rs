@@ -1,4 +1,4 @@
-//! The built-in images, which mmdebstrap makes: a small Debian system, and the same with the code interpreter's libraries.
+//! The built-in images, which mmdebstrap makes: a small Debian system, and the same with more packages.
 
 mod isolation;
 
@@ -30,6 +30,7 @@ const ARGUMENTS: &[&str] = &[
     "--variant=apt",
     "--architectures=amd64",
     "--include=ca-certificates,curl,git,iproute2,mount,netbase,passwd,procps,sudo",
+    "--include=file,jq,less,make,nano,openssh-client,patch,ripgrep,unzip,vim-tiny,wget,xz-utils,zip",
     "--include=python-is-python3,python3,python3-pip,python3-venv",
     // apt still checks signatures. This only keeps the path of a host's keyring out of the sources list.
     "--skip=check/signed-by",
@@ -49,17 +50,19 @@ const ARGUMENTS: &[&str] = &[
 ];
 const SUITE: &str = "trixie";
 
-/// What sets one image apart.
-struct Variant {
-    name: &'static str,
+/// What sets one built-in image apart.
+pub struct Variant {
+    /// What listings call the image.
+    pub name: &'static str,
     arguments: &'static [&'static str],
 }
 
-const DEFAULT: Variant = Variant { name: "default image", arguments: &[] };
-const CODE_INTERPRETER: Variant = Variant {
-    name: "code interpreter's image",
+const DEFAULT: Variant = Variant { name: "default", arguments: &[] };
+/// IPython's kernel, the usual libraries for data analysis, and Node.
+pub const CODE_INTERPRETER: Variant = Variant {
+    name: "code-interpreter",
     arguments: &[
-        "--include=jq,nodejs,python3-ipykernel,python3-matplotlib,python3-numpy,python3-pandas,python3-pil",
+        "--include=nodejs,python3-ipykernel,python3-matplotlib,python3-numpy,python3-pandas,python3-pil",
         "--include=python3-bs4,python3-openpyxl,python3-plotly,python3-requests,python3-scipy,python3-seaborn",
         "--include=python3-nbformat,python3-sklearn,python3-sympy,python3-yaml",
         "--dpkgopt=path-exclude=/usr/lib/python3/dist-packages/pandas/tests/*",
@@ -69,18 +72,30 @@ const CODE_INTERPRETER: Variant = Variant {
     ],
 };
 
-/// The default image, which is downloaded and built if the cache lacks it.
-pub fn default_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
-    cache.get_or_build(CACHE_KIND, &cache_key(&DEFAULT), progress, |work| {
-        build(&DEFAULT, cache, work, progress)
-    })
+/// Docker's engine, with Compose and BuildKit.
+pub const DOCKER: Variant =
+    Variant { name: "docker", arguments: &["--include=docker-buildx,docker-cli,docker-compose,docker.io"] };
+/// Chromium, Xfce, and the tools that drive and show them.
+pub const GRAPHICAL: Variant = Variant {
+    name: "graphical",
+    arguments: &[
+        "--include=chromium,fonts-dejavu-core,fonts-liberation,fonts-noto-color-emoji,fonts-wqy-microhei",
+        "--include=p11-kit-modules,python3-websocket",
+        "--include=dbus-x11,mousepad,thunar,xfce4-panel,xfce4-session,xfce4-settings,xfce4-terminal,xfdesktop4,xfwm4",
+        "--include=libgtk-3-bin,net-tools,novnc,scrot,x11-utils,x11-xserver-utils,x11vnc,xdg-utils,xdotool,xvfb",
+    ],
+};
+
+impl Variant {
+    /// The image, which is downloaded and built if the cache lacks it.
+    pub fn image(&self, cache: &Cache, progress: Progress) -> Result<Blob, Error> {
+        cache.get_or_build(CACHE_KIND, &cache_key(self), progress, |work| build(self, cache, work, progress))
+    }
 }
 
-/// The same with IPython's kernel, the usual libraries for data analysis, and Node.
-pub fn code_interpreter_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
-    let variant = &CODE_INTERPRETER;
-    cache
-        .get_or_build(CACHE_KIND, &cache_key(variant), progress, |work| build(variant, cache, work, progress))
+/// The default image, which is downloaded and built if the cache lacks it.
+pub fn default_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
+    DEFAULT.image(cache, progress)
 }
 
 /// The default image, if it has been built.
@@ -105,9 +120,9 @@ fn build(
     let mut command = isolation::mmdebstrap(work)?;
     command.args(ARGUMENTS).args(*arguments).args([SUITE, "-"]).envs(VARIABLES);
     command.envs(PROXY_VARIABLES.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
-    progress(&format!("building the {name} from Debian 13's packages"));
+    progress(&format!("building the {name} image from Debian 13's packages"));
     let output = cache.blobs().new_file()?;
-    convert_output(command, &output, &|step| progress(&format!("{name}: {step}")))?;
+    convert_output(command, &output, &|step| progress(&format!("{name} image: {step}")))?;
     Ok(cache.blobs().add(output)?)
 }
 
