@@ -12,7 +12,7 @@ from harness import TIMEOUT
 
 
 @contextlib.contextmanager
-def serve(answer, tls=None):
+def serve(answer, tls=None, address=("127.0.0.1", 0)):
     """Yields the port. `answer` gets a request's path, headers and body, and returns the reply as JSON."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -32,7 +32,7 @@ def serve(answer, tls=None):
 
         do_POST = do_GET
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(address, Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -80,7 +80,8 @@ def test_a_stored_secret_is_added_rotated_and_withdrawn_while_a_sandbox_runs(ser
         assert sent(site, sandbox, f"-H 'Authorization: Bearer {random.placeholder}'") == "Bearer third-of-reds"
         assert sent(site, sandbox, "-H 'Authorization: own'") is None
         sandbox.update_network({})
-        assert sent(site, sandbox, "-H 'Authorization: own'") == "own"
+        sandbox.files.write("root.pem", site.config["network"]["roots"][0].read_text())
+        assert sent(site, sandbox, "--cacert root.pem -H 'Authorization: own'") == "own"
 
 
 def test_a_rule_can_name_neither_the_operators_nor_another_tenants_secret(server, site):

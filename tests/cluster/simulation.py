@@ -9,7 +9,7 @@ import time
 
 from release import OUTSIDE
 
-PLURALS = ["servers", "sandboxes", "claims", "templates"]
+PLURALS = ["servers", "sandboxes", "claims", "templates", "records"]
 RENEWAL_SECONDS = 5
 
 
