@@ -83,6 +83,7 @@ pub const GRAPHICAL: Variant = Variant {
         "--include=p11-kit-modules,python3-websocket",
         "--include=dbus-x11,mousepad,thunar,xfce4-panel,xfce4-session,xfce4-settings,xfce4-terminal,xfdesktop4,xfwm4",
         "--include=libgtk-3-bin,net-tools,novnc,scrot,x11-utils,x11-xserver-utils,x11vnc,xdg-utils,xdotool,xvfb",
+        concat!("--customize-hook=", include_str!("chromium.sh")),
     ],
 };
 
