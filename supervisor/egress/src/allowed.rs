@@ -68,15 +68,12 @@ impl AllowedConnection<'_> {
     }
 
     /// Puts the secrets that this destination may be sent in a request that goes over TLS.
-    pub fn add_secrets(&self, method: &Method, headers: &mut HeaderMap) {
+    pub fn add_secrets(&self, method: &Method, headers: &mut HeaderMap) -> Result<(), Failure> {
         // The response would echo them to the guest.
         if method.as_str().eq_ignore_ascii_case("TRACE") {
-            return;
+            return Ok(());
         }
-        for secret in self.all_secrets.iter().filter(|secret| secret.is_for(&self.host, self.port)) {
-            secret.substitute(headers);
-        }
-        self.policy.borrow().credentials.apply(&self.host, self.port, headers);
+        self.policy.borrow().credentials.apply(self.all_secrets, &self.host, self.port, headers)
     }
 
     /// Begins the event of an HTTP request on this connection. `path` has no query.

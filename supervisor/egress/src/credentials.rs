@@ -5,7 +5,10 @@ use std::fmt;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
+use crate::error::Failure;
 use crate::host::Host;
+use crate::http::MAX_HEAD_BYTES;
+use crate::secret::substitute;
 use crate::{Error, Rule, Secret};
 
 /// The headers that are about one connection, and that HTTP/2 therefore forbids.
@@ -44,8 +47,8 @@ impl HeaderRule {
     /// `hosts` is a rule that may leave out its port. No error quotes a value.
     pub fn new(hosts: &str, headers: &[Header]) -> Result<Self, Error> {
         let rule = Rule::denying(hosts)?;
-        if rule.is_for_any_host() {
-            return Err(Error::Rule(hosts.into(), "headers cannot be sent to every host"));
+        if !rule.is_for_names() && rule.only_host().is_none() {
+            return Err(Error::Rule(hosts.into(), "headers cannot be sent to every host, or to a range"));
         }
         let parse = |Header { name, value, expected }: &Header| {
             let invalid = |problem| Error::Header(hosts.into(), problem);
@@ -83,14 +86,25 @@ impl Credentials {
         self.rule_for(host, port).is_some() || self.secrets.iter().any(|secret| secret.is_for(host, port))
     }
 
-    /// Changes the headers of a request to this destination.
-    pub(crate) fn apply(&self, host: &Host, port: u16, headers: &mut HeaderMap) {
-        for secret in self.secrets.iter().filter(|secret| secret.is_for(host, port)) {
-            secret.substitute(headers);
-        }
+    /// Changes the headers of a request to this destination. `operators` are the secrets of the sandbox's settings.
+    pub(crate) fn apply(
+        &self,
+        operators: &[Secret],
+        host: &Host,
+        port: u16,
+        headers: &mut HeaderMap,
+    ) -> Result<(), Failure> {
+        let secrets = operators.iter().chain(&self.secrets).filter(|secret| secret.is_for(host, port));
+        substitute(&Vec::from_iter(secrets), headers)?;
         if let Some(rule) = self.rule_for(host, port) {
+            if rule.headers.iter().flat_map(|(_, value, _)| value).map(HeaderValue::len).sum::<usize>()
+                > MAX_HEAD_BYTES
+            {
+                return Err(Failure::Limit("secrets in one request"));
+            }
             rule.apply(headers);
         }
+        Ok(())
     }
 
     fn rule_for(&self, host: &Host, port: u16) -> Option<&HeaderRule> {
@@ -131,7 +145,7 @@ mod tests {
         ] {
             let mut headers = HeaderMap::new();
             headers.insert("a", HeaderValue::from_static("own"));
-            credentials().apply(&Host::parse(host).unwrap(), 443, &mut headers);
+            credentials().apply(&[], &Host::parse(host).unwrap(), 443, &mut headers).unwrap();
             assert_eq!(format!("{headers:?}"), expected, "{host}");
         }
     }
@@ -150,6 +164,7 @@ mod tests {
     fn a_rule_cannot_redirect_or_split_a_request() {
         for (hosts, name, value) in [
             ("*", "a", "hidden"),
+            ("0.0.0.0/0", "a", "hidden"),
             ("a.example", "Host", "hidden"),
             ("a.example", "Content-Length", "hidden"),
             ("a.example", "Transfer-Encoding", "hidden"),

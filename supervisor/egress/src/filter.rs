@@ -10,34 +10,40 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use crate::error::Failure;
 
 pub trait Filter {
-    /// Takes the next `input`, which is cut anywhere, and appends what is ready to `output`.
-    fn push(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<(), Failure>;
+    /// Takes from `input`, which is cut anywhere, and appends what is ready to `output`. It may leave some for the
+    /// next call, so that `output` stays small.
+    fn push(&mut self, input: &mut &[u8], output: &mut Vec<u8>) -> Result<(), Failure>;
 }
 
 /// A stream whose reads pass a filter. The filter's [`Failure`] is the inner error of a read's.
 pub struct Filtered<S, F> {
     stream: S,
     filter: F,
+    unfiltered: Vec<u8>,
     unread: io::Cursor<Vec<u8>>,
 }
 
 impl<S, F> Filtered<S, F> {
     pub fn new(stream: S, filter: F) -> Self {
-        Self { stream, filter, unread: io::Cursor::default() }
+        Self { stream, filter, unfiltered: Vec::new(), unread: io::Cursor::default() }
     }
 }
 
 impl<S: AsyncRead + Unpin, F: Filter + Unpin> AsyncRead for Filtered<S, F> {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let Self { stream, filter, unread } = self.get_mut();
+        let Self { stream, filter, unfiltered, unread } = self.get_mut();
         while !unread.has_remaining() {
             let start = buffer.filled().len();
-            ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
-            if buffer.filled().len() == start {
+            if unfiltered.is_empty() {
+                ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
+            }
+            let mut input = if unfiltered.is_empty() { &buffer.filled()[start..] } else { &unfiltered[..] };
+            if input.is_empty() {
                 return Poll::Ready(Ok(()));
             }
             let mut output = Vec::new();
-            let filtered = filter.push(&buffer.filled()[start..], &mut output);
+            let filtered = filter.push(&mut input, &mut output);
+            *unfiltered = input.into();
             buffer.set_filled(start);
             filtered.map_err(io::Error::other)?;
             *unread = io::Cursor::new(output);

@@ -116,7 +116,7 @@ impl Relay<'_> {
             decline_http2(request.headers_mut());
         }
         if self.is_tls {
-            self.allowed.add_secrets(&request.method().clone(), request.headers_mut());
+            self.allowed.add_secrets(&request.method().clone(), request.headers_mut())?;
         }
         let may_upgrade = request.headers().contains_key(UPGRADE) || request.method() == Method::CONNECT;
         self.may_upgrade.store(may_upgrade, Ordering::Relaxed);

@@ -3,8 +3,12 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION};
 
+use crate::error::Failure;
 use crate::host::Host;
+use crate::http::MAX_HEAD_BYTES;
 use crate::{Error, Rule};
+
+const PLACEHOLDER_PREFIX: &str = "thawbox-secret-";
 
 /// A value, and the destinations that may be sent it.
 pub struct Secret {
@@ -15,7 +19,7 @@ pub struct Secret {
 
 /// The value of the variable `name` in the guest. It is the same in every sandbox, so it stays valid in snapshots.
 pub fn placeholder(name: &str) -> String {
-    format!("thawbox-secret-{name}-placeholder")
+    format!("{PLACEHOLDER_PREFIX}{name}-placeholder")
 }
 
 impl Secret {
@@ -38,26 +42,43 @@ impl Secret {
     pub(crate) fn is_for(&self, host: &Host, port: u16) -> bool {
         self.destinations.iter().any(|rule| rule.matches_as_named(host, port))
     }
+}
 
-    /// Puts the value in the place of each placeholder.
-    pub(crate) fn substitute(&self, headers: &mut HeaderMap) {
-        let replace = |text: &str| {
-            text.contains(&self.placeholder).then(|| text.replace(&self.placeholder, &self.value))
-        };
-        let in_basic = |text: &str| {
-            let (_, token) =
-                text.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
-            let pair = String::from_utf8(BASE64_STANDARD.decode(token.trim()).ok()?).ok()?;
-            Some(format!("Basic {}", BASE64_STANDARD.encode(replace(&pair)?)))
-        };
-        for (name, value) in headers.iter_mut().filter(|(name, _)| *name != HOST) {
-            let has_credentials = [AUTHORIZATION, PROXY_AUTHORIZATION].contains(name);
-            let text = str::from_utf8(value.as_bytes()).ok();
-            let filled =
-                text.and_then(|text| replace(text).or_else(|| in_basic(text).filter(|_| has_credentials)));
-            if let Some(filled) = filled.and_then(|filled| HeaderValue::try_from(filled).ok()) {
-                *value = filled;
-            }
+/// Puts the values of `secrets` in the place of their placeholders. What a value itself holds is never replaced.
+pub(crate) fn substitute(secrets: &[&Secret], headers: &mut HeaderMap) -> Result<(), Failure> {
+    let mut room = MAX_HEAD_BYTES;
+    for (name, value) in headers.iter_mut().filter(|(name, _)| *name != HOST) {
+        let Ok(text) = str::from_utf8(value.as_bytes()) else { continue };
+        let mut filled = fill(secrets, text, &mut room)?;
+        if filled.is_none()
+            && [AUTHORIZATION, PROXY_AUTHORIZATION].contains(name)
+            && let Some(pair) = basic_credentials(text)
+        {
+            filled = fill(secrets, &pair, &mut room)?
+                .map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair)));
+        }
+        if let Some(filled) = filled.and_then(|filled| HeaderValue::try_from(filled).ok()) {
+            *value = filled;
         }
     }
+    Ok(())
+}
+
+/// `None` if `text` has no placeholder. The values that it adds are taken from `room`.
+fn fill(secrets: &[&Secret], text: &str, room: &mut usize) -> Result<Option<String>, Failure> {
+    let mut filled = String::new();
+    let mut copied = 0;
+    for (start, _) in text.match_indices(PLACEHOLDER_PREFIX) {
+        let found = secrets.iter().find(|secret| text[start..].starts_with(&secret.placeholder));
+        let Some(secret) = found.filter(|_| start >= copied) else { continue };
+        *room = room.checked_sub(secret.value.len()).ok_or(Failure::Limit("secrets in one request"))?;
+        filled.extend([&text[copied..start], &secret.value]);
+        copied = start + secret.placeholder.len();
+    }
+    Ok((copied > 0).then(|| filled + &text[copied..]))
+}
+
+fn basic_credentials(header: &str) -> Option<String> {
+    let (_, token) = header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+    String::from_utf8(BASE64_STANDARD.decode(token.trim()).ok()?).ok()
 }

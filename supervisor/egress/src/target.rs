@@ -33,7 +33,7 @@ enum State {
 }
 
 impl Filter for TargetEscaper {
-    fn push(&mut self, mut input: &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
+    fn push(&mut self, input: &mut &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
         while !input.is_empty() {
             let length = match self.state {
                 State::Opaque => input.len(),
@@ -42,7 +42,7 @@ impl Filter for TargetEscaper {
             };
             let (piece, rest) = input.split_at(length);
             self.take(piece, output);
-            input = rest;
+            *input = rest;
         }
         Ok(())
     }
@@ -147,8 +147,8 @@ mod tests {
         for step in 1..=input.len() {
             let mut escaper = TargetEscaper::default();
             let mut output = Vec::new();
-            for piece in input.as_bytes().chunks(step) {
-                escaper.push(piece, &mut output).unwrap();
+            for mut piece in input.as_bytes().chunks(step) {
+                escaper.push(&mut piece, &mut output).unwrap();
             }
             assert_eq!(String::from_utf8(output).unwrap(), stream("/\"%3C%60?q={%22a%22:%22%3C`%3E%22}"));
         }

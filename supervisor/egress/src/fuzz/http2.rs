@@ -6,9 +6,11 @@ use thawbox_test_support::{Input, assert_printable, reached};
 use tokio::sync::watch;
 
 use crate::allowed::AllowedConnection;
+use crate::error::Failure;
 use crate::event::Recorder;
 use crate::filter::Filter;
 use crate::host::Host;
+use crate::http::MAX_HEAD_BYTES;
 use crate::http2::frames::{
     CONTINUATION, DATA, END_HEADERS, END_STREAM, Field, Frame, FrameReader, HEADERS, PADDED, PRIORITY,
     RST_STREAM, SETTINGS,
@@ -104,7 +106,16 @@ fn filter(bytes: &[u8], step: usize) -> Vec<u8> {
     let streams = Streams::default();
     let mut requests = Requests::new(&allowed, &streams);
     let mut output = Vec::new();
-    if let Err(failure) = bytes.chunks(step).try_for_each(|piece| requests.push(piece, &mut output)) {
+    let push = |mut piece: &[u8]| {
+        while !piece.is_empty() {
+            let mut part = Vec::new();
+            requests.push(&mut piece, &mut part)?;
+            assert!(part.len() < 4 * MAX_HEAD_BYTES);
+            output.append(&mut part);
+        }
+        Ok::<_, Failure>(())
+    };
+    if let Err(failure) = bytes.chunks(step).try_for_each(push) {
         assert_printable(&failure);
         reached("refused request");
     }
@@ -128,6 +139,18 @@ fn check(fields: &[Field]) {
     if fields.iter().any(|(_, value)| value.len() > 16 << 10) {
         reached("continued block");
     }
+}
+
+#[test]
+fn headers_that_repeat_an_entry_of_the_table_are_expanded_a_few_at_a_time() {
+    let long = "~".repeat(4000);
+    let mut encoder = loona_hpack::Encoder::new();
+    let mut bytes = PREFACE.to_vec();
+    for _ in 0..1000 {
+        let payload = encoder.encode([(&b"long"[..], long.as_bytes())]);
+        Frame { kind: HEADERS, flags: END_HEADERS | END_STREAM, stream: 0, payload }.write(&mut bytes);
+    }
+    assert!(filter(&bytes, usize::MAX).len() > 100 * bytes.len());
 }
 
 #[test]

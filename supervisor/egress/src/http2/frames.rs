@@ -26,8 +26,11 @@ const MAX_TABLE_BYTES: u32 = 64 << 10;
 const MAX_FRAME_BYTES: u32 = 64 << 10;
 pub const MAX_CONCURRENT_STREAMS: u32 = 256;
 /// The most that either peer is told that it may use, by the setting's id. That bounds what is held here.
-const SETTING_LIMITS: [(u16, u32); 3] =
-    [(1, MAX_TABLE_BYTES), (3, MAX_CONCURRENT_STREAMS), (5, MAX_FRAME_BYTES)];
+const SETTING_LIMITS: [(u16, u32); 4] =
+    [(1, MAX_TABLE_BYTES), (ENABLE_PUSH, 0), (STREAMS, MAX_CONCURRENT_STREAMS), (5, MAX_FRAME_BYTES)];
+/// A promise can quote the headers of a request, and so its secrets.
+const ENABLE_PUSH: u16 = 2;
+const STREAMS: u16 = 3;
 
 /// A name and a value.
 pub type Field = (Vec<u8>, Vec<u8>);
@@ -46,7 +49,8 @@ pub struct FrameReader {
     pending: Vec<u8>,
     /// A header block whose end has yet to come.
     block: Option<Frame>,
-    has_settings: bool,
+    /// The setting that is added to the first ones unless they have it, since its default is above the limit.
+    missing_setting: Option<u16>,
     decoder: Decoder<'static>,
 }
 
@@ -58,11 +62,16 @@ impl Default for FrameReader {
     fn default() -> Self {
         let mut decoder = Decoder::new();
         decoder.set_max_allowed_table_size(MAX_TABLE_BYTES as usize);
-        Self { pending: Vec::new(), block: None, has_settings: false, decoder }
+        Self { pending: Vec::new(), block: None, missing_setting: Some(STREAMS), decoder }
     }
 }
 
 impl FrameReader {
+    /// For what a client sends. The default is for a server.
+    pub fn of_client() -> Self {
+        Self { missing_setting: Some(ENABLE_PUSH), ..Self::default() }
+    }
+
     /// The next frame, or `None` once all of `input` has been taken. Settings come back lowered to the limits.
     pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<Frame>, Failure> {
         while let Some(mut frame) = self.next_single(input)? {
@@ -74,7 +83,8 @@ impl FrameReader {
                 (Some(_), _) | (None, CONTINUATION) => {
                     return Err(malformed("a header block is interrupted"));
                 }
-                (None, HEADERS | PUSH_PROMISE) => {
+                (None, PUSH_PROMISE) => return Err(malformed("push is turned off")),
+                (None, HEADERS) => {
                     frame.payload = frame.content()?.into();
                     frame.flags &= !PADDED;
                 }
@@ -135,9 +145,11 @@ impl FrameReader {
     }
 
     fn limit_settings(&mut self, payload: &mut Vec<u8>) {
-        // A peer that names no limit on streams has none.
-        if !std::mem::replace(&mut self.has_settings, true) {
-            payload.splice(..0, [0, 3, 0xff, 0xff, 0xff, 0xff]);
+        // Go's servers refuse a setting that is repeated.
+        if let Some(id) = self.missing_setting.take().map(u16::to_be_bytes)
+            && !payload.chunks(6).any(|setting| setting.starts_with(&id))
+        {
+            payload.splice(..0, id.into_iter().chain(u32::MAX.to_be_bytes()));
         }
         for [high, low, value @ ..] in payload.as_chunks_mut::<6>().0 {
             if let Some((_, limit)) = SETTING_LIMITS.iter().find(|(id, _)| id.to_be_bytes() == [*high, *low])
@@ -150,7 +162,7 @@ impl FrameReader {
 
 impl Frame {
     pub fn is_header_block(&self) -> bool {
-        matches!(self.kind, HEADERS | PUSH_PROMISE)
+        self.kind == HEADERS
     }
 
     pub fn ends_stream(&self) -> bool {
@@ -204,12 +216,30 @@ impl Frame {
         }
     }
 
-    /// Before a block's fields come a promised stream's id, or a priority.
+    /// A priority may come before a block's fields.
     fn fields_offset(&self) -> usize {
-        match self.kind {
-            PUSH_PROMISE => 4,
-            _ if self.flags & PRIORITY != 0 => 5,
-            _ => 0,
+        if self.flags & PRIORITY == 0 { 0 } else { 5 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pass(mut reader: FrameReader, kind: u8, payload: &[u8]) -> Result<Vec<u8>, Failure> {
+        let mut bytes = Vec::new();
+        Frame { kind, flags: 0, stream: 0, payload: payload.into() }.write(&mut bytes);
+        reader.next(&mut &bytes[..]).map(|frame| frame.unwrap().payload)
+    }
+
+    #[test]
+    fn push_is_turned_off_and_streams_are_limited_with_no_setting_repeated() {
+        for sent in [&[][..], &[0, 2, 0, 0, 0, 1]] {
+            assert_eq!(pass(FrameReader::of_client(), SETTINGS, sent).unwrap(), [0, 2, 0, 0, 0, 0]);
         }
+        for sent in [&[][..], &[0, 3, 0, 0, 4, 0]] {
+            assert_eq!(pass(FrameReader::default(), SETTINGS, sent).unwrap(), [0, 3, 0, 0, 1, 0]);
+        }
+        assert!(pass(FrameReader::default(), PUSH_PROMISE, &[0, 0, 0, 2]).is_err());
     }
 }

@@ -19,6 +19,7 @@ use crate::allowed::AllowedConnection;
 use crate::error::Failure;
 use crate::event::PendingEvent;
 use crate::filter::{Filter, Filtered};
+use crate::http::MAX_HEAD_BYTES;
 use crate::{lock, transport};
 
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -65,14 +66,18 @@ pub async fn relay_frames(
 }
 
 impl Filter for Requests<'_> {
-    fn push(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
-        let (start, mut input) = input.split_at(self.preface.len().min(input.len()));
+    fn push(&mut self, input: &mut &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
+        let (start, rest) = input.split_at(self.preface.len().min(input.len()));
+        *input = rest;
         self.preface = self.preface.strip_prefix(start).ok_or_else(|| malformed("it is not HTTP/2"))?;
         output.extend(start);
-        while let Some(mut frame) = self.reader.next(&mut input)? {
+        // A few bytes can stand for a whole block of headers.
+        while output.len() < MAX_HEAD_BYTES
+            && let Some(mut frame) = self.reader.next(input)?
+        {
             match frame.kind {
                 HEADERS if frame.stream > self.last_stream => self.begin(&mut frame)?,
-                _ if frame.is_header_block() => self.check_trailers(&mut frame)?,
+                HEADERS => self.check_trailers(&mut frame)?,
                 _ => {}
             }
             self.count(&frame)?;
@@ -85,7 +90,7 @@ impl Filter for Requests<'_> {
 
 impl<'a> Requests<'a> {
     pub fn new(allowed: &'a AllowedConnection<'a>, streams: &'a Streams) -> Self {
-        Self { allowed, streams, reader: FrameReader::default(), preface: PREFACE, last_stream: 0 }
+        Self { allowed, streams, reader: FrameReader::of_client(), preface: PREFACE, last_stream: 0 }
     }
 
     fn begin(&mut self, frame: &mut Frame) -> Result<(), Failure> {
@@ -93,7 +98,7 @@ impl<'a> Requests<'a> {
         let method = head.method()?;
         let record = self.allowed.begin_request(method.as_str(), &head.path());
         let unsent = self.check(&method, &head).inspect_err(|failure| record.fail(failure))?;
-        self.allowed.add_secrets(&method, &mut head.headers);
+        self.allowed.add_secrets(&method, &mut head.headers).inspect_err(|failure| record.fail(failure))?;
         frame.set_fields(head.fields(), self.last_stream == 0);
         self.last_stream = frame.stream;
         lock(self.streams).insert(frame.stream, Stream { record, unsent, is_half_closed: false });
@@ -139,7 +144,7 @@ impl<'a> Requests<'a> {
 }
 
 impl Filter for Responses<'_> {
-    fn push(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
+    fn push(&mut self, input: &mut &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
         self.follow(input, output).map_err(|failure| match failure {
             Failure::Malformed(problem) => {
                 io::Error::other(format!("the server's HTTP/2 is not valid: {problem}")).into()
@@ -150,8 +155,8 @@ impl Filter for Responses<'_> {
 }
 
 impl Responses<'_> {
-    fn follow(&mut self, mut input: &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
-        while let Some(frame) = self.reader.next(&mut input)? {
+    fn follow(&mut self, input: &mut &[u8], output: &mut Vec<u8>) -> Result<(), Failure> {
+        while let Some(frame) = self.reader.next(input)? {
             let fields = if frame.is_header_block() { self.reader.decode(&frame)? } else { Vec::new() };
             let status = fields.iter().find(|(name, _)| name == b":status");
             let status = status.and_then(|(_, value)| str::from_utf8(value).ok()?.parse().ok());
