@@ -38,7 +38,7 @@ pub struct Server {
     pub bindings: Arc<KeyBindings>,
     pub builds: Arc<Builds>,
     pub vault: Arc<Vault>,
-    pub volumes: Volumes,
+    pub volumes: Arc<Volumes>,
     pub replays: Replays,
     pub store: StoreHealth,
     is_warm: AtomicBool,
@@ -55,14 +55,23 @@ impl Server {
         settings: &Settings,
     ) -> Result<Self, Error> {
         let vault = Arc::new(Vault::new(records.clone(), key));
-        let sandboxes =
-            Arc::new(SandboxManager::new(&node, &tenants, &metrics, coordinator, vault.clone(), settings)?);
+        let volumes =
+            Arc::new(Volumes::new(records, tenants.volume_place.clone(), &node.home, &tenants.shared.s3)?);
+        let sandboxes = Arc::new(SandboxManager::new(
+            &node,
+            &tenants,
+            &metrics,
+            coordinator,
+            vault.clone(),
+            &volumes,
+            settings,
+        )?);
         Ok(Self {
             limits: Limits::new(settings, &metrics),
             public_ports: settings.public_ports(),
             bindings: Arc::new(KeyBindings::new(&sandboxes)),
             builds: Arc::new(Builds::new(&sandboxes)),
-            volumes: Volumes::new(records, tenants.volume_place.clone(), &node.home, &tenants.shared.s3)?,
+            volumes,
             vault,
             replays: Replays::default(),
             store: StoreHealth::new(&tenants.sample_store()?)?,

@@ -112,7 +112,10 @@ async fn answer(
             network.set_narrow(narrow)?;
             finish_rule_change(lifecycle).await?;
         }
-        ControlRequest::SetClientSecrets(secrets) => network.set_client_secrets(&secrets)?,
+        ControlRequest::SetClientSecrets(secrets) => {
+            network.set_client_secrets(&secrets)?;
+            network.install_ca(agent).await?;
+        }
         ControlRequest::OpenPort(port) => {
             let port = network.open_port(port)?;
             return finish_rule_change(lifecycle).await.map(|()| ControlResponse::Port(port));

@@ -96,6 +96,28 @@ def test_a_rule_can_name_neither_the_operators_nor_another_tenants_secret(server
         assert sent(site, sandbox, '-H "Authorization: $OPERATORS"', "b") == OPERATORS
 
 
+def test_a_value_is_sent_as_it_is_and_a_request_cannot_multiply_it(server, site):
+    values = {"OUTER": "thawbox-secret-LONG-placeholder", "LONG": "x" * 16000}
+    hosts = [f"a.api.test:{site.port}"]
+    secrets = [{"env": name, "hosts": hosts, "value": value} for name, value in values.items()]
+    made = server.request("PUT", "/v1/sessions/nested", json={"secrets": secrets}).json()
+    with Sandbox.connect(made["sandbox_id"], **options(server)) as sandbox:
+        assert sent(site, sandbox, '-H "Authorization: $OUTER"') == values["OUTER"]
+        headers = " ".join(f'-H "copy{number}: $LONG"' for number in range(9))
+        assert run(sandbox, f"curl -fso /dev/null {headers} https://{hosts[0]}/ || echo refused") == "refused\n"
+
+
+def test_a_first_rule_reaches_a_program_that_is_running_already(site):
+    with Server({**site.config, "secrets": []}) as server, create(server) as sandbox:
+        fetch = f"curl -fsS https://a.api.test:{site.port}/"
+        waiting = sandbox.commands.run(f"trap 'exec {fetch}' USR1; echo; sleep 900 & wait", background=True)
+        next(iter(waiting))
+        sandbox.update_network(rules("late"))
+        server.cli("kill", "-s", "USR1", sandbox.sandbox_id, waiting.pid)
+        waiting.wait()
+        assert site.seen.pop() == "late"
+
+
 def test_bad_secrets_are_refused_by_their_cause_and_listings_have_pages(server):
     own = options(server)
     for name, value, cause in [("sec_a", "v", "name"), ("a", " ", "value"), ("a", "b\nc", "line break")]:

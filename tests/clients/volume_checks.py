@@ -42,6 +42,7 @@ def check_files(volume):
         (lambda: volume.read_file("/a"), "409"),
         (lambda: volume.read_file("/a/../../other"), r"no `\.\.`"),
         (lambda: volume.remove("/"), "root"),
+        (lambda: volume.make_dir("/closed", mode=0o300), "read and enter"),
         (lambda: volume.update_metadata("/a", uid=0), "keeps no owners"),
     ]:
         with pytest.raises(VolumeException, match=cause):

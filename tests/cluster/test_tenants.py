@@ -16,7 +16,8 @@ from workloads import stored_objects
 
 @pytest.fixture(scope="module")
 def release():
-    with Release("tenants", "--set", "config.serve.ceiling.volume_size=8MiB") as release:
+    settings = "config.serve.ceiling.volume_size=8MiB,env[0].name=SSL_CERT_DIR,env[0].value=/tmp"
+    with Release("storing", "--set", settings) as release:
         yield release
         release.remove_sandboxes()
 
@@ -31,7 +32,7 @@ def test_a_secret_is_rotated_through_another_pod_follows_a_move_and_is_stored_en
     tls, root = loopback.certify("observer.test", tmp_path)
     first, second = release.spread()
     for pod in [first, second]:
-        pod.run("sh", "-c", 'echo "$0" >>/etc/ssl/certs/ca-certificates.crt', root.read_text())
+        pod.run("sh", "-c", 'echo "$0" >/tmp/root.pem', root.read_text())
     Secret.create("token", "first-canary", **second.options())
     headers = {"Authorization": "literal-canary ${e2b.secrets.token}"}
     made = first.create_here(network={"rules": {"observer.test": [{"transform": {"headers": headers}}]}})
@@ -61,7 +62,8 @@ def test_a_volume_is_in_the_store_and_any_pod_reads_and_mounts_it(release, store
         script = "cd /work; cat in/note; echo from inside >in/reply; sync in/reply"
         assert run(sandbox, script) == "from outside\n"
         assert volume.read_file("/in/reply") == "from inside\n" and "/in/reply<" in keys()
-        assert run(sandbox, "dd if=/dev/zero of=/work/large bs=1M count=9 conv=fsync || echo full") == "full\n"
+        script = "dd if=/dev/zero of=/work/large bs=1M count=9 conv=fsync 2>&1; rm /work/large"
+        assert "quota exceeded" in run(sandbox, script)
         with pytest.raises(VolumeException, match=f"409.*{sandbox.sandbox_id}"):
             Volume.destroy(volume.volume_id, **second.options())
     assert Volume.destroy(volume.volume_id, **second.options()) and "<Key>" not in keys()

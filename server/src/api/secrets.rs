@@ -49,7 +49,7 @@ pub async fn create(State(server): Shared, Tenant(tenant): Tenant, Fields(new): 
     let secret =
         server.vault.create(&tenant, &new.name, new.first.into_update()?, is_randomized, most).await?;
     // A sandbox may refer to an earlier secret of this name.
-    deliver_all(&server.sandboxes.tracker, Some(&tenant)).await?;
+    deliver_all(&server.sandboxes.tracker, &tenant).await?;
     Ok((StatusCode::CREATED, Json(view(&secret, true))).into_response())
 }
 
@@ -60,13 +60,13 @@ pub async fn update(
     Fields(next): Fields<NextVersion>,
 ) -> Answer {
     let secret = server.vault.update(&tenant, &id, next.into_update()?).await?;
-    deliver_all(&server.sandboxes.tracker, Some(&tenant)).await?;
+    deliver_all(&server.sandboxes.tracker, &tenant).await?;
     Ok(Json(view(&secret, false)).into_response())
 }
 
 pub async fn remove(State(server): Shared, Tenant(tenant): Tenant, Name(id): Name) -> Answer {
     server.vault.remove(&tenant, &id).await?;
-    deliver_all(&server.sandboxes.tracker, Some(&tenant)).await?;
+    deliver_all(&server.sandboxes.tracker, &tenant).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 

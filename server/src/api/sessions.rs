@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -31,6 +32,9 @@ use crate::tenants::{SandboxRequest, untagged};
 use crate::time::{UnixMillis, rfc3339};
 
 const MAX_KEY: usize = 256;
+
+/// Numbers the calls, so that one which waits for a start cannot undo a later one.
+static TURNS: AtomicU64 = AtomicU64::new(1);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -124,18 +128,22 @@ impl Session {
         self,
         server: Arc<Server>,
         progress: watch::Receiver<Progress>,
+        turn: u64,
     ) -> Result<Arc<ManagedSandbox>, ApiError> {
         let sandbox = Progress::outcome(progress).await?;
         let Credentials { variables, headers } = self.credentials();
+        let [of_secrets, of_rules] = &sandbox.latest_turns;
+        let is_latest = |latest: &AtomicU64| latest.fetch_max(turn, Ordering::Relaxed) < turn;
         let change = |credentials: &mut Credentials| {
-            if self.secrets.is_some() {
+            if self.secrets.is_some() && is_latest(of_secrets) {
                 credentials.variables = variables;
             }
-            if self.rules.0.is_some() {
+            if self.rules.0.is_some() && is_latest(of_rules) {
                 credentials.headers = headers;
             }
         };
-        server.sandboxes.change_credentials(&sandbox, change).await.map(|()| sandbox)
+        server.sandboxes.change_credentials(&sandbox, change).await?;
+        Ok(sandbox)
     }
 }
 
@@ -150,6 +158,7 @@ pub async fn put(
             "a session's key is up to {MAX_KEY} bytes, with no control character"
         )));
     }
+    let turn = TURNS.fetch_add(1, Ordering::Relaxed);
     check_credentials(&server, &tenant, &session.credentials())?;
     server.builds.provide_built_in(&tenant, session.template()).await?;
     let binding = KeyBinding { key: Key::Session(key.clone()), request: session.fingerprint() };
@@ -157,10 +166,10 @@ pub async fn put(
     if session.wait == Some(false) {
         let known = progress.borrow().clone();
         // The client's next call finds any failure.
-        tokio::spawn(session.settle(server, progress));
+        tokio::spawn(session.settle(server, progress, turn));
         return Ok((StatusCode::ACCEPTED, Json(quick_view(&key, known))).into_response());
     }
-    let sandbox = session.settle(server, progress).await?;
+    let sandbox = session.settle(server, progress, turn).await?;
     Ok(Json(view(&key, Progress::Done(sandbox)).await).into_response())
 }
 

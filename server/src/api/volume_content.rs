@@ -263,7 +263,9 @@ async fn write(mut target: Target, memory: Reservation, body: Body) -> Answer {
 
 async fn create_folder(mut target: Target) -> Answer {
     let (mode, force) = target.take_options()?;
+    let mode = mode.unwrap_or(FOLDER_MODE);
     let create = move |files: &(dyn Files + 'static), path: &str| {
+        check_folder_mode(mode)?;
         let is_forced = force == Some(true);
         match files.stat(path) {
             Ok(Entry { kind: Kind::Folder, .. }) if is_forced => return Ok(()),
@@ -271,7 +273,7 @@ async fn create_folder(mut target: Target) -> Answer {
             Err(_) if is_forced => files.create_parents(path)?,
             Err(_) => {}
         }
-        files.create_folder(path, mode.unwrap_or(FOLDER_MODE))
+        files.create_folder(path, mode)
     };
     target.answer(StatusCode::CREATED, create).await
 }
@@ -279,9 +281,25 @@ async fn create_folder(mut target: Target) -> Answer {
 async fn change(target: Target, Fields(metadata): Fields<Metadata>) -> Answer {
     target.query.finish()?;
     let mode = metadata.mode()?;
-    target
-        .answer(StatusCode::OK, move |files, path| mode.map_or(Ok(()), |mode| files.set_mode(path, mode)))
-        .await
+    let change = move |files: &(dyn Files + 'static), path: &str| {
+        let Some(mode) = mode else { return Ok(()) };
+        if files.stat(path)?.kind == Kind::Folder {
+            check_folder_mode(mode)?;
+        }
+        files.set_mode(path, mode)
+    };
+    target.answer(StatusCode::OK, change).await
+}
+
+/// A volume cannot be measured for its quota unless every folder can be listed.
+fn check_folder_mode(mode: u32) -> std::io::Result<()> {
+    if mode & 0o500 == 0o500 {
+        return Ok(());
+    }
+    Err(std::io::Error::new(
+        std::io::ErrorKind::InvalidInput,
+        "a folder's mode must let its owner read and enter it",
+    ))
 }
 
 async fn remove(target: Target) -> Answer {

@@ -53,12 +53,15 @@ pub async fn list(State(server): Shared, Tenant(tenant): Tenant) -> Answer {
 
 pub async fn remove(State(server): Shared, Tenant(tenant): Tenant, Name(id): Name) -> Answer {
     let volume = own(&server, &tenant, &id)?;
-    if let Some(sandbox) = server.sandboxes.user_of_volume(&tenant, &volume.name).await? {
-        return Err(ApiError::conflict(format!(
-            "the volume is mounted in sandbox {sandbox}: kill that first"
-        )));
-    }
-    server.volumes.remove(&volume).await?;
+    let check_unused = || async {
+        match server.sandboxes.user_of_volume(&tenant, &volume.name).await? {
+            Some(id) => {
+                Err(ApiError::conflict(format!("the volume is mounted in sandbox {id}: kill that first")))
+            }
+            None => Ok(()),
+        }
+    };
+    server.volumes.remove(&volume, check_unused).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 

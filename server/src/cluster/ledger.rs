@@ -251,6 +251,10 @@ impl Coordinator for Ledger {
         })
     }
 
+    fn deliver_secrets<'a>(&'a self, tenant: &'a str) -> Agreement<'a> {
+        super::records::deliver_secrets(&self.context, tenant).boxed()
+    }
+
     fn paused_elsewhere(&self, tenant: &str) -> usize {
         let counts = |spec: &SandboxSpec| {
             spec.tenant == tenant && (spec.state == State::Paused || spec.pauses_on_expiry)

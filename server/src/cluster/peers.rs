@@ -44,8 +44,8 @@ pub enum Call {
     Templates(Vec<Change<TemplateSpec>>),
     /// Takes over and resumes a sandbox that is moving. Gets whether another server should be asked.
     Resume(String),
-    /// It is answered once the running sandboxes have the secrets with these changes.
-    Records(Vec<Change<RecordSpec>>),
+    /// With a tenant, it is answered once that one's running sandboxes have the secrets with these changes.
+    Records(Vec<Change<RecordSpec>>, Option<String>),
 }
 
 /// The extensions of a response, on their way between servers.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use futures_util::future::{BoxFuture, join_all};
 use tokio::sync::watch;
 
@@ -16,15 +17,26 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct ClusterRecords(pub Arc<Context>);
 
-impl ClusterRecords {
-    async fn tell_others(&self) {
-        let Context { peers, records, .. } = &*self.0;
-        let tell =
-            async |peer| peers.call::<()>(peer, Call::Records(records.recent_changes()), PEER_TIMEOUT).await;
-        for error in join_all(self.0.others().iter().map(tell)).await.into_iter().filter_map(Result::err) {
-            tracing::warn!(error, "failure");
-        }
+/// Waits until the running sandboxes of `tenant` on the other servers have the changes so far.
+pub async fn deliver_secrets(context: &Context, tenant: &str) -> Result<(), ApiError> {
+    if tell_others(context, Some(tenant)).await {
+        return Ok(());
     }
+    let message = "the change is stored, but a server or one of its sandboxes does not answer, and gets it once it does";
+    Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, message))
+}
+
+/// Says whether all have answered.
+async fn tell_others(context: &Context, tenant: Option<&str>) -> bool {
+    let call = || Call::Records(context.records.recent_changes(), tenant.map(Into::into));
+    let tell = async |peer| {
+        context
+            .peers
+            .call::<()>(peer, call(), PEER_TIMEOUT)
+            .await
+            .inspect_err(|error| tracing::warn!(error, "failure"))
+    };
+    join_all(context.others().iter().map(tell)).await.iter().all(Result::is_ok)
 }
 
 impl RecordStore for ClusterRecords {
@@ -57,7 +69,7 @@ impl RecordStore for ClusterRecords {
                 (Some(known), None) => records.delete(&known).await?,
             };
             if is_replaced {
-                self.tell_others().await;
+                tell_others(&self.0, None).await;
             }
             Ok(is_replaced)
         })

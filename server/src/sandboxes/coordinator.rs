@@ -31,6 +31,9 @@ pub trait Coordinator: Send + Sync {
     /// Waits until every server has the snapshots with these `names` as this one has them now, or lacks them.
     fn publish<'a>(&'a self, names: &'a [String]) -> Agreement<'a>;
 
+    /// Waits until the tenant's sandboxes on the other servers have its secrets as they are now.
+    fn deliver_secrets<'a>(&'a self, tenant: &'a str) -> Agreement<'a>;
+
     /// The first items of a listing among the tenant's sandboxes that are not on this server, each with its place.
     fn list_others<'a>(
         &'a self,
@@ -63,6 +66,10 @@ impl Coordinator for SingleHost {
     }
 
     fn publish<'a>(&'a self, _: &'a [String]) -> Agreement<'a> {
+        ok(()).boxed()
+    }
+
+    fn deliver_secrets<'a>(&'a self, _: &'a str) -> Agreement<'a> {
         ok(()).boxed()
     }
 

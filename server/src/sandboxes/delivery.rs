@@ -51,16 +51,20 @@ pub async fn keep_delivering(
     }
 }
 
-/// Waits until the running sandboxes of `tenant`, or of all, have the changes so far.
-pub async fn deliver_all(tracker: &Tracker, tenant: Option<&str>) -> Result<(), ApiError> {
+/// Waits until all running sandboxes of `tenant` have the changes so far.
+pub async fn deliver_all(tracker: &Tracker, tenant: &str) -> Result<(), ApiError> {
+    tokio::try_join!(deliver_here(tracker, tenant), tracker.coordinator.deliver_secrets(tenant)).map(drop)
+}
+
+/// The same for those on this server.
+pub async fn deliver_here(tracker: &Tracker, tenant: &str) -> Result<(), ApiError> {
     let sandboxes = tracker.registry.all();
-    let deliveries = sandboxes
-        .iter()
-        .filter(|sandbox| tenant.is_none_or(|tenant| tenant == sandbox.tenant))
-        .map(async |sandbox| match sandbox.running() {
+    let deliveries = sandboxes.iter().filter(|sandbox| sandbox.tenant == tenant).map(async |sandbox| {
+        match sandbox.running() {
             Some(running) => deliver(&tracker.vault, sandbox, &running).await.map_err(|_| sandbox.id.clone()),
             None => Ok(()),
-        });
+        }
+    });
     join_all(deliveries).await.into_iter().collect::<Result<(), _>>().map_err(|id| {
         let message =
             format!("the change is stored, but sandbox {id} does not answer, and gets it once it does");

@@ -28,6 +28,7 @@ use crate::error::ApiError;
 use crate::settings::{OnShutdown, Settings};
 use crate::tenants::{SandboxRequest, Tenants};
 use crate::time;
+use crate::volumes::Volumes;
 
 /// The least that a sandbox with a timeout gets when a request resumes it.
 const RESUMED_TIMEOUT_SECONDS: u64 = 300;
@@ -42,6 +43,7 @@ pub struct Launcher {
     pub closing: CancellationToken,
     tracker: Arc<Tracker>,
     tenants: Arc<Tenants>,
+    volumes: Arc<Volumes>,
     on_terminate: OnExpiry,
 }
 
@@ -71,6 +73,7 @@ impl Launcher {
     pub fn new(
         tracker: &Arc<Tracker>,
         tenants: &Arc<Tenants>,
+        volumes: &Arc<Volumes>,
         settings: &Settings,
     ) -> Result<Self, crate::error::Error> {
         let removes = settings.on_shutdown() == OnShutdown::Remove;
@@ -80,6 +83,7 @@ impl Launcher {
             closing: CancellationToken::new(),
             tracker: tracker.clone(),
             tenants: tenants.clone(),
+            volumes: volumes.clone(),
             on_terminate: if removes { OnExpiry::Remove } else { OnExpiry::Pause },
         })
     }
@@ -236,10 +240,9 @@ impl Launcher {
         began: Instant,
         start: impl Future<Output = Result<Client, Error>>,
     ) -> Result<Arc<RunningSandbox>, ApiError> {
-        self.tracker
-            .coordinator
-            .admit(sandbox)
-            .await
+        let admitted = self.tracker.coordinator.admit(sandbox).await;
+        admitted
+            .and_then(|()| self.volumes.check_mounts(&sandbox.record().request.volumes))
             .inspect_err(|_| self.tracker.set_from_folder(sandbox))?;
         // A shutdown cancels before it lists the sandboxes, so it either finds this one, or keeps it from starting.
         let started = if self.closing.is_cancelled() {

@@ -1,6 +1,6 @@
 //! One of the server's sandboxes, whether it runs or is paused.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use thawbox_api::{Error, Rollback};
@@ -28,6 +28,8 @@ pub struct ManagedSandbox {
     pub request_memory: Arc<Semaphore>,
     /// Whether this server has seen it run.
     pub has_run: AtomicBool,
+    /// The numbers of the latest calls of its session that have set its `secrets`, and its `rules`.
+    pub latest_turns: [AtomicU64; 2],
     record: Mutex<ServerRecord>,
     /// Only the tracker changes it, while it holds `permits`.
     pub(super) state: watch::Sender<SandboxState>,
@@ -66,6 +68,7 @@ impl ManagedSandbox {
             pauses_on_expiry,
             request_memory: Arc::new(Semaphore::new(SANDBOX_MEMORY)),
             has_run: AtomicBool::new(false),
+            latest_turns: Default::default(),
             record: Mutex::new(record),
             state: watch::Sender::new(SandboxState::Starting),
             permits: Mutex::new(permits),

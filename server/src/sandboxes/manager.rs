@@ -30,6 +30,7 @@ use crate::secrets::{Credentials, Vault};
 use crate::settings::Settings;
 use crate::tenants::{NetworkRules, SandboxRequest, Tenants, untagged};
 use crate::time;
+use crate::volumes::Volumes;
 
 pub struct SandboxManager {
     pub tracker: Arc<Tracker>,
@@ -54,11 +55,12 @@ impl SandboxManager {
         metrics: &Arc<Metrics>,
         coordinator: Arc<dyn Coordinator>,
         vault: Arc<Vault>,
+        volumes: &Arc<Volumes>,
         settings: &Settings,
     ) -> Result<Self, crate::error::Error> {
         let capacity = Capacity::new(settings.max_sandboxes(), settings.max_memory());
         let tracker = Tracker::new(node, metrics, coordinator, vault, capacity);
-        let launcher = Launcher::new(&tracker, tenants, settings)?;
+        let launcher = Launcher::new(&tracker, tenants, volumes, settings)?;
         Ok(Self { tracker, launcher, tenants: tenants.clone(), saves: PendingSaves::default() })
     }
 

@@ -13,8 +13,8 @@ use crate::error::ApiError;
 pub const REFERENCE: &str = "${e2b.secrets.";
 /// Of headers and variables together.
 const MAX_VALUES: usize = 256;
-/// So that a short request cannot stand for a great many bytes.
-const MAX_REFERENCES: usize = 256;
+/// With the longest values, they still fit in one message to a supervisor.
+const MAX_REFERENCES: usize = 64;
 
 /// Each value is literal text, in which there may be placeholders of stored secrets.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -162,12 +162,30 @@ impl Volumes {
         Ok(VolumeMount { id: volume.id, name, path })
     }
 
-    /// If this fails, the volume stays in listings, and a second attempt goes on with it.
-    pub async fn remove(&self, volume: &Volume) -> Result<(), ApiError> {
+    /// Fails if one of them has been deleted, or is being deleted.
+    pub fn check_mounts(&self, mounts: &[VolumeMount]) -> Result<(), ApiError> {
+        let gone =
+            mounts.iter().find(|mount| self.with_id(&mount.id).is_none_or(|volume| volume.is_condemned));
+        gone.map_or(Ok(()), |mount| Err(ApiError::missing(KIND, &mount.name)))
+    }
+
+    /// `check_unused` fails if a sandbox has the volume. If anything else fails, the volume stays in listings, and a
+    /// second attempt goes on with it.
+    pub async fn remove<F: Future<Output = Result<(), ApiError>>>(
+        &self,
+        volume: &Volume,
+        check_unused: impl Fn() -> F,
+    ) -> Result<(), ApiError> {
+        check_unused().await?;
         let name = record_name(&volume.id).ok_or_else(ApiError::failed)?;
         let condemned = Volume { is_condemned: true, ..volume.clone() }.record();
         if !self.records.replace(&name, Some(&volume.record()), Some(condemned.clone())).await? {
             return Err(ApiError::conflict("the volume is being deleted by another request"));
+        }
+        // A sandbox that is starting meanwhile either is found now, or finds the volume condemned.
+        if let Err(error) = check_unused().await {
+            self.records.replace(&name, Some(&condemned), Some(volume.record())).await?;
+            return Err(error);
         }
         let files = self.new_files(volume, 0);
         self.run(&volume.tenant, move || files.remove("")).await.map_err(|error| ApiError::logged(&error))?;

@@ -113,7 +113,10 @@ pub fn disk_usage(top: BorrowedFd) -> Result<u64, Errno> {
     let mut room = MAX_PENDING_BYTES;
     while let Some(path) = pending.pop() {
         room += path.len();
-        let folder = host::open_folder(host::find(top, &path)?.as_fd())?;
+        let folder = match host::find(top, &path).and_then(|folder| host::open_folder(folder.as_fd())) {
+            Err(Errno::NOENT | Errno::NOTDIR) => continue,
+            folder => folder?,
+        };
         // Its own name has paid for one block.
         let length = cost(fs::fstat(&folder)?.st_size as u64).saturating_sub(BLOCK);
         let mut names = 0;

@@ -15,7 +15,7 @@ use crate::cluster::peers::Call;
 use crate::error::{ApiError, Reroute};
 use crate::http::{Caller, SkipDrain, body};
 use crate::json::Json;
-use crate::sandboxes::delivery::deliver_all;
+use crate::sandboxes::delivery::deliver_here;
 use crate::sandboxes::record::Key;
 
 use super::{Gateway, Here};
@@ -150,9 +150,12 @@ impl Gateway {
                     .map_err(|panic| ApiError::logged(&panic))??;
                 Value::Null
             }
-            Call::Records(changes) => {
+            Call::Records(changes, tenant) => {
                 context.records.apply(changes);
-                json!(deliver_all(&self.server.sandboxes.tracker, None).await?)
+                if let Some(tenant) = tenant {
+                    deliver_here(&self.server.sandboxes.tracker, &tenant).await?;
+                }
+                Value::Null
             }
             Call::Resume(id) => {
                 let transfers = self.transfers.clone();
