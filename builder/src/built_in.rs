@@ -82,7 +82,7 @@ const DESKTOP: BuiltIn = BuiltIn {
     name: "desktop",
     image: &thawbox_rootfs::GRAPHICAL,
     folder: "/opt/desktop/",
-    files: files! { "desktop": "Xvfb", "prepare", "start", "startxfce4" },
+    files: files! { "desktop": "Xvfb", "prepare", "start", "startxfce4", "websockify" },
     prepare: Some("/opt/desktop/prepare"),
     variable: Some(("DISPLAY", ":50")),
     start: "exec /opt/desktop/start",
