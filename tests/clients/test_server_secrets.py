@@ -16,7 +16,7 @@ RED, BLUE = new_key(), new_key()
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """Keeps each request's Authorization, and sends none back. A guest may reach it as `a` and `b`, not `c`."""
+    """Keeps each Authorization, and sends none back. A guest may reach it as `a` and `b`, not `c`."""
     folder = tmp_path_factory.mktemp("site")
     tls, root = loopback.certify("*.api.test", folder)
     (folder / "keys").write_text(f"red {RED}\nblue {BLUE}\n")
@@ -77,7 +77,8 @@ def test_a_stored_secret_is_added_rotated_and_withdrawn_while_a_sandbox_runs(ser
 
         random = Secret.create("random", "third-of-reds", randomized_placeholder=True, **red)
         sandbox.update_network(rules(f"Bearer {random.placeholder}"))
-        assert sent(site, sandbox, f"-H 'Authorization: Bearer {random.placeholder}'") == "Bearer third-of-reds"
+        flags = f"-H 'Authorization: Bearer {random.placeholder}'"
+        assert sent(site, sandbox, flags) == "Bearer third-of-reds"
         assert sent(site, sandbox, "-H 'Authorization: own'") is None
         sandbox.update_network({})
         sandbox.files.write("root.pem", site.config["network"]["roots"][0].read_text())
@@ -104,7 +105,7 @@ def test_a_value_is_sent_as_it_is_and_a_request_cannot_multiply_it(server, site)
     with Sandbox.connect(made["sandbox_id"], **options(server)) as sandbox:
         assert sent(site, sandbox, '-H "Authorization: $OUTER"') == values["OUTER"]
         headers = " ".join(f'-H "copy{number}: $LONG"' for number in range(9))
-        assert run(sandbox, f"curl -fso /dev/null {headers} https://{hosts[0]}/ || echo refused") == "refused\n"
+        assert run(sandbox, f"curl -fs {headers} https://{hosts[0]}/ || echo refused") == "refused\n"
 
 
 def test_a_first_rule_reaches_a_program_that_is_running_already(site):
@@ -140,7 +141,7 @@ def test_values_outlast_a_restart_and_are_in_no_file_log_or_answer(site):
         with Server(site.config, "--on-shutdown", "keep", env=site.env, home=home) as first:
             Secret.create("kept", "stored-canary", **options(first))
             wanted = {"templateID": "base", "network": rules("literal-canary ${e2b.secrets.kept}")}
-            made = [first.request("POST", "/sandboxes", {"Idempotency-Key": key}, json=wanted) for key in "ab"]
+            made = [first.request("POST", "/sandboxes", {"Idempotency-Key": k}, json=wanted) for k in "ab"]
             running, paused = (Sandbox.connect(each.json()["sandboxID"], **options(first)) for each in made)
             assert sent(site, paused) == "literal-canary stored-canary"
             paused.create_snapshot()
@@ -157,7 +158,8 @@ def test_values_outlast_a_restart_and_are_in_no_file_log_or_answer(site):
         with successor(first, site.config, "--on-shutdown", "remove", env=variables) as second:
             Secret.update("kept", "rotated", **options(second))
             for each in [running, paused]:
-                assert sent(site, Sandbox.connect(each.sandbox_id, **options(second))) == "literal-canary rotated"
+                sandbox = Sandbox.connect(each.sandbox_id, **options(second))
+                assert sent(site, sandbox) == "literal-canary rotated"
 
 
 def test_a_session_has_variables_metadata_a_size_and_secrets_that_each_turn_can_renew(server, site):

@@ -47,7 +47,8 @@ def test_a_sandbox_shares_it_within_its_quota_and_its_links_lead_nowhere_outside
     outside = server.folder / "config.json"
     with create(server, key=RED, volume_mounts={"/work": volume}) as sandbox:
         assert sandbox.get_info().volume_mounts == [{"name": "work", "path": "/work"}]
-        script = f"""cd /work; cat in/note; echo from inside >in/reply; head -c 9M /dev/zero >large || rm large
+        script = f"""cd /work; cat in/note; echo from inside >in/reply
+            head -c 9M /dev/zero >large || rm large
             ln -s {outside} absolute; ln -s ../../.. up; ln -s /in inner; ls"""
         assert run(sandbox, script) == "from outside\nabsolute\nin\ninner\nup\n"
         assert volume.read_file("/inner/reply") == "from inside\n"

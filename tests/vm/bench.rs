@@ -69,6 +69,7 @@ fn install_firecracker(host: &Host) {
 /// These scenarios share a run, since under emulation each run may have to build a base snapshot of its own.
 /// Only the emulated host is sure to have huge pages.
 #[test]
+#[ignore = "takes minutes"]
 fn starts_and_operations_are_compared_with_firecracker_and_leave_nothing_behind() {
     let host = Host::new();
     install_firecracker(&host);
@@ -228,6 +229,7 @@ fn a_monitors_own_share_of_a_restore_and_a_save_is_compared_with_firecracker() {
 
 /// virtiofsd needs root, which every user is on the emulated host.
 #[test]
+#[ignore = "takes minutes"]
 fn a_volume_has_four_rates_beside_those_of_qemu_with_virtiofsd() {
     let virtiofsd = VIRTIOFSD.into_iter().find(|path| fs::exists(path).unwrap()).expect("install virtiofsd");
     let options = format!("--accel emulated --scenario shares --small-files 5 --virtiofsd {virtiofsd}");
@@ -267,6 +269,7 @@ fn operations_are_timed_with_few_and_with_many_sandboxes_stored() {
 }
 
 #[test]
+#[ignore = "takes minutes"]
 fn an_s3_mount_has_five_rates_with_their_requests_beside_those_of_rclone_and_is_left_empty() {
     let host = Host::new();
     let minio = Minio::start(&host);

@@ -27,7 +27,8 @@ assert all(libc.inotify_init() >= 0 for _ in range(200))
 
 # An i386 program that exits with 42.
 code = bytes.fromhex("b801000000 bb2a000000 cd80")
-header = b"\x7fELF\1\1\1".ljust(16, b"\0") + struct.pack("<2H5I6H", 2, 3, 1, 0x8048054, 52, 0, 0, 52, 32, 1, 0, 0, 0)
+header = b"\x7fELF\1\1\1".ljust(16, b"\0")
+header += struct.pack("<2H5I6H", 2, 3, 1, 0x8048054, 52, 0, 0, 52, 32, 1, 0, 0, 0)
 segment = struct.pack("<8I", 1, 0, 0x8048000, 0x8048000, 96, 96, 5, 4096)
 Path("/tmp/i386").write_bytes(header + segment + code)
 os.chmod("/tmp/i386", 0o755)
@@ -39,7 +40,8 @@ assert "zram0" in sh("echo 8M >/sys/block/zram0/disksize; mkswap -q /dev/zram0; 
 
 sh("ip link add bridge0 type bridge; ip link add left type veth peer right; ip link set left master bridge0")
 for store in ["docker", "containers/storage"]:
-    sh(f"cd /var/lib/{store}; mkdir l u w m; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none m; : >m/a")
+    mount = "mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none m"
+    sh(f"cd /var/lib/{store}; mkdir l u w m; {mount}; : >m/a")
 # What a container engine creates at the top of the hierarchy is under the commands' limit.
 assert Path("/sys/fs/cgroup/memory.max").read_text().strip().isdigit()
 assert {"cpu", "cpuset", "io"} < set(Path("/sys/fs/cgroup/cgroup.controllers").read_text().split())
