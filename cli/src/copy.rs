@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::bail;
-use thawbox_sandbox::Host;
+use thawbox_sandbox::{Error, Host};
 
 use crate::stdio::say;
 
@@ -16,11 +16,17 @@ pub async fn copy(
     user: Option<&str>,
 ) -> anyhow::Result<()> {
     let copied = match (place(source), place(destination)) {
-        ((None, source), (Some(id), destination)) => {
-            host.open(id).await?.upload(source, destination, user).await?
-        }
+        ((None, source), (Some(id), destination)) => match host.open(id).await {
+            Err(Error::Paused(id)) => {
+                say(&format!("sandbox {id} is resumed for the copy, and then paused again"));
+                let sandbox = host.resume(&id).await?;
+                let copied = sandbox.upload(source, destination, user).await;
+                sandbox.pause().await.and(copied)?
+            }
+            sandbox => sandbox?.upload(source, destination, user).await?,
+        },
         ((Some(id), source), (None, destination)) => {
-            host.open(id).await?.download(source, destination, user).await?
+            host.open_for_reading(id).await?.download(source, destination, user).await?
         }
         ((None, _), (None, _)) => bail!("one of the two paths must be in a sandbox: write it as ID:PATH"),
         _ => bail!(

@@ -52,7 +52,7 @@ pub async fn diff(
     options.exclude = exclude;
     options.include_ignored = ignored;
     options.applies_here = !stat && !io::stdout().is_terminal();
-    let sandbox = host.open(&id).await?;
+    let sandbox = host.open_for_reading(&id).await?;
     let patched = if stat {
         sandbox.diff_with(&options, io::sink()).await
     } else {

@@ -10,14 +10,19 @@ mod bench;
 mod build;
 mod copy;
 mod cow;
+mod disk;
 mod doctor;
 mod emulate;
+mod filter;
 mod foreground;
+mod hints;
 mod listings;
+mod logs;
 mod policy;
 mod port;
 mod report;
 mod run;
+mod sandboxes;
 mod serve;
 mod setup;
 mod signals;
@@ -43,6 +48,13 @@ const FAILURE: u8 = 125;
 /// The definition of the command line.
 pub fn command_line() -> clap::Command {
     Action::command()
+}
+
+/// The script with which `shell` completes it.
+pub fn completions(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command_line(), "thawbox", &mut script);
+    String::from_utf8_lossy(&script).into()
 }
 
 /// Does what this process's arguments ask for, and exits.
@@ -73,7 +85,12 @@ fn parse_and_run() -> u8 {
                 Action::Emulate(options) if options.broker.is_some() => diagnostics::install_on_stderr(),
                 _ => diagnostics::install(),
             }
-            drive(Builder::new_current_thread(), dispatch(action))
+            let label = action.long_work();
+            let work = Box::pin(dispatch(action));
+            match label {
+                Some(label) => drive(Builder::new_current_thread(), stdio::busy(label, work)),
+                None => drive(Builder::new_current_thread(), work),
+            }
         }
         Err(error) => {
             let _ = error.print();
@@ -107,7 +124,7 @@ fn fail(error: &anyhow::Error) -> u8 {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return signals::status(rustix::process::Signal::PIPE);
     }
-    say(&format!("{error:#}"));
+    say(&format!("{error:#}{}", hints::hint(error).map(|hint| format!("; {hint}")).unwrap_or_default()));
     status_of(error)
 }
 
@@ -150,12 +167,16 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
             let recipe = (default_kernel || recipe != Recipe::default()).then_some(recipe);
             setup::setup(&host, recipe, &templates, &sandbox.into_config()?).await?;
         }
-        Action::Create { foreground: true, sandbox } => {
-            stdio::queue_messages();
-            return foreground::foreground(&host, &sandbox.into_config()?).await;
-        }
-        Action::Create { foreground: false, sandbox } => {
-            print_line(host.create(&sandbox.into_config()?).await?.id())?
+        Action::Create { foreground, env, sandbox } => {
+            let mut config = sandbox.into_config()?;
+            config.env.extend(
+                env.iter().map(|setting| args::text_variable(setting)).collect::<Result<Vec<_>, _>>()?,
+            );
+            if foreground {
+                stdio::queue_messages();
+                return foreground::foreground(&host, &config).await;
+            }
+            print_line(host.create(&config).await?.id())?
         }
         Action::Mcp(sandbox) => {
             stdio::queue_messages();
@@ -165,14 +186,16 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
         Action::Kill { signal, id, pid } => {
             host.open(&id).await?.controls(pid).signal(signal, Scope::Tree).await?
         }
-        Action::Ls { quiet: true, .. } => {
-            host.list().await?.iter().try_for_each(|sandbox| print_line(&sandbox.id))?
-        }
-        Action::Ls { format, .. } => listings::sandboxes(&host.list().await?, format)?,
+        Action::Ls(options) => sandboxes::list(&host, options).await?,
+        Action::Inspect { id } => sandboxes::inspect(&host, &id).await?,
+        Action::Logs(options) => logs::logs(&host, options).await?,
+        Action::Df(format) => disk::df(&host, format).await?,
+        Action::Prune(options) => disk::prune(&host, options).await?,
+        Action::Completions { shell } => print_line(completions(shell).trim_end())?,
         Action::Policy(options) => policy::policy(&host, options).await?,
         Action::Port(options) => port::port(&host, options).await?,
         Action::Audit(options) => audit::audit(&host, options).await?,
-        Action::Stats { ids, format } => stats::stats(&host, ids, format).await?,
+        Action::Stats(options) => stats::stats(&host, options).await?,
         Action::Pause { id, disk_only: false } => host.open(&id).await?.pause().await?,
         Action::Pause { id, disk_only: true } => host.open(&id).await?.pause_disk().await?,
         Action::Resume { id } => drop(host.resume(&id).await?),

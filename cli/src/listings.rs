@@ -15,9 +15,15 @@ use crate::args::Format;
 use crate::doctor::{Check, Health};
 use crate::stdio::{print_line, say};
 
+const MAX_CELL: usize = 80;
+
 pub fn sandboxes(sandboxes: &[SandboxInfo], format: Format) -> anyhow::Result<()> {
     let row = |sandbox: &SandboxInfo| {
         let unlimited = if sandbox.state == State::Running { "none" } else { "-" };
+        let has_column = |key: &str, value: &String| {
+            [("session", &sandbox.session), ("user", &sandbox.user)].contains(&(key, &Some(value.clone())))
+        };
+        let labels = sandbox.metadata.iter().filter(|(key, value)| !has_column(key, value));
         [
             sandbox.id.clone(),
             sandbox.name.clone().unwrap_or("-".into()),
@@ -27,9 +33,30 @@ pub fn sandboxes(sandboxes: &[SandboxInfo], format: Format) -> anyhow::Result<()
             Size(sandbox.memory).to_string(),
             sandbox.lease_seconds.map_or(unlimited.into(), seconds),
             date(&sandbox.created),
+            optional(&sandbox.tenant),
+            optional(&sandbox.session),
+            optional(&sandbox.user),
+            optional(&sandbox.template),
+            Vec::from_iter(sandbox.ports.iter().map(ToString::to_string)).join(","),
+            shortened(&Vec::from_iter(labels.map(|(key, value)| format!("{key}={value}"))).join(",")),
         ]
     };
-    let header = ["ID", "NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "LEASE", "CREATED"];
+    let header = [
+        "ID",
+        "NAME",
+        "STATE",
+        "IMAGE",
+        "CPUS",
+        "MEMORY",
+        "LEASE",
+        "CREATED",
+        "TENANT?",
+        "SESSION?",
+        "USER?",
+        "TEMPLATE?",
+        "PORTS?",
+        "METADATA?",
+    ];
     if format.json {
         return print_json(&sandboxes);
     }
@@ -134,12 +161,35 @@ pub fn audit_logs(logs: &[AuditInfo], format: Format) -> anyhow::Result<()> {
             date(&log.created),
             mebibytes(log.size),
             log.retention_seconds.map_or("for ever".into(), seconds),
+            optional(&log.tenant),
+            optional(&log.session),
+            optional(&log.user),
+            optional(&log.template),
+            log.state.into(),
+            log.stopped.as_deref().map(date).unwrap_or_default(),
+            shortened(&optional(&log.reason)),
         ]
     };
     if format.json {
         print_json(&logs)
     } else {
-        print_table(["ID", "NAME", "CREATED", "SIZE", "KEPT"], logs.iter().map(row))
+        print_table(
+            [
+                "ID",
+                "NAME",
+                "CREATED",
+                "SIZE",
+                "KEPT",
+                "TENANT?",
+                "SESSION?",
+                "USER?",
+                "TEMPLATE?",
+                "STATE",
+                "STOPPED?",
+                "REASON?",
+            ],
+            logs.iter().map(row),
+        )
     }
 }
 
@@ -159,15 +209,25 @@ pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
     Ok(print_line(&thawbox_audit::json::to_pretty(value)?)?)
 }
 
-/// A cell may hold a guest's text.
-fn print_table<const N: usize>(
+/// A cell may hold a guest's text. A column whose heading ends in `?` is left out if all its cells are empty.
+pub fn print_table<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> anyhow::Result<()> {
+    let rows = Vec::from_iter(rows);
+    let is_shown =
+        |column: &usize| !header[*column].ends_with('?') || rows.iter().any(|row| !row[*column].is_empty());
+    let columns = Vec::from_iter((0..N).filter(is_shown));
     let mut table = TabWriter::new(Vec::new());
-    write!(table, "{}", header.join("\t"))?;
-    for row in rows {
-        write!(table, "\n{}", row.map(|cell| printable(&cell)).join("\t"))?;
+    write!(
+        table,
+        "{}",
+        Vec::from_iter(columns.iter().map(|column| header[*column].trim_end_matches('?'))).join("\t")
+    )?;
+    for row in &rows {
+        let cell =
+            |column: &usize| if row[*column].is_empty() { "-".into() } else { printable(&row[*column]) };
+        write!(table, "\n{}", Vec::from_iter(columns.iter().map(cell)).join("\t"))?;
     }
     Ok(print_line(&String::from_utf8(table.into_inner()?)?)?)
 }
@@ -175,6 +235,21 @@ fn print_table<const N: usize>(
 /// How JSON spells a variant.
 fn word(variant: impl Serialize) -> String {
     json!(variant).as_str().unwrap_or_default().to_owned()
+}
+
+fn optional(text: &Option<String>) -> String {
+    text.clone().unwrap_or_default()
+}
+
+/// `--json` has all of it.
+fn shortened(text: &str) -> String {
+    text.char_indices().nth(MAX_CELL).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+/// In the largest unit that it fills.
+pub fn bytes(count: u64) -> String {
+    let unit = (count.max(1).ilog2() / 10).clamp(1, 4);
+    format!("{:.1}{}iB", count as f64 / 1024_f64.powi(unit as i32), ["K", "M", "G", "T"][unit as usize - 1])
 }
 
 fn mebibytes(bytes: u64) -> String {

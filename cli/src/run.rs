@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::pin::pin;
 
 use anyhow::Context;
-use thawbox_api::Cause;
+use thawbox_api::{Cause, SHELL};
 use thawbox_sandbox::{Config, Error, Host, OnExpiry, Process, Sandbox};
 use thawbox_supervisor::Supervisor;
 
@@ -12,7 +12,7 @@ use crate::args::ExecOptions;
 use crate::attach::{self, AttachOptions, Outcome};
 use crate::report::Report;
 use crate::signals::Signals;
-use crate::stdio::print_line;
+use crate::stdio::{busy, print_line};
 
 pub async fn run(
     host: &Host,
@@ -33,7 +33,7 @@ pub async fn run(
     let mut report = Report::begin(options.report.as_deref())?;
     let mut signals = Signals::catch()?;
     let outcome = async {
-        let (sandbox, process) = match signals.interrupt(host.run(config, &command)).await {
+        let (sandbox, process) = match signals.interrupt(busy("starting", host.run(config, &command))).await {
             Ok(started) => started?,
             Err(status) => return Ok(Outcome::Left(status)),
         };
@@ -72,7 +72,9 @@ pub async fn await_end<T>(
 }
 
 pub async fn exec(host: &Host, id: &str, options: &ExecOptions, argv: &[OsString]) -> anyhow::Result<u8> {
-    let command = options.command(argv)?;
+    let shell = SHELL.map(OsString::from);
+    let command =
+        options.command(if argv.is_empty() && options.tty && !options.args { &shell } else { argv })?;
     if options.detach {
         print_line(&host.open(id).await?.spawn(&command).await?.to_string())?;
         return Ok(0);

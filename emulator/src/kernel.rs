@@ -15,7 +15,8 @@ use thawbox_store::{Blob, Cache, Digest, IoContext, Progress};
 use crate::Error;
 use crate::programs::{APT_CACHE, APT_GET, DPKG_DEB};
 
-const KIND: &str = "emulator-kernel";
+/// The kind of the emulated host's kernel in the cache.
+pub const KIND: &str = "emulator-kernel";
 /// Changes with the layout of [`KernelBundle`].
 const FORMAT: &str = "1";
 /// What these depend on comes too. ext4 needs crc32c without declaring it.

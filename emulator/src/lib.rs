@@ -32,6 +32,7 @@ pub use broker::run_broker;
 use broker_dir::BrokerDir;
 pub use error::Error;
 pub use grant::Grant;
+pub use kernel::KIND as KERNEL_CACHE_KIND;
 pub use process::detach;
 pub use profile::PROFILE_VARIABLE;
 use profile::Profile;

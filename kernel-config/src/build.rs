@@ -4,11 +4,10 @@ use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use tempfile::TempDir;
-use thawbox_store::{Blob, Blobs, Digest, IoContext, Progress};
+use thawbox_store::{Blob, Blobs, Digest, IoContext, Progress, ProgressBar};
 
 use crate::Error;
 use crate::config::{self, Config};
@@ -23,7 +22,8 @@ const VARIABLES: [(&str, &str); 5] = [
     ("KBUILD_BUILD_VERSION", "1"),
     ("KBUILD_BUILD_TIMESTAMP", "Thu Jan  1 00:00:00 UTC 1970"),
 ];
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(20);
+/// About how many files thawbox's own options compile.
+const EXPECTED_FILES: u64 = 1300;
 
 /// A digest of this crate's own inputs to a build, for cache keys.
 pub(crate) fn identity() -> Digest {
@@ -104,18 +104,19 @@ fn configure(tree: &Path, wanted: &Config) -> Result<(), Error> {
 }
 
 fn compile(tree: &Path, progress: Progress) -> Result<(), Error> {
-    progress("compiling the kernel, which takes some minutes");
+    progress("compiling the guest's kernel, once: about seven minutes on two cores");
+    let bar = ProgressBar::of_steps("compiling the kernel", EXPECTED_FILES, progress);
     let mut files = 0;
-    let mut reported = Instant::now();
     tools::run_watching(make(tree, "vmlinux"), "compile the kernel", |line| {
-        files += u32::from(line.starts_with("  CC "));
-        if reported.elapsed() >= PROGRESS_INTERVAL {
-            progress(&format!("compiling the kernel: {files} files so far"));
-            reported = Instant::now();
+        if line.starts_with("  CC ") && files + 1 < EXPECTED_FILES {
+            files += 1;
+            bar.advance(1);
         }
         // Other jobs go on after one has failed, and their lines would bury its message.
         ["  CC ", "  AS ", "  AR "].iter().any(|step| line.starts_with(step))
-    })
+    })?;
+    bar.advance(EXPECTED_FILES);
+    Ok(())
 }
 
 fn make(tree: &Path, target: &str) -> Command {

@@ -20,7 +20,8 @@ use source::Source;
 pub use tools::missing_packages;
 
 /// The cache's folder for kernels.
-const CACHE_KIND: &str = "kernel";
+/// The kind of a kernel's entry in the cache.
+pub const CACHE_KIND: &str = "kernel";
 /// The Debian package that holds the default source.
 const PACKAGE: &str = "linux-source-6.12";
 

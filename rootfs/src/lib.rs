@@ -17,7 +17,9 @@ use std::path::PathBuf;
 
 pub use archive::image_from_tar;
 pub use budget::Limit;
-pub use debian::{CODE_INTERPRETER, DOCKER, GRAPHICAL, Variant, cached_default_image, default_image};
+pub use debian::{
+    CODE_INTERPRETER, DOCKER, GRAPHICAL, Variant, cached_default_image, cached_images, default_image,
+};
 pub use disk::{DISK_BYTES, format_disk};
 pub use import::{ImageConfig, ImportError, Imported, StartCommand, decompress, import, pull};
 pub use oci::{is_reference, registry_of};

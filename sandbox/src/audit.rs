@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use thawbox_api::id::is_id;
+use thawbox_api::id::{complete_id, is_id, is_id_prefix};
 use thawbox_audit::{END, Head, PAUSE, Reader, Record, Verified, json};
 use thawbox_client::Client;
 use thawbox_state::Status;
@@ -46,12 +46,16 @@ impl AuditReader {
                 }
                 id_or_name.into()
             }
+            Err(ambiguous @ Error::Invalid(_)) => return Err(ambiguous),
             Err(_) => {
-                logs.list()?
-                    .into_iter()
-                    .rfind(|log| log.name.as_deref() == Some(id_or_name))
-                    .ok_or_else(missing)?
-                    .id
+                let all = logs.list()?;
+                match all.iter().rfind(|log| log.name.as_deref() == Some(id_or_name)) {
+                    Some(log) => log.id.clone(),
+                    None if is_id_prefix(id_or_name) => {
+                        complete_id(id_or_name, all.into_iter().map(|log| log.id))?.ok_or_else(missing)?
+                    }
+                    None => return Err(missing()),
+                }
             }
         };
         match logs.read(&id) {

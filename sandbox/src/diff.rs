@@ -31,8 +31,10 @@ pub struct DiffOptions {
     pub applies_here: bool,
 }
 
+/// `id` is that of `sandbox`, or of the paused one that it is a copy of.
 pub async fn diff(
     sandbox: &Client,
+    id: &str,
     options: &DiffOptions,
     output: impl Write + Send + 'static,
 ) -> Result<Patched, Error> {
@@ -45,7 +47,7 @@ pub async fn diff(
     let created = sandbox
         .node()
         .sandboxes()
-        .get(sandbox.id())?
+        .get(id)?
         .and_then(|(dir, _)| humantime::parse_rfc3339(&dir.meta().created).ok());
     let (stream, _hang_up) = transfer::open(&sandbox.agent(), Op::Changes(volume_name(&volume))).await?;
     let write = move || {
@@ -79,9 +81,9 @@ pub async fn cow_volume(sandbox: &Client, target: Option<&Path>) -> Result<Volum
     volumes.retain(|volume| target.is_none_or(|target| target == volume.target));
     match volumes.pop() {
         Some(volume) if volumes.is_empty() => Ok(volume),
-        _ if targets.is_empty() => {
-            Err(Error::Invalid(format!("sandbox {} has no copy-on-write volume", sandbox.id())))
-        }
+        _ if targets.is_empty() => Err(Error::Invalid(
+            "the sandbox has no copy-on-write volume: start one with `-v FOLDER:TARGET:cow`".into(),
+        )),
         _ => Err(Error::Invalid(format!("name one of the sandbox's copy-on-write volumes: {targets:?}"))),
     }
 }

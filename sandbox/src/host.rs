@@ -109,6 +109,26 @@ impl Host {
         Ok(Sandbox::new(Client::open(&self.0, id_or_name).await?, None))
     }
 
+    /// As [`Self::open`], for reading its files and its output. For a paused sandbox it starts a copy, which ends when it
+    /// is dropped. The copy's commands are frozen, and it has no network.
+    pub async fn open_for_reading(&self, id_or_name: &str) -> Result<Sandbox, Error> {
+        loop {
+            match self.open(id_or_name).await {
+                Err(Error::Paused(id) | Error::RolledBack(id, _)) => {
+                    if let Some((client, owner)) = LocalSandbox::copy_of_pause(&self.0, &id).await? {
+                        return Ok(Sandbox::copy_of(id, client, owner));
+                    }
+                }
+                opened => return opened,
+            }
+        }
+    }
+
+    /// One sandbox, with its settings unless it is still starting.
+    pub async fn inspect(&self, id_or_name: &str) -> Result<(SandboxInfo, Option<Config>), Error> {
+        thawbox_client::inspect(&self.0, id_or_name).await
+    }
+
     /// All sandboxes, oldest first.
     pub async fn list(&self) -> Result<Vec<SandboxInfo>, Error> {
         thawbox_client::list(&self.0).await
@@ -283,6 +303,8 @@ impl Host {
 
     /// All audit logs, oldest first.
     pub fn audit_logs(&self) -> Result<Vec<AuditInfo>, Error> {
+        // That ends the logs whose supervisors have died.
+        self.0.sandboxes().list()?;
         Ok(self.0.home.audit_logs().list()?)
     }
 

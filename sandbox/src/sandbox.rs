@@ -18,6 +18,8 @@ use crate::{
 /// that its guest did on a volume. With a writable S3 mount, the drop blocks while it does as [`Self::remove`].
 pub struct Sandbox {
     client: Client,
+    /// The id of the paused sandbox that it stands for.
+    original: Option<String>,
     _owner: Option<LocalSandbox>,
 }
 
@@ -29,7 +31,11 @@ impl AsRef<Client> for Sandbox {
 
 impl Sandbox {
     pub(crate) fn new(client: Client, owner: Option<LocalSandbox>) -> Self {
-        Self { client, _owner: owner }
+        Self { client, original: None, _owner: owner }
+    }
+
+    pub(crate) fn copy_of(original: String, client: Client, owner: LocalSandbox) -> Self {
+        Self { client, original: Some(original), _owner: Some(owner) }
     }
 
     /// Its id, which is also its hostname.
@@ -121,7 +127,7 @@ impl Sandbox {
         options: &DiffOptions,
         output: impl Write + Send + 'static,
     ) -> Result<Patched, Error> {
-        diff::diff(&self.client, options, output).await
+        diff::diff(&self.client, self.original.as_deref().unwrap_or(self.id()), options, output).await
     }
 
     /// Makes a new branch of the guest's commits in the repository that holds a copy-on-write volume's source. The

@@ -31,6 +31,7 @@ pub async fn serve(lifecycle: &Arc<Lifecycle<Instance>>, mut client: UnixStream)
     let _use = request.extends_lease().then(|| instance.lease.start_use());
     let outcome = match request {
         ControlRequest::Watch => return watch(lifecycle, client).await,
+        ControlRequest::WatchTotals => return watch_totals(lifecycle, client).await,
         // It takes more than a word to the agent, so the supervisor replies in the agent's place.
         ControlRequest::Agent(Op::Flush) => match instance.s3.flush().await {
             Ok(()) => {
@@ -134,7 +135,9 @@ async fn answer(
         ControlRequest::RemoveAfter(pid) => expiry::remove_after(lifecycle, pid),
         ControlRequest::Diagnose => lifecycle.check_running().and_then(|()| agent.check_responsive())?,
         ControlRequest::FetchCredentials => s3.fetch_credentials().await?,
-        ControlRequest::Watch | ControlRequest::Agent(_) => unreachable!("`serve` keeps their connections"),
+        ControlRequest::Watch | ControlRequest::WatchTotals | ControlRequest::Agent(_) => {
+            unreachable!("`serve` keeps their connections")
+        }
     }
     Ok(ControlResponse::Done)
 }
@@ -156,6 +159,19 @@ async fn wait_for_vm(lifecycle: &Lifecycle<Instance>, outcome: Result<(), Error>
         lifecycle.guest.agent.vm.monitor.stopped().await;
     }
     outcome
+}
+
+async fn watch_totals(lifecycle: &Lifecycle<Instance>, mut client: UnixStream) -> io::Result<()> {
+    let Instance { metrics, spec, .. } = &lifecycle.guest;
+    let totals = || ControlResponse::Totals(json!(metrics.totals()).to_string());
+    loop {
+        send(&mut client, &totals()).await?;
+        tokio::select! {
+            () = tokio::time::sleep(spec.alerts.interval) => {}
+            _ = lifecycle.ended() => return send(&mut client, &totals()).await,
+            _ = client.read_u8() => return Ok(()),
+        }
+    }
 }
 
 async fn watch(lifecycle: &Lifecycle<Instance>, mut client: UnixStream) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Fills in what a client leaves to the image: the command, its variables, its folder and its user.
 
-use thawbox_api::Error;
+use thawbox_api::{Error, SHELL};
 use thawbox_guest_protocol::agent::{Bytes, Exec, Location, Op};
 use thawbox_guest_protocol::files::{Action, Request};
 use thawbox_rootfs::ImageConfig;
@@ -38,6 +38,9 @@ fn complete(image: &ImageConfig, mut exec: Exec) -> Result<Exec, Error> {
             .chain(&image.cmd)
             .map(|argument| Bytes::from(argument.as_str()))
             .collect();
+    }
+    if exec.argv.is_empty() && exec.terminal.is_some() {
+        exec.argv = SHELL.map(Bytes::from).into();
     }
     if exec.argv.is_empty() {
         return Err(Error::Invalid("no command was given, and the image has no ENTRYPOINT or CMD".into()));

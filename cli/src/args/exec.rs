@@ -25,7 +25,7 @@ pub struct ExecOptions {
     pub detach: bool,
     /// Pass CMD to the image's ENTRYPOINT as its arguments
     #[arg(long)]
-    args: bool,
+    pub args: bool,
     /// Set a variable; a bare K takes its value from this environment
     #[arg(short, long, value_name = "K=V")]
     env: Vec<OsString>,
@@ -68,6 +68,13 @@ impl ExecOptions {
         }
         Ok(command)
     }
+}
+
+/// Reads `-e` for a whole sandbox, whose variables are text.
+pub fn text_variable(setting: &OsStr) -> anyhow::Result<(String, String)> {
+    let (name, value) = variable(setting)?;
+    let texts = name.to_str().zip(value.to_str()).with_context(|| format!("-e {name:?} is not UTF-8"))?;
+    Ok((texts.0.into(), texts.1.into()))
 }
 
 fn variable(setting: &OsStr) -> anyhow::Result<(&OsStr, OsString)> {

@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-pub use exec::ExecOptions;
+pub use exec::{ExecOptions, text_variable};
 pub use network::RuleOptions;
 use s3::TravelOptions;
 pub use sandbox::{SandboxOptions, word};
@@ -57,10 +57,13 @@ pub enum Action {
         /// Supervise it in this process: print a line of JSON when it is ready, and exit when it ends
         #[arg(long)]
         foreground: bool,
+        /// Set a variable for all its commands; a bare K takes its value from this environment
+        #[arg(short, long, value_name = "K=V")]
+        env: Vec<OsString>,
         #[command(flatten)]
         sandbox: SandboxOptions,
     },
-    /// Run a command in a sandbox
+    /// Run a command in a sandbox, or with -it and no command, a shell
     Exec {
         #[command(flatten)]
         exec: ExecOptions,
@@ -117,23 +120,22 @@ pub enum Action {
     /// Forward ports of the host to a running sandbox, close them, or list them
     Port(crate::port::PortOptions),
     /// Show the CPU, memory, disk, I/O and network that sandboxes use
-    Stats {
-        /// Their ids or names [default: all that run]
-        #[arg(value_name = "ID")]
-        ids: Vec<String>,
-        #[command(flatten)]
-        format: Format,
-    },
+    Stats(crate::stats::StatsOptions),
     /// Print or verify the record of all that a sandbox did
     Audit(crate::audit::AuditOptions),
     /// List sandboxes
-    Ls {
-        /// Print only their ids
-        #[arg(short, long, conflicts_with = "json")]
-        quiet: bool,
-        #[command(flatten)]
-        format: Format,
+    Ls(crate::sandboxes::ListOptions),
+    /// Print all that is known of a sandbox, as JSON
+    Inspect {
+        /// A sandbox's id or name
+        id: String,
     },
+    /// Print what a sandbox's commands have printed
+    Logs(crate::logs::LogsOptions),
+    /// Show what takes room on the disk, and what removing each thing would free
+    Df(Format),
+    /// Remove what can be built again, and what nothing refers to
+    Prune(crate::disk::PruneOptions),
     /// Remove sandboxes, running or paused
     Rm {
         /// Give up the writes to S3 mounts that have not been uploaded
@@ -182,6 +184,27 @@ pub enum Action {
     Bench(crate::bench::BenchOptions),
     /// Run a command on an emulated host, which has KVM and sees this machine's files
     Emulate(Emulate),
+    /// Print the script with which a shell completes thawbox's commands
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Action {
+    /// What it is doing, if that can take long and it prints little meanwhile.
+    pub fn long_work(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Setup { .. } => "setting up",
+            Self::Build(_) => "building",
+            Self::Create { foreground: false, .. } | Self::Resume { .. } | Self::Fork { .. } => "starting",
+            Self::Cp { .. } | Self::Fetch(_) => "copying",
+            Self::Pause { .. } | Self::Snapshot(SnapshotAction::Save(_)) => "saving",
+            Self::Snapshot(SnapshotAction::Push { .. }) => "pushing",
+            Self::Snapshot(SnapshotAction::Pull { .. }) => "pulling",
+            Self::Image(ImageAction::Import { .. }) => "importing",
+            Self::Rm { .. } | Self::Prune(_) => "removing",
+            Self::Df(_) => "measuring",
+            _ => return None,
+        })
+    }
 }
 
 #[derive(Subcommand)]

@@ -24,6 +24,9 @@ pub struct SandboxOptions {
     /// Whose it is, among the tenants of a server; needed to start from their snapshots
     #[arg(long, value_name = "NAME")]
     tenant: Option<String>,
+    /// A label that `ls` shows and filters by
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    metadata: Vec<(String, String)>,
     /// A stored image, or a registry reference to pull [default: default]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
@@ -124,6 +127,7 @@ impl SandboxOptions {
             jail: flags.jail,
             cpu_limit: flags.limits.cpu,
             memory_limit: flags.limits.memory,
+            metadata: _,
             no_shared_pages: _,
             allow_sensitive: _,
             config: _,
@@ -133,12 +137,17 @@ impl SandboxOptions {
             cold: _,
         } = self;
         (flags.sudo, flags.cold) = (self.no_sudo.then_some(false), self.cold.then_some(true));
+        flags.metadata = self.metadata.into_iter().collect();
         flags.allow_sensitive = self.allow_sensitive.then_some(true);
         flags.share_pages = self.no_shared_pages.then_some(false);
         self.network.apply(&mut flags)?;
         flags.s3 = self.s3.into_settings();
         Ok(flags.or(self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default()))
     }
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
 }
 
 /// Reads a flag's value as a config file's would be.

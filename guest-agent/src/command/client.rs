@@ -28,6 +28,8 @@ pub struct Client {
     offsets: [u64; 2],
     /// The offset from which it wants no more.
     limit: u64,
+    /// For one that wants only the output so far: where the streams ended when it came.
+    ends: Option<[u64; 2]>,
     started_reply: Option<Reply>,
     outbox: Vec<u8>,
     owner: bool,
@@ -53,12 +55,18 @@ impl Client {
             connection,
             offsets,
             limit,
+            ends: None,
             started_reply,
             outbox,
             owner,
             has_final_reply: false,
             sent_malformed: false,
         }
+    }
+
+    /// It does not wait for more output, or for the command's end.
+    pub fn only_so_far(self) -> Self {
+        Self { ends: Some([0; 2]), ..self }
     }
 
     pub fn is_owner(&self) -> bool {
@@ -70,6 +78,7 @@ impl Client {
         for (offset, output) in self.offsets.iter_mut().zip(outputs) {
             *offset = output.ring.end().min(*offset);
         }
+        self.ends = self.ends.map(|_| outputs.each_ref().map(|output| output.ring.end()));
     }
 
     /// Its place in a stream, while it is reading.
@@ -174,7 +183,9 @@ impl Client {
             }
             all_sent &= output.is_complete() && self.offsets[index] == ring.end();
         }
-        if all_sent && let Some(exit) = exit {
+        if self.ends.is_some_and(|ends| self.offsets.iter().zip(ends).all(|(offset, end)| *offset >= end)) {
+            self.queue_final(&Reply::Done)?;
+        } else if all_sent && let Some(exit) = exit {
             self.queue_final(&Reply::Exited(exit))?;
         }
         Ok(())

@@ -33,6 +33,7 @@ pub enum Outcome {
     Reply(Reply),
     Answered,
     Attach { command: Arc<Command>, offsets: [u64; 2], limit: u64, owner: bool },
+    Replay(Arc<Command>),
     Detach(Arc<Command>),
 }
 
@@ -78,6 +79,7 @@ impl CommandService {
             }
             Op::Attach { pid, stdout, stderr } => return attach(pid, [stdout, stderr], NO_LIMIT),
             Op::Observe { pid, offsets, limit } => return attach(pid, offsets, limit),
+            Op::Replay(pid) => return Ok(Outcome::Replay(self.registry.find(pid)?)),
             Op::List => return Ok(Outcome::Reply(Reply::Processes(self.registry.list()))),
             Op::Signal { pid, signal, scope } => self.registry.find(pid)?.signal(signal, scope)?,
             Op::Resize { pid, size } => self.registry.find(pid)?.resize(size)?,
@@ -94,6 +96,10 @@ impl CommandService {
             Ok(Outcome::Answered) => {}
             Ok(Outcome::Attach { command, offsets, limit, owner }) => {
                 let client = Client::new(connection, &command, offsets, limit, owner);
+                self.follow(&command, Some(client));
+            }
+            Ok(Outcome::Replay(command)) => {
+                let client = Client::new(connection, &command, [0, 0], NO_LIMIT, false).only_so_far();
                 self.follow(&command, Some(client));
             }
             Ok(Outcome::Detach(command)) => {

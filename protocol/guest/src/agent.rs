@@ -149,6 +149,8 @@ pub enum Op {
     AdjustClock(i64),
     /// As `Exec`, where `argv` has only the arguments for the image's ENTRYPOINT. The supervisor makes an `Exec` of it.
     ExecEntrypoint(Exec),
+    /// As [`Op::Attach`] from the start, but it ends with [`Reply::Done`] once the output so far has been sent.
+    Replay(u32),
 }
 
 /// A command to start.

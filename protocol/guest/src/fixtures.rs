@@ -105,6 +105,7 @@ fn requests_to_the_agent() {
     pin(Op::ReadClock, &[21]);
     pin(Op::AdjustClock(-2), &[22, 3]);
     pin(Op::ExecEntrypoint(Exec::default()), &[23, 0, 0, 0, 0, 0, 0, 0, 0]);
+    pin(Op::Replay(7), &[24, 7]);
     pin(agent::Input::Stdin(bytes("i")), b"\x00\x01i");
     pin(agent::Input::CloseStdin, &[1]);
     pin_order([AttachMode::Attached, AttachMode::Detached, AttachMode::Owned]);

@@ -90,6 +90,8 @@ pub struct Usage {
     pub memory: u64,
     /// Bytes of the disk that hold data, those from a snapshot included.
     pub disk: u64,
+    /// Those of them that are in its own file.
+    pub own_disk: u64,
     /// Bytes that the guest has read from its disk, and written to it.
     pub disk_io: [u64; 2],
     /// The same for its volumes.

@@ -99,6 +99,12 @@ pub fn default_image(cache: &Cache, progress: Progress) -> Result<Blob, Error> {
     DEFAULT.image(cache, progress)
 }
 
+/// The built-in images of this release that the cache has.
+pub fn cached_images(cache: &Cache) -> Vec<Digest> {
+    let variants = [&DEFAULT, &CODE_INTERPRETER, &DOCKER, &GRAPHICAL];
+    variants.into_iter().filter_map(|variant| cache.product(CACHE_KIND, &cache_key(variant))).collect()
+}
+
 /// The default image, if it has been built.
 pub fn cached_default_image(cache: &Cache) -> Option<Blob> {
     cache.get(CACHE_KIND, &cache_key(&DEFAULT))
@@ -121,7 +127,7 @@ fn build(
     let mut command = isolation::mmdebstrap(work)?;
     command.args(ARGUMENTS).args(*arguments).args([SUITE, "-"]).envs(VARIABLES);
     command.envs(PROXY_VARIABLES.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
-    progress(&format!("building the {name} image from Debian 13's packages"));
+    progress(&format!("building the {name} image from Debian 13's packages, once: about a minute"));
     let output = cache.blobs().new_file()?;
     convert_output(command, &output, &|step| progress(&format!("{name} image: {step}")))?;
     Ok(cache.blobs().add(output)?)

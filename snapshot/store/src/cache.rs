@@ -116,6 +116,20 @@ impl Cache {
         }
     }
 
+    /// The products of all entries of `kind`.
+    pub fn products(&self, kind: &str) -> Vec<Digest> {
+        let links = fs::read_dir(self.folder.join(kind)).into_iter().flatten().flatten();
+        links.filter_map(|link| target_of(&link.path())).collect()
+    }
+
+    /// Removes every product that is not to be `kept`, and the entries that lead to it.
+    pub fn retain(&self, kept: &BTreeSet<Digest>) -> Result<(), Error> {
+        for (kind, _) in self.kinds() {
+            self.forget_if(&kind, |product| !kept.contains(product));
+        }
+        self.blobs().retain(|digest| kept.contains(digest))
+    }
+
     /// The product for `key`, built first if need be. Of several processes that ask at once, one builds it.
     ///
     /// `build` gets an empty folder to work in, and returns a file that it has added to [`Self::blobs`].

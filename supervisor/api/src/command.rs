@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use thawbox_guest_protocol::agent::{AttachMode, Bytes, Exec, Op, TerminalSize};
 
+/// Starts bash, or sh in an image that has no bash.
+pub const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
+
 /// A command to run in a guest. No shell is involved.
 #[derive(Clone, Debug)]
 pub struct Command {

@@ -81,6 +81,8 @@ pub enum ControlRequest {
     OpenPort(Port),
     /// Stops listening on this port of the host. Its connections carry on.
     ClosePort(u16),
+    /// Gets `Totals` at once, at each interval of the alerts, and when the sandbox has ended.
+    WatchTotals,
 }
 
 impl ControlRequest {
@@ -90,6 +92,7 @@ impl ControlRequest {
             // A watch that is forgotten must not keep a sandbox for ever.
             Self::Agent(Op::File(request)) => !request.is_watch(),
             Self::Watch
+            | Self::WatchTotals
             | Self::Config
             | Self::PauseBecause(_)
             | Self::Stats
@@ -151,6 +154,8 @@ pub enum ControlResponse {
     Blocked(Vec<(String, Duration)>),
     /// A forwarded port, with any that the system has chosen.
     Port(Port),
+    /// [`crate::Totals`], as JSON.
+    Totals(String),
 }
 
 /// A change to a sandbox's lease. All but `Keep` wait for the outcome of a pause or a removal that is under way.
@@ -223,6 +228,7 @@ mod tests {
         );
         pin(ControlRequest::OpenPort("1:2".parse().unwrap()), b"\x1a\x0d127.0.0.1:1:2");
         pin(ControlRequest::ClosePort(7), &[27, 7]);
+        pin(ControlRequest::WatchTotals, &[28]);
     }
 
     #[test]

@@ -21,11 +21,11 @@ pub mod spec;
 mod stats;
 
 pub use client_secrets::{ClientSecrets, VariableSecret};
-pub use command::{Command, start_request};
+pub use command::{Command, SHELL, start_request};
 pub use config::Config;
 pub use end::{Cause, EndReason, Rollback};
 pub use error::{Error, Unsent};
 pub use exit::{Exit, ProcessInfo, Reason};
 pub use secrets::Secrets;
 pub use spec::{MachineSpec, SandboxSpec};
-pub use stats::{Costs, QuotaUse, Sample, Stats};
+pub use stats::{Costs, QuotaUse, Sample, Stats, Totals};

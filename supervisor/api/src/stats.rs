@@ -1,5 +1,6 @@
 //! What a sandbox takes of its host.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,8 @@ pub struct Stats {
     pub memory_limit: u64,
     /// Bytes of its disk that hold data.
     pub disk: u64,
+    /// Those of them that it has written, and that no snapshot shares.
+    pub own_disk: u64,
     /// The disk's size.
     pub disk_limit: u64,
     /// Bytes read from its disk, volumes and S3 mounts.
@@ -79,6 +82,26 @@ pub struct Sample {
     pub memory: u64,
     /// As [`Stats::disk`].
     pub disk: u64,
+}
+
+/// What a server adds up over its sandboxes. Counts are since the latest start or resume.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Totals {
+    /// That of the latest [`Sample`].
+    pub memory: u64,
+    /// The same.
+    pub disk: u64,
+    /// Bytes from the network, and to it.
+    pub network_bytes: [u64; 2],
+    /// Look-ups, connections and requests that the network rules have blocked.
+    pub denials: u64,
+    /// Operations on S3 mounts that have succeeded, and that have not.
+    pub s3_operations: [u64; 2],
+    /// Bytes read from S3 mounts, and written to them.
+    pub s3_bytes: [u64; 2],
+    /// How many alerts there have been of each kind.
+    pub alerts: BTreeMap<String, u64>,
 }
 
 impl QuotaUse {

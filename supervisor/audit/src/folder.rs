@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use thawbox_store::{IoContext, create_private};
 
-use crate::{END, Error, Log, Reader, Record, Source};
+use crate::{END, Error, Log, PAUSE, Reader, Record, Source};
 
 const EXTENSION: &str = "jsonl";
 /// A file whose modification time is that of the last pruning.
@@ -20,7 +20,7 @@ const PRUNING_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 #[derive(Clone, Debug)]
 pub struct Logs(PathBuf);
 
-/// What a log's first record says.
+/// What a log's first and last records say.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
@@ -28,7 +28,23 @@ pub struct Summary {
     pub id: String,
     /// Its name.
     pub name: Option<String>,
-    /// When it was created, as RFC 3339 writes it.
+    /// Its tenant.
+    pub tenant: Option<String>,
+    /// The key of the server's session that it was for.
+    pub session: Option<String>,
+    /// Whose S3 prefixes it had.
+    pub user: Option<String>,
+    /// The snapshot that it started from, or the template that a server's client named.
+    pub template: Option<String>,
+    /// The name of its image.
+    pub image: Option<String>,
+    /// `running`, `paused` or `ended`.
+    pub state: &'static str,
+    /// When it was paused or ended, as RFC 3339 writes it.
+    pub stopped: Option<String>,
+    /// Why, for a person.
+    pub reason: Option<String>,
+    /// When it was created, in the same form.
     pub created: String,
     /// The log's bytes.
     pub size: u64,
@@ -114,12 +130,25 @@ impl Logs {
     fn summarize(&self, path: &Path) -> Option<Summary> {
         let id =
             path.file_stem()?.to_str().filter(|_| path.extension().is_some_and(|end| end == EXTENSION))?;
-        let first = self.read(id).ok()?.next_line().ok()?.unwrap_or_default();
-        let first: Option<Record> = serde_json::from_slice(&first).ok();
+        let parse = |line: Option<Vec<u8>>| serde_json::from_slice::<Record>(&line?).ok();
+        let mut reader = self.read(id).ok()?;
+        let first = parse(reader.next_line().ok()?);
+        reader.seek_to_last(1).ok()?;
+        let last = parse(reader.next_line().ok()?).filter(|last| [PAUSE, END].contains(&&*last.event));
         let detail = |key| first.as_ref()?.details.get(key);
+        let text = |value: Option<&Value>| Some(value?.as_str()?.to_owned());
+        let setting = |pointer| text(detail("settings")?.pointer(pointer));
         Some(Summary {
             id: id.into(),
-            name: detail("name").and_then(|name| Some(name.as_str()?.to_owned())),
+            name: text(detail("name")),
+            tenant: setting("/tenant"),
+            session: text(detail("session")),
+            user: text(detail("user")).or_else(|| setting("/s3/user")),
+            template: text(detail("template")).or_else(|| setting("/from")),
+            image: text(detail("image")),
+            state: last.as_ref().map_or("running", |last| if last.event == END { "ended" } else { "paused" }),
+            reason: last.as_ref().and_then(|last| text(last.details.get("reason"))),
+            stopped: last.map(|last| last.time),
             created: first.as_ref().map(|first| first.time.clone()).unwrap_or_default(),
             size: path.metadata().ok()?.len(),
             retention_seconds: detail("retention_seconds").and_then(|seconds| seconds.as_u64()),

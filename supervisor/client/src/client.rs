@@ -6,7 +6,9 @@ use std::time::Duration;
 use thawbox_api::config::{Egress, Narrow, Port, network};
 use thawbox_api::control::{ControlRequest, ControlResponse, LeaseChange};
 use thawbox_api::error::{protocol_error, system_error};
-use thawbox_api::{Cause, ClientSecrets, Command, Config, EndReason, Error, ProcessInfo, Sample, Stats};
+use thawbox_api::{
+    Cause, ClientSecrets, Command, Config, EndReason, Error, ProcessInfo, Sample, Stats, Totals,
+};
 use thawbox_audit::Head;
 use thawbox_egress::transport::{Framing, Tunnel};
 use thawbox_guest_protocol::agent::{AttachMode, Failure, FailureKind, Op, Reply};
@@ -19,7 +21,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::files::Files;
 use crate::transport::{POLL, Remote, Transport};
-use crate::{Agent, Controls, Process};
+use crate::{Agent, Controls, Event, Process};
 
 /// How long a supervisor may take to greet a client, and how long one that is starting is waited for.
 pub(crate) const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
@@ -59,15 +61,17 @@ impl Client {
                 Remote::watch(node, &dir, Some(Notices::new(node.progress.clone()))),
             );
             match watched.await.map_err(|_| Error::Unresponsive(dir.id.clone()))? {
-                Ok(remote) => {
-                    return Ok(Self { node: node.clone(), transport: Arc::new(Transport::Remote(remote)) });
-                }
+                Ok(remote) => return Ok(Self::remote(node, remote)),
                 // Its supervisor has yet to open the socket, or is giving up the folder.
                 Err(_) if Instant::now() + POLL < deadline => sleep(POLL).await,
                 Err(_) => return Err(Error::Starting(dir.id)),
             }
             key = dir.id;
         }
+    }
+
+    pub(crate) fn remote(node: &Node, remote: Remote) -> Self {
+        Self { node: node.clone(), transport: Arc::new(Transport::Remote(remote)) }
     }
 
     pub(crate) fn local(node: &Node, supervisor: Arc<Supervisor>) -> Self {
@@ -122,6 +126,26 @@ impl Client {
     /// Attaches to a command, from these offsets in stdout and stderr. One past the end means from now on.
     pub async fn attach(&self, pid: u32, [stdout, stderr]: [u64; 2]) -> Result<Process, Error> {
         Process::open(self.agent(), Op::Attach { pid, stdout, stderr }, None).await
+    }
+
+    /// Shows `take` the output that is kept of a running command, up to now.
+    pub async fn replay(
+        &self,
+        pid: u32,
+        mut take: impl FnMut(Event) -> std::io::Result<()>,
+    ) -> Result<(), Error> {
+        let agent = self.agent();
+        let mut stream = agent.request(Op::Replay(pid)).await?;
+        loop {
+            let event = match agent.reply(&mut stream).await? {
+                Reply::Started { .. } => continue,
+                Reply::Output(stream, bytes) => Event::Output(stream, bytes.into_vec()),
+                Reply::Dropped(stream, count) => Event::Dropped(stream, count),
+                Reply::Done => return Ok(()),
+                _ => return Err(protocol_error("guest")),
+            };
+            take(event).map_err(system_error("write the command's output"))?;
+        }
     }
 
     /// Attaches to a command only to feed it, and to hear of its end.
@@ -222,6 +246,17 @@ impl Client {
     /// Its latest samples, oldest first. There is at least one.
     pub async fn samples(&self) -> Result<Vec<Sample>, Error> {
         Ok(expect!(self.call(ControlRequest::Samples), Samples))
+    }
+
+    /// Shows `take` its totals now, and again and again until it has ended. Does not extend the lease.
+    pub async fn watch_totals(&self, mut take: impl FnMut(Totals)) -> Result<(), Error> {
+        let (mut response, mut stream) = self.transport.call(ControlRequest::WatchTotals).await?;
+        while let ControlResponse::Totals(json) = response {
+            take(serde_json::from_str(&json).map_err(system_error("read the sandbox's totals"))?);
+            let Ok(next) = receive(&mut stream).await else { return Ok(()) };
+            response = next;
+        }
+        Err(protocol_error("supervisor"))
     }
 
     /// What the guest has cost so far.

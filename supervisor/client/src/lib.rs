@@ -17,7 +17,7 @@ mod transport;
 
 pub use agent::{Agent, Endpoint};
 pub use client::Client;
-pub use listing::{SandboxInfo, State, list};
+pub use listing::{SandboxInfo, State, inspect, list};
 pub use local::LocalSandbox;
 pub use process::{Controls, Event, Output, Process, Stdin};
 pub use thawbox_vmm_client::FirstCommand;

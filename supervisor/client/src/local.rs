@@ -3,12 +3,13 @@
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use thawbox_api::config::{OnExpiry, s3};
+use thawbox_api::config::{Alerts, Network, OnExpiry, OrNone, forbid_writes, s3};
 use thawbox_api::error::system_error;
 use thawbox_api::id::new_id;
 use thawbox_api::{Cause, Error, SandboxSpec};
+use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::lock;
-use thawbox_state::SnapshotRecord;
+use thawbox_state::{SnapshotMeta, SnapshotRecord};
 use thawbox_supervisor::{Node, OwnedSupervisor, StartOptions, StartRequest, StartSource, Supervisor};
 use thawbox_vmm_client::FirstCommand;
 use tokio::runtime::Builder;
@@ -45,7 +46,24 @@ impl LocalSandbox {
         Self::supervise(node, request, command, needs_thread).await
     }
 
-    /// Starts a sandbox from `record`, with the settings in it, which have no S3 mounts.
+    /// Starts a copy of the paused sandbox `id` to read from. Its commands are frozen, it has no network, and it can
+    /// change nothing outside. Returns `None` if the sandbox is not paused now.
+    pub async fn copy_of_pause(node: &Node, id: &str) -> Result<Option<(Client, Self)>, Error> {
+        let _guard = node.gc().guard().await?;
+        let Some(mut record) = node.sandboxes().dir(id).paused_record()? else { return Ok(None) };
+        record.meta = SnapshotMeta { remove_after: None, has_unsent: None, pause: None, ..record.meta };
+        let config = &mut record.meta.config;
+        forbid_writes(config);
+        config.network = Network::default();
+        config.secrets.clear();
+        config.alerts = Alerts::default();
+        config.lease = Some(OrNone(None));
+        let (client, owner) = Self::from_record(node, record, StartOptions::default()).await?;
+        client.agent().ask(Op::Freeze).await?;
+        Ok(Some((client, owner)))
+    }
+
+    /// Starts a sandbox from `record`, with the settings in it, which have no writable S3 mounts.
     pub async fn from_record(
         node: &Node,
         record: SnapshotRecord,

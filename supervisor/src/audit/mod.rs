@@ -14,7 +14,7 @@ pub use commands::CommandAudit;
 pub use notices::Notices;
 use notices::{ALERT, Deduplicator, MAX_NOTICES};
 use serde_json::{Value, json};
-use thawbox_api::{Config, Error, SandboxSpec, Secrets};
+use thawbox_api::{Config, Error, SandboxSpec, Secrets, Totals};
 use thawbox_audit::{Log, Logs, Redactor, Source};
 use thawbox_egress::{Event, Kind};
 use thawbox_protocol::lock;
@@ -35,6 +35,8 @@ pub struct AuditSink {
     /// For the clients in other processes.
     pub notices: broadcast::Sender<String>,
     pub blocked: blocked::BlockedDestinations,
+    /// Only the counts of what is recorded here.
+    totals: Mutex<Totals>,
     own: Notices,
     /// `None` if denials are no alerts.
     denials: Option<Deduplicator>,
@@ -63,6 +65,7 @@ impl AuditSink {
             is_writable: watch::Sender::new(true),
             notices: broadcast::Sender::new(2 * MAX_NOTICES),
             blocked: Default::default(),
+            totals: Mutex::default(),
             own: Notices::new(report),
             denials: spec.alerts.denied.then(Deduplicator::default),
             webhook: spec.webhook.clone().map(Webhook::new),
@@ -73,6 +76,10 @@ impl AuditSink {
 
     pub fn log(&self) -> MutexGuard<'_, Log> {
         lock(&self.log)
+    }
+
+    pub fn totals(&self) -> Totals {
+        lock(&self.totals).clone()
     }
 
     /// Returns the record's number. If it cannot be written, [`Self::ensure_writable`] fails from then on.
@@ -125,6 +132,7 @@ impl AuditSink {
         self.record(Source::Supervisor, name, json!(event));
         if let Event { allowed: false, reason: Some(reason), host, port, .. } = event {
             self.blocked.add(host, *port);
+            lock(&self.totals).denials += 1;
             let port = port.map(|port| format!(" on port {port}")).unwrap_or_default();
             let message = format!("blocked {host}{port}: {reason}").replace('\n', " ");
             if self.denials.as_ref().is_some_and(|denials| denials.is_new(&message)) {
@@ -143,6 +151,7 @@ impl AuditSink {
 
     fn raise(self: &Arc<Self>, source: Source, kind: &str, message: &str) {
         let message = self.log().redactor.scrub(message.as_bytes(), false);
+        *lock(&self.totals).alerts.entry(kind.into()).or_default() += 1;
         let alert = self.record(source, "alert", json!({ "alert": kind, "message": message }));
         let Some(webhook) = &self.webhook else { return };
         let body = json!({ "sandbox": self.id, "name": self.name, "time": thawbox_state::now(), "alert": kind, "message": message });
@@ -191,6 +200,7 @@ impl AuditHook for AuditSink {
     }
 
     fn finish(&self, ticket: u64, error: Option<String>) {
+        lock(&self.totals).s3_operations[usize::from(error.is_some())] += 1;
         // The lock keeps the log from ending between the two.
         let mut requests = lock(&self.requests);
         if let Some(access) = requests.remove(&ticket) {

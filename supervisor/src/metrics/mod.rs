@@ -12,7 +12,7 @@ use alerts::AlertEvaluator;
 use thawbox_api::config::Size;
 use thawbox_api::config::s3::mount_name;
 use thawbox_api::config::volume::volume_name;
-use thawbox_api::{Error, QuotaUse, Sample, SandboxSpec, Stats};
+use thawbox_api::{Error, QuotaUse, Sample, SandboxSpec, Stats, Totals};
 use thawbox_egress::EgressProxy;
 use thawbox_protocol::lock;
 use thawbox_protocol::monitor::Usage;
@@ -79,6 +79,19 @@ impl Metrics {
         Ok(lock(&self.samples).clone().into())
     }
 
+    pub fn totals(&self) -> Totals {
+        let MetricSources { audit, gateway, proxy, .. } = &self.sources;
+        let (memory, disk) =
+            lock(&self.samples).back().map(|sample| (sample.memory, sample.disk)).unwrap_or_default();
+        Totals {
+            memory,
+            disk,
+            network_bytes: proxy.bytes_transferred(),
+            s3_bytes: gateway.as_ref().map_or([0; 2], |gateway| gateway.bytes_transferred()),
+            ..audit.totals()
+        }
+    }
+
     fn keep_sample(&self, &Stats { cpu_percent, memory, disk, .. }: &Stats) {
         let mut samples = lock(&self.samples);
         if samples.len() == MAX_SAMPLES {
@@ -137,7 +150,7 @@ impl Metrics {
 
     /// The CPU's share is that since the reading `before`.
     fn reading(&self, usage: Usage, before: Option<&Reading>) -> Reading {
-        let Usage { pid, cpu, memory, disk, disk_io, volume_io, quotas } = usage;
+        let Usage { pid, cpu, memory, disk, own_disk, disk_io, volume_io, quotas } = usage;
         let MetricSources { id, spec, proxy, gateway, .. } = &self.sources;
         let now = Instant::now();
         let limits = spec.config().limits;
@@ -156,6 +169,7 @@ impl Metrics {
         stats.memory = memory;
         stats.memory_limit = limits.memory.map_or(u64::MAX, |size| size.0).min(size.memory);
         stats.disk = disk;
+        stats.own_disk = own_disk;
         stats.disk_limit = size.disk;
         [stats.read, stats.written] =
             [0, 1].map(|way| disk_io[way].saturating_add(volume_io[way]).saturating_add(s3_io[way]));

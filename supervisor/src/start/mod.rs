@@ -20,7 +20,7 @@ use thawbox_audit::{CREATE, FORMAT, PAUSE, ROLLBACK, Source};
 use thawbox_guest_protocol::agent::Op;
 use thawbox_protocol::monitor::jail::JailFeature;
 use thawbox_protocol::text::printable;
-use thawbox_state::{LockedSandboxDir, SnapshotMeta};
+use thawbox_state::{Labels, LockedSandboxDir, SandboxDir, SnapshotMeta};
 use thawbox_store::IoContext;
 use thawbox_vmm_client::{BaseSnapshot, Console, FirstCommand, Snapshot, Vm, settle, spawn_blocking};
 use tokio::net::UnixListener;
@@ -87,7 +87,7 @@ pub async fn start(
     let audit = AuditSink::open(&node.home.audit_logs(), &id, &spec, &secrets, node.progress.clone())?;
     // The log of a paused sandbox is new too if somebody has removed it.
     if audit.log().is_empty() {
-        record_creation(&audit, &id, &image, &spec)?;
+        record_creation(&audit, &dir.get().dir, &image, &spec)?;
         for advice in worktree::advice(&spec.machine.volumes) {
             (node.progress)(&advice);
         }
@@ -224,13 +224,22 @@ fn open_console(node: &Node, spec: &SandboxSpec, is_resume: bool) -> Result<Cons
     Ok(file.map_err(warn).map(Console::writing_to).unwrap_or_default())
 }
 
-fn record_creation(audit: &AuditSink, id: &str, image: &str, spec: &SandboxSpec) -> Result<(), Error> {
+fn record_creation(
+    audit: &AuditSink,
+    dir: &SandboxDir,
+    image: &str,
+    spec: &SandboxSpec,
+) -> Result<(), Error> {
     let mut config = spec.config().clone();
     // The variables' values are their user's.
     config.env.values_mut().for_each(String::clear);
+    let Labels { template, session, user, .. } = dir.labels();
     let details = json!({
         "format": FORMAT,
-        "sandbox": id,
+        "sandbox": dir.id,
+        "template": template,
+        "session": session,
+        "user": user,
         "name": config.name,
         "image": image,
         "cpus": spec.machine.size.cpus,

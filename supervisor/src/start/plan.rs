@@ -3,7 +3,8 @@
 use thawbox_api::config::{is_snapshot_url, s3};
 use thawbox_api::{Error, SandboxSpec, Secrets};
 use thawbox_state::{
-    GcGuard, LockedSandboxDir, RemoteSnapshot, SandboxMeta, ServerNetwork, SnapshotMeta, SnapshotRecord,
+    GcGuard, Labels, LockedSandboxDir, RemoteSnapshot, SandboxMeta, ServerNetwork, SnapshotMeta,
+    SnapshotRecord,
 };
 use thawbox_vmm_client::spawn_blocking;
 
@@ -130,6 +131,7 @@ fn describe(spec: &SandboxSpec, image: &str) -> SandboxMeta {
         memory: size.memory,
         disk: size.disk,
         created: thawbox_state::now(),
+        labels: Labels::of(spec.config()),
     }
 }
 

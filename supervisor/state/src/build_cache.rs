@@ -13,7 +13,7 @@ use thawbox_store::{AtomicFile, Digest, IoContext};
 use crate::home::{file_names, unless_missing};
 use crate::{Home, SnapshotRecord};
 
-const FOLDER: &str = "build-cache";
+pub(crate) const FOLDER: &str = "build-cache";
 const STEPS: &str = "steps";
 /// What no build has used for this long is removed.
 const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -56,6 +56,15 @@ impl BuildCache {
     pub fn new(home: &Home, tenant: Option<&str>) -> Self {
         let name = tenant.map_or("none".into(), |name| Digest::of(name.as_bytes()).to_string());
         Self { home: home.clone(), folder: home.join(FOLDER).join(name) }
+    }
+
+    /// That of each tenant that has one.
+    pub fn all(home: &Home) -> Result<Vec<Self>, Error> {
+        let folder = home.join(FOLDER);
+        Ok(file_names(&folder)?
+            .iter()
+            .map(|name| Self { home: home.clone(), folder: folder.join(name) })
+            .collect())
     }
 
     /// The disk after the step with this key, if it is kept. That counts as a use.
@@ -150,8 +159,8 @@ impl BuildCache {
 /// The records of every tenant's steps.
 pub(crate) fn all_steps(home: &Home) -> Result<Vec<PathBuf>, Error> {
     let mut steps = Vec::new();
-    for tenant in file_names(&home.join(FOLDER))? {
-        steps.extend(entries_in(&home.join(FOLDER).join(tenant).join(STEPS))?);
+    for cache in BuildCache::all(home)? {
+        steps.extend(entries_in(&cache.folder.join(STEPS))?);
     }
     Ok(steps)
 }

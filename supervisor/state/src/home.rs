@@ -11,6 +11,7 @@ use thawbox_audit::Logs;
 use thawbox_store::{Blobs, IoContext};
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
+pub(crate) const AUDIT: &str = "audit";
 pub(crate) const NAMES: &str = "names";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const GARBAGE: &str = "garbage";
@@ -37,7 +38,7 @@ impl Home {
 
     /// The audit logs.
     pub fn audit_logs(&self) -> Logs {
-        Logs::new(self.join("audit"))
+        Logs::new(self.join(AUDIT))
     }
 
     /// The folder of the supervisors' diagnostic logs.

@@ -11,7 +11,7 @@ use thawbox_store::{AtomicFile, IoContext};
 use tokio::net::UnixStream;
 
 use crate::home::{SANDBOXES, lock_file};
-use crate::{Home, SnapshotRecord};
+use crate::{Home, Labels, SnapshotRecord};
 
 pub(crate) const META: &str = "label.json";
 /// What a server keeps about one of its sandboxes.
@@ -39,6 +39,8 @@ pub struct SandboxMeta {
     pub memory: u64,
     pub disk: u64,
     pub created: String,
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 /// A sandbox's folder, which may be gone at any time.
@@ -64,6 +66,13 @@ impl SandboxDir {
     pub fn meta(&self) -> SandboxMeta {
         let json = fs::read(self.path.join(META)).unwrap_or_default();
         serde_json::from_slice(&json).unwrap_or_default()
+    }
+
+    /// Its server's, or else those that it was created with.
+    pub fn labels(&self) -> Labels {
+        self.server_record()
+            .and_then(|json| Labels::of_server_record(&json))
+            .unwrap_or_else(|| self.meta().labels)
     }
 
     /// What its server has stored, if it has one.

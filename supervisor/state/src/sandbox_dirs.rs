@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use thawbox_api::Error;
 use thawbox_api::config::check_name;
-use thawbox_api::id::is_id;
+use thawbox_api::id::{complete_id, is_id, is_id_prefix};
 use thawbox_store::{IoContext, create_private};
 
 use crate::home::{FileLock, NAMES, SANDBOXES, file_names, is_older, lock_file, unless_missing};
@@ -28,7 +28,7 @@ impl SandboxDirs {
         Self(home.clone())
     }
 
-    /// The sandbox with this id or name, and its status, which is never [`Status::Gone`].
+    /// The sandbox with this id, name or unique prefix of an id, and its status, which is never [`Status::Gone`].
     pub fn find(&self, id_or_name: &str) -> Result<(SandboxDir, Status), Error> {
         let found = if is_id(id_or_name) {
             self.get(id_or_name)?
@@ -39,7 +39,16 @@ impl SandboxDirs {
         } else {
             None
         };
+        let found =
+            if found.is_none() && is_id_prefix(id_or_name) { self.with_prefix(id_or_name)? } else { found };
         found.ok_or_else(|| Error::NotFound("sandbox", id_or_name.into()))
+    }
+
+    fn with_prefix(&self, prefix: &str) -> Result<Option<(SandboxDir, Status)>, Error> {
+        let Some(id) = complete_id(prefix, file_names(&self.0.join(SANDBOXES))?)? else { return Ok(None) };
+        // A script that removes `cafe` twice must not remove another sandbox the second time.
+        let was_name = self.0.audit_logs().list()?.iter().any(|log| log.name.as_deref() == Some(prefix));
+        if was_name { Ok(None) } else { self.get(&id) }
     }
 
     /// As [`Self::find`], for an id only, and for a caller that expects it may be gone.
@@ -159,6 +168,26 @@ mod tests {
         assert!(matches!(dirs.find("web"), Err(Error::NotFound(..))));
         drop(create(&dirs, "web").unwrap());
         create(&dirs, "web").expect("the supervisor that had the name has died");
+    }
+
+    #[test]
+    fn a_unique_prefix_serves_as_an_id_unless_it_is_short_or_has_been_a_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::new(folder.path());
+        let dirs = SandboxDirs::new(&home);
+        let ids = ["abcd00000000", "abcd11111111", "cafe00000000", "db0000000000"];
+        let _locked = ids.map(|id| dirs.create(id, &SandboxMeta::default(), None).unwrap());
+        assert_eq!(["abcd1", "cafe"].map(|prefix| dirs.find(prefix).unwrap().0.id), ids[1..3]);
+        assert!(matches!(dirs.find("abcd"), Err(Error::Invalid(_))));
+        let mut log = home.audit_logs().append("000000000000", u64::MAX).unwrap();
+        log.write(
+            thawbox_audit::Source::Supervisor,
+            thawbox_audit::CREATE,
+            serde_json::json!({ "name": "cafe" }),
+        );
+        for name in ["cafe", "db"] {
+            assert!(matches!(dirs.find(name), Err(Error::NotFound(..))));
+        }
     }
 
     #[test]

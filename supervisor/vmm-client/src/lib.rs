@@ -38,6 +38,7 @@ pub use native::{NativeHost, kvm_unavailable_reason};
 pub use restore::Preload;
 pub use save::{MAX_LAYERS, SaveKind};
 pub use snapshot::{Origin, Snapshot};
+pub use tenant_image::root as tenant_images_folder;
 pub use vm::{InstanceConfig, Vm};
 pub use volume_events::VolumeEvents;
 pub use working_sets::FirstCommand;

@@ -83,6 +83,7 @@ fn remove(folder: PathBuf) {
     }
 }
 
-fn root(cache: &Cache) -> PathBuf {
+/// The folder of all tenants' copies of images.
+pub fn root(cache: &Cache) -> PathBuf {
     cache.folder().join("tenant-images")
 }

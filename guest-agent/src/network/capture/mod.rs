@@ -26,24 +26,23 @@ use crate::threads;
 
 pub const NAME: &CStr = c"thawbox-net";
 const DNS_PORT: u16 = 53;
+/// It is fixed, so that clients can tell it from the ports of the guest's own programs.
+const LISTENER_PORT: u16 = 49984;
 const BACKLOG: i32 = 4096;
 
 struct Capture {
     tunnel: File,
-    listener_port: u16,
     flows: Mutex<Flows>,
     names: Mutex<FakeAddresses>,
 }
 
 pub fn run() -> io::Result<()> {
     memory::tune_allocator(memory::LARGE);
-    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0))?;
+    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, LISTENER_PORT))?;
     rustix::net::listen(&listener, BACKLOG)?;
     relay::prepare(&listener)?;
     let tunnel = io::stdin().as_fd().try_clone_to_owned()?.into();
-    let listener_port = listener.local_addr()?.port();
-    let capture =
-        Arc::new(Capture { tunnel, listener_port, flows: Mutex::default(), names: Mutex::default() });
+    let capture = Arc::new(Capture { tunnel, flows: Mutex::default(), names: Mutex::default() });
     let acceptor = capture.clone();
     threads::start(move || acceptor.accept(&listener))?;
     let mut buffer = vec![0; interfaces::MTU];
@@ -59,7 +58,7 @@ impl Capture {
         match packet.content {
             Content::Tcp { .. }
                 if packet.to.ip() == of_family(PEER_ADDRESSES, packet.to)
-                    && packet.from.port() == self.listener_port =>
+                    && packet.from.port() == LISTENER_PORT =>
             {
                 let ends = lock(&self.flows).ends(packet.to.port());
                 if let Some((client, server)) =
@@ -118,7 +117,7 @@ impl Capture {
 
     fn divert(&self, packet: &Packet, bytes: &mut [u8], number: u16) {
         let from = (of_family(PEER_ADDRESSES, packet.to), number);
-        let to = (of_family(GUEST_ADDRESSES, packet.to), self.listener_port);
+        let to = (of_family(GUEST_ADDRESSES, packet.to), LISTENER_PORT);
         self.send(packet.readdress(bytes, from.into(), to.into()));
     }
 

@@ -11,6 +11,7 @@ use crate::Error;
 use crate::exec_limits::{check_path, check_shared_variables};
 
 const MAX_NAME: usize = 64;
+const MAX_METADATA: usize = 64 << 10;
 
 impl Config {
     /// A copy that is known to be valid, and means the same in any working folder.
@@ -19,6 +20,14 @@ impl Config {
             check_name("tenant", tenant)?;
         }
         check_shared_variables(&self.env)?;
+        if self.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA {
+            return Err(Error::Invalid(format!("metadata can have at most {}", Size(MAX_METADATA as u64))));
+        }
+        if let Some(key) = self.metadata.keys().find(|key| key.is_empty() || key.contains('=')) {
+            return Err(Error::Invalid(format!(
+                "{key:?} cannot be a key of metadata: it is empty, or has a `=`"
+            )));
+        }
         if let Some(name) = &self.name {
             check_name("sandbox", name)?;
         }

@@ -46,6 +46,9 @@ pub struct Config {
     pub name: Option<String>,
     /// Whose it is, among the tenants of a server. Only the same can start from its snapshots.
     pub tenant: Option<String>,
+    /// Labels of your own, which listings show and filter by. Its forks keep them.
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
     /// Variables for all its commands. Its snapshots keep them, unless they are published.
     #[serde(deserialize_with = "or_empty")]
     pub env: BTreeMap<String, String>,
@@ -160,6 +163,7 @@ impl Config {
             allow_sensitive: self.allow_sensitive.or(fallback.allow_sensitive),
             name: self.name.or(fallback.name),
             tenant: self.tenant.or(fallback.tenant),
+            metadata: fallback.metadata.into_iter().chain(self.metadata).collect(),
             env: fallback.env.into_iter().chain(self.env).collect(),
             serve: self.serve,
             image: self.image.or(fallback.image),

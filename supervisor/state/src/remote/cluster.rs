@@ -89,7 +89,8 @@ impl ClusterStore {
             return Ok(image);
         }
         let _lock = self.cache.lock("image", digest, &|_| {})?;
-        Ok(find().map_or_else(|| download_image(&self.blob(digest), digest, &self.home.blobs()), Ok)?)
+        Ok(find()
+            .map_or_else(|| download_image(&self.blob(digest), digest, &self.home.blobs(), &|_| {}), Ok)?)
     }
 
     /// Puts every file of `manifest` in `blobs`.

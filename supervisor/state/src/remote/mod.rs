@@ -21,7 +21,7 @@ use thawbox_api::id::is_id;
 use thawbox_protocol::text::printable;
 use thawbox_s3::{Bucket, CredentialSource, Precondition, Uploader};
 use thawbox_snapshot::Layer;
-use thawbox_store::{Blob, Cache, Digest, IoContext};
+use thawbox_store::{Blob, Cache, Digest, IoContext, ProgressBar};
 use thawbox_vmm_client::{MAX_LAYERS, Reporter};
 
 use crate::{Home, SnapshotMeta, SnapshotRecord};
@@ -93,6 +93,7 @@ impl RemoteSnapshot {
         let mut moved = Moved::default();
         let uploader = Uploader::new(Arc::clone(&self.bucket), Some(self.cache.folder().join("uploads")));
         uploader.abort_orphans(&self.address.blob_prefix());
+        let mut missing = Vec::new();
         for digest in manifest.files() {
             let check = if *digest == manifest.image { check_image } else { Layer::verify };
             let blob = blobs.open_verified(digest, check)?;
@@ -104,9 +105,13 @@ impl RemoteSnapshot {
             }
             // It may be this copy that has rotted since it was verified, and it must not replace a sound one.
             blob.verify(check)?;
-            object.upload(&uploader, &blob, size, &self.cache)?;
             moved.files += 1;
             moved.bytes += size;
+            missing.push((object, blob, size));
+        }
+        let bar = ProgressBar::new("uploading", moved.bytes, &*self.progress);
+        for (object, blob, size) in missing {
+            object.upload(&uploader, &blob, size, &self.cache, &bar)?;
         }
         let stored = self.bucket.put(&self.address.record_key(), &record.encode()?, Precondition::Anything);
         stored.map(|_| moved).map_err(self.failed("upload"))

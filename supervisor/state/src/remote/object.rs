@@ -11,7 +11,7 @@ use thawbox_api::config::SNAPSHOT_SCHEME;
 use thawbox_chain::RemoteBlob;
 use thawbox_s3::{Bucket, Precondition, Uploader};
 use thawbox_snapshot::{Error, pieces};
-use thawbox_store::{Blob, Blobs, Cache, Digest, IoContext, in_parallel};
+use thawbox_store::{Blob, Blobs, Cache, Digest, IoContext, Progress, ProgressBar, in_parallel};
 
 use super::address::Address;
 
@@ -62,10 +62,17 @@ impl Object {
         Ok(is_same)
     }
 
-    pub fn upload(&self, uploader: &Uploader, blob: &Blob, size: u64, cache: &Cache) -> Result<(), Error> {
+    pub fn upload(
+        &self,
+        uploader: &Uploader,
+        blob: &Blob,
+        size: u64,
+        cache: &Cache,
+        bar: &ProgressBar,
+    ) -> Result<(), Error> {
         let mut file: &File = &blob.file;
         file.rewind().io_context("read", &blob.path)?;
-        let stored = uploader.upload(&self.key, &mut file, size, Precondition::Anything);
+        let stored = uploader.upload(&self.key, &mut bar.reading(file), size, Precondition::Anything);
         self.remember(&stored.map_err(self.failed("upload"))?, size, cache);
         Ok(())
     }
@@ -88,7 +95,12 @@ impl Object {
 }
 
 /// Stores an image, which is named by the `digest` of its content.
-pub fn download_image(remote: &dyn RemoteBlob, digest: &Digest, blobs: &Blobs) -> Result<Blob, Error> {
+pub fn download_image(
+    remote: &dyn RemoteBlob,
+    digest: &Digest,
+    blobs: &Blobs,
+    progress: Progress,
+) -> Result<Blob, Error> {
     let size = remote.size()?;
     if size > MAX_IMAGE {
         return Err(Error::damaged(remote, "it is larger than any image"));
@@ -96,8 +108,11 @@ pub fn download_image(remote: &dyn RemoteBlob, digest: &Digest, blobs: &Blobs) -
     let draft = blobs.new_file()?;
     let file = draft.file();
     let path = draft.path();
+    let bar = ProgressBar::new("downloading the image", size, progress);
     in_parallel(&pieces(0..size, PART).collect::<Vec<_>>(), |part| {
-        Ok::<_, Error>(file.write_all_at(&remote.read(part.clone())?, part.start).io_context("write", path)?)
+        file.write_all_at(&remote.read(part.clone())?, part.start).io_context("write", path)?;
+        bar.advance(part.end - part.start);
+        Ok::<_, Error>(())
     })?;
     if Digest::of_reader(file).io_context("read", path)? != *digest {
         return Err(Error::damaged(remote, "its content does not match its checksum"));

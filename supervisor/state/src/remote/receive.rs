@@ -95,7 +95,7 @@ impl RemoteSnapshot {
     fn download(&self, digest: &Digest, part: Part, blobs: &Blobs) -> Result<Blob, Error> {
         let Part::Layer(bytes) = part else {
             (self.progress)(&format!("downloading the image of {}", self.address));
-            return Ok(download_image(&self.object(digest), digest, blobs)?);
+            return Ok(download_image(&self.object(digest), digest, blobs, &*self.progress)?);
         };
         let layer = self.partial(digest, bytes)?;
         layer.fetch_all()?;

@@ -182,6 +182,7 @@ impl Device for Block {
         let mut disk = lock(&self.disk);
         disk.check_writeback();
         usage.disk = disk.used();
+        usage.own_disk = disk.written_bytes();
         usage.disk_io = disk.io_bytes;
     }
 

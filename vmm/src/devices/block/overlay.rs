@@ -60,6 +60,11 @@ impl Overlay {
         self.pages
     }
 
+    /// Bytes of the pages that are in its own file.
+    pub fn written_bytes(&self) -> u64 {
+        self.written.count() * PAGE_BYTES
+    }
+
     /// Bytes of the pages that hold data.
     pub fn used(&mut self) -> u64 {
         *self.used.get_or_insert_with(|| {
