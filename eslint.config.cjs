@@ -6,4 +6,5 @@ module.exports = [
   { ignores: ['target/'] },
   configs.recommended,
   { languageOptions: { globals: globals.node }, rules: { eqeqeq: 'error', 'prefer-const': 'error' } },
+  { files: ['server/console/*.js'], languageOptions: { globals: globals.browser } },
 ]

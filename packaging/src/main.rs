@@ -17,10 +17,8 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
 fn main() -> anyhow::Result<()> {
     let share = PathBuf::from(env::args_os().nth(1).context("usage: thawbox-export FOLDER")?);
     for (shell, folder, name) in COMPLETIONS {
-        let mut script = Vec::new();
-        clap_complete::generate(shell, &mut thawbox::command_line(), "thawbox", &mut script);
         let path = created(&share, folder)?.join(name);
-        fs::write(&path, script).io_context("write", &path)?;
+        fs::write(&path, thawbox::completions(shell)).io_context("write", &path)?;
     }
     let manual = created(&share, "man/man1")?;
     clap_mangen::generate_to(thawbox::command_line(), &manual).io_context("write to", &manual)?;

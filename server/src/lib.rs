@@ -18,6 +18,7 @@
 mod api;
 mod builds;
 mod cluster;
+mod console;
 mod envd;
 mod error;
 mod http;
@@ -59,6 +60,7 @@ use thawbox_api::id::random_hex;
 use thawbox_supervisor::Node;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
+pub use volumes::stored_volumes;
 
 /// Serves until SIGTERM or SIGINT. `ceiling` is what every sandbox gets, unless its request asks for less.
 pub async fn serve(node: Node, mut ceiling: Config, settings: Settings) -> Result<(), Error> {

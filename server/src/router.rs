@@ -16,11 +16,11 @@ use tower_service::Service;
 use crate::builds::uploads::UPLOADS;
 use crate::cluster::Entrance;
 use crate::error::ApiError;
-use crate::http::target::{AGENT_PORT, target};
+use crate::http::target::{AGENT_PORT, SANDBOX_HEADER, target};
 use crate::http::{Caller, PublicCaller, PublicOrigin, SkipDrain, body, cors};
 use crate::limits::TokenBucket;
 use crate::state::Server;
-use crate::{api, envd, log};
+use crate::{api, console, envd, log};
 
 const MAX_LOGGED_PATH: usize = 256;
 /// How many requests are logged each second of those that showed no key or token, or got 429.
@@ -90,7 +90,9 @@ impl Router {
         let (plane, sandbox, answer) = match target(&request) {
             Err(error) => ("port", None, Err(error)),
             Ok(Some((id, port))) if port != AGENT_PORT => {
+                let is_on_own_origin = request.headers().contains_key(SANDBOX_HEADER);
                 let answer = envd::forward(&self.server, &id, port, request, socket).await;
+                let answer = if is_on_own_origin { answer.map(console::keep_off_origin) } else { answer };
                 ("port", Some(id), answer)
             }
             Ok(None) if !envd::is_own_path(&path) => {

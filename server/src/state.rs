@@ -15,14 +15,14 @@ use crate::error::{ApiError, Error};
 use crate::http::replay::Replays;
 use crate::http::{Caller, PublicCaller, body};
 use crate::limits::{Access, ConnectionPermit, Limits};
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Readings};
 use crate::records::RecordStore;
 use crate::sandboxes::coordinator::Coordinator;
 use crate::sandboxes::{KeyBindings, SandboxManager};
 use crate::secrets::Vault;
 use crate::settings::{PublicPorts, Settings};
 use crate::store_health::StoreHealth;
-use crate::tenants::Tenants;
+use crate::tenants::{DEFAULT, Tenants};
 use crate::volumes::Volumes;
 
 /// The extractor by which handlers get the [`Server`].
@@ -98,10 +98,24 @@ impl Server {
         (!self.is_warm.load(Ordering::Relaxed)).then_some("the server is warming up")
     }
 
-    pub fn render_metrics(&self) -> String {
+    /// Only the operator gets figures that name another tenant.
+    pub fn render_metrics(&self, reader: &str) -> String {
         let (running, paused) = self.sandboxes.tracker.registry.counts();
-        let pooled = self.sandboxes.launcher.pools.count();
-        self.metrics.render([("running", running), ("paused", paused), ("pooled", pooled)])
+        let mut pools = self.sandboxes.launcher.pools.readings();
+        let pooled = pools.iter().map(|pool| pool.waiting).sum();
+        pools.retain(|pool| reader == DEFAULT || pool.tenant.as_ref().is_none_or(|owner| owner == reader));
+        self.metrics.render(&Readings {
+            sandboxes: [("running", running), ("paused", paused), ("pooled", pooled)],
+            reserved_memory: self.sandboxes.tracker.running.memory(),
+            running_builds: self.builds.count_running(),
+            is_store_usable: self.store.is_usable(),
+            folders: [
+                ("home", self.node.home.path().into()),
+                ("cache", self.node.cache.folder().into()),
+                ("shared_memory", "/dev/shm".into()),
+            ],
+            pools,
+        })
     }
 
     /// Has `handle` answer a request, unless its tenant is at a limit. The request gets a [`Caller`] and a

@@ -39,6 +39,11 @@ impl StoreHealth {
         lock(&self.checks).push(Arc::new(move || check().map_err(|error| error.to_string())));
     }
 
+    /// `None` if S3 is not used, or has not answered yet.
+    pub fn is_usable(&self) -> Option<bool> {
+        *lock(&self.is_usable)
+    }
+
     pub fn not_ready_reason(&self) -> Option<&'static str> {
         match *lock(&self.is_usable) {
             None => (!lock(&self.checks).is_empty()).then_some("the S3 store has not answered yet"),

@@ -29,9 +29,9 @@ use crate::http::Caller;
 use crate::http::body::Query;
 use crate::json::Json;
 use crate::limits::Access;
-use crate::metrics;
 use crate::sandboxes::ManagedSandbox;
 use crate::state::{Server, Shared};
+use crate::{console, metrics};
 
 /// They need no key, say nothing about anybody, and are not logged.
 pub const PROBES: [&str; 3] = ["/healthz", "/health", "/readyz"];
@@ -78,18 +78,25 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/secrets/{id}", get(secrets::describe).post(secrets::update).delete(secrets::remove))
         .route("/volumes", post(volumes::create).get(volumes::list))
         .route("/volumes/{id}", get(volumes::describe).delete(volumes::remove))
+        .route(
+            "/v1/pools",
+            get(async |State(server): Shared, Tenant(tenant): Tenant| {
+                Json(json!({ "pools": server.sandboxes.launcher.pools.views(&tenant) }))
+            }),
+        )
         .route("/v1/sessions", get(sessions::list))
         .route("/v1/sessions/{key}", put(sessions::put).get(sessions::get).delete(sessions::delete))
         .route(
             "/metrics",
-            get(async |State(server): Shared| {
-                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.render_metrics())
+            get(async |State(server): Shared, Tenant(tenant): Tenant| {
+                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.render_metrics(&tenant))
             }),
         )
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
         .layer(middleware::from_fn_with_state(server.clone(), authenticate))
         .merge(volume_content::router(&server))
+        .merge(console::router())
         .route("/uploads/{token}", put(builds::upload))
         .route(healthz, alive.clone())
         .route(health, alive)

@@ -5,6 +5,7 @@ pub mod uploads;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use job::{Job, Status};
 use thawbox_api::Config;
@@ -103,6 +104,10 @@ impl Builds {
         lock(&self.jobs).get(tenant).into_iter().flatten().cloned().collect()
     }
 
+    pub fn count_running(&self) -> usize {
+        self.tasks.len()
+    }
+
     /// Forgets the builds of a template that do not run, and says whether there were any.
     pub fn forget(&self, tenant: &str, template: &str) -> bool {
         let mut jobs = lock(&self.jobs);
@@ -131,6 +136,7 @@ impl Builds {
         }
         let builds = self.clone();
         self.tasks.spawn(async move {
+            let began = Instant::now();
             let limit = ceiling.build_time();
             let outcome = tokio::select! {
                 outcome = Box::pin(builds.run(&job, order)) => outcome,
@@ -144,6 +150,7 @@ impl Builds {
             }
             drop(permits);
             tracing::info!(tenant = job.tenant, template = job.template, build = job.id, ok = outcome.is_ok(), "built");
+            builds.sandboxes.tracker.metrics.note_build(if outcome.is_ok() { "ready" } else { "error" }, began.elapsed());
             job.finish(outcome);
         });
         Ok(())

@@ -9,6 +9,8 @@ use crate::error::ApiError;
 /// The port on which E2B's clients expect a sandbox's commands and files.
 pub const AGENT_PORT: u16 = 49983;
 
+pub const SANDBOX_HEADER: &str = "e2b-sandbox-id";
+
 /// The sandbox and the port that a request names: in its host, or else in E2B's two headers.
 pub fn target(request: &Request) -> Result<Option<(String, u16)>, ApiError> {
     let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
@@ -22,7 +24,7 @@ pub fn target(request: &Request) -> Result<Option<(String, u16)>, ApiError> {
     {
         return Ok(Some((id.to_ascii_lowercase(), parse_port(port)?)));
     }
-    let Some(id) = text("e2b-sandbox-id") else { return Ok(None) };
+    let Some(id) = text(SANDBOX_HEADER) else { return Ok(None) };
     let port = text("e2b-sandbox-port").map_or(Ok(AGENT_PORT), parse_port)?;
     Ok(Some((id.chars().take(64).collect(), port)))
 }

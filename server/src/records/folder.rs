@@ -16,6 +16,8 @@ use tokio::task::block_in_place;
 use super::{NAME_DIGITS, Record, RecordStore};
 use crate::error::ApiError;
 
+const FOLDER: &str = "records";
+
 pub struct FolderRecords {
     folder: PathBuf,
     records: Mutex<HashMap<String, Record>>,
@@ -27,9 +29,23 @@ pub struct FolderRecords {
 impl FolderRecords {
     /// A file that cannot be read is an error: its name would otherwise seem free.
     pub fn open(home: &Home) -> Result<Self, Error> {
-        let folder = home.path().join("records");
+        let folder = home.path().join(FOLDER);
         create_private(&folder)?;
+        Ok(Self {
+            folder,
+            records: Mutex::new(Self::read_all(home)?),
+            writing: Default::default(),
+            changed: Default::default(),
+        })
+    }
+
+    /// By name. It changes nothing, so it needs no server.
+    pub fn read_all(home: &Home) -> Result<HashMap<String, Record>, Error> {
+        let folder = home.path().join(FOLDER);
         let mut records = HashMap::new();
+        if !folder.exists() {
+            return Ok(records);
+        }
         for entry in fs::read_dir(&folder).io_context("list", &folder)? {
             let name = entry.io_context("list", &folder)?.file_name().to_string_lossy().into_owned();
             let path = folder.join(&name);
@@ -38,12 +54,7 @@ impl FolderRecords {
                 records.insert(name, record.io_context("read", &path)?);
             }
         }
-        Ok(Self {
-            folder,
-            records: Mutex::new(records),
-            writing: Default::default(),
-            changed: Default::default(),
-        })
+        Ok(records)
     }
 
     fn store(&self, name: &str, record: Option<&Record>) -> Result<(), Error> {

@@ -68,6 +68,11 @@ impl Capacity {
         lock(&self.counts).by_tenant.get(tenant).copied().unwrap_or_default()
     }
 
+    /// What is taken, and the limit.
+    pub fn memory(&self) -> (u64, Option<u64>) {
+        (lock(&self.counts).memory, Some(self.max_memory).filter(|limit| *limit < u64::MAX))
+    }
+
     fn add(&self, counts: &mut Counts, tenant: &str, memory: u64) -> Permit {
         *counts.by_tenant.entry(tenant.into()).or_default() += 1;
         counts.memory += memory;

@@ -107,6 +107,7 @@ impl Launcher {
         let id = pooled.as_ref().map_or_else(new_id, |guest| Ok(guest.id().into()))?;
         let (sandbox, options) = self.register(&id, record, permits)?;
         let node = self.tracker.node_for(&id);
+        let from_pool = pooled.is_some();
         match pooled {
             Some(guest) => self.launch(&sandbox, POOL, began, guest.assign(&node, spec, options)).await?,
             None => {
@@ -114,6 +115,7 @@ impl Launcher {
                 self.launch(&sandbox, "restore", began, start).await?
             }
         };
+        self.pools.note_start(&sandbox.record(), from_pool, began.elapsed());
         Ok(sandbox)
     }
 

@@ -89,6 +89,7 @@ impl Tenants {
         let unfit = [
             ("name", base.name.is_some()),
             ("tenant", base.tenant.is_some()),
+            ("metadata", !base.metadata.is_empty()),
             ("console", base.console.is_some()),
             ("ports", !base.network.ports.is_empty()),
             ("narrow", base.network.egress.narrow.is_some()),

@@ -8,6 +8,7 @@ mod spool;
 mod trash;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
@@ -28,7 +29,7 @@ use tokio::sync::Semaphore;
 use trash::Trash;
 
 use crate::error::ApiError;
-use crate::records::{NAME_DIGITS, Record, RecordStore, digits_of};
+use crate::records::{FolderRecords, NAME_DIGITS, Record, RecordStore, digits_of};
 
 const KIND: &str = "volume";
 /// An id is this, its record's digits, and a random part that tells it from an earlier volume of the same name.
@@ -236,6 +237,15 @@ impl Volumes {
             }
         }
     }
+}
+
+/// The tenants' volumes in a home folder: each as `TENANT/NAME`, with its folder.
+pub fn stored_volumes(home: &Home) -> Result<Vec<(String, PathBuf)>, thawbox_api::Error> {
+    let records = FolderRecords::read_all(home)?;
+    let volumes = records.values().filter(|record| record.kind == KIND).filter_map(decode);
+    Ok(volumes
+        .map(|Volume { id, name, tenant, .. }| (format!("{tenant}/{name}"), place::folder_in(home).join(id)))
+        .collect())
 }
 
 fn record_name(id: &str) -> Option<String> {

@@ -1,7 +1,7 @@
 //! Brings each request to the server that has what it is for, in one hop, and has it wait while that is moving.
 
+mod gather;
 mod locate;
-mod measurements;
 mod resend;
 mod serve;
 mod subject;
@@ -191,7 +191,8 @@ impl Gateway {
             trusts_copy: true,
         };
         match &subject {
-            Subject::Measurements => return self.gather_measurements(&journey, here).await,
+            Subject::Measurements => return Ok(self.gather_measurements(&journey, here).await),
+            Subject::Pools => return Ok(self.gather_pools(&journey, here).await),
             Subject::New(tenant) | Subject::Claimed(ClaimKey { tenant, key: Some(_) }) => {
                 let body = journey.request.attempt().ok_or_else(ApiError::failed)?.into_body();
                 let body =

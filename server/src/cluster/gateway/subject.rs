@@ -36,6 +36,8 @@ pub enum Subject {
     Claimed(ClaimKey),
     /// The latest measurements of several sandboxes.
     Measurements,
+    /// The pools of all servers.
+    Pools,
 }
 
 impl Subject {
@@ -68,6 +70,7 @@ impl Subject {
             },
             ["sandboxes", "metrics"] => Self::Measurements,
             ["sandboxes", id, ..] if is_id(id) => Self::Sandbox { id: (*id).into(), tenant },
+            ["v1", "pools"] => Self::Pools,
             ["v1", "sessions", key] => claimed(tenant, Some(Key::Session((*key).into()))),
             ["templates", ..] => claimed(tenant, None),
             _ => Self::Anything,

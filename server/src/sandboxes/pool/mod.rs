@@ -3,6 +3,7 @@
 //! A guest is restored for one tenant, with whose other guests it shares pages, and with its volumes, which its
 //! monitor opens before it enters its jail. So a pool consists of shares, each for one tenant and one set of volumes.
 
+mod history;
 mod share;
 mod sizes;
 
@@ -13,6 +14,8 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
+use history::History;
+use serde_json::{Value, json};
 use share::Share;
 use thawbox_api::SandboxSpec;
 use thawbox_client::spawn::{PooledVm, VmKind};
@@ -23,6 +26,7 @@ use tokio::time::timeout;
 
 use super::ServerRecord;
 use crate::error::Error;
+use crate::metrics::PoolReading;
 use crate::settings::Settings;
 use crate::tenants::{DEFAULT, SandboxRequest, Tenants, canonical};
 
@@ -49,6 +53,7 @@ struct Pool {
     size: usize,
     shares: Mutex<Vec<Arc<Share>>>,
     used: Notify,
+    history: Mutex<History>,
 }
 
 impl Pools {
@@ -75,6 +80,7 @@ impl Pools {
                     size,
                     shares: Mutex::default(),
                     used: Notify::new(),
+                    history: Mutex::default(),
                 }));
             }
         }
@@ -99,8 +105,45 @@ impl Pools {
         Ok(())
     }
 
-    pub fn count(&self) -> usize {
-        self.shares().map(|share| share.count()).sum()
+    pub fn readings(&self) -> Vec<PoolReading> {
+        let read = |pool: &Pool| {
+            let shares = lock(&pool.shares);
+            PoolReading {
+                template: pool.template.clone(),
+                tenant: pool.tenant.clone(),
+                waiting: shares.iter().map(|share| share.count()).sum(),
+                size: shares.iter().map(|share| share.size()).sum::<usize>().max(pool.size),
+                requests: lock(&pool.history).counts,
+            }
+        };
+        self.pools.iter().map(read).collect()
+    }
+
+    /// The tenant's part of each pool that serves it.
+    pub fn views(&self, tenant: &str) -> Vec<Value> {
+        let serves = |pool: &&Pool| {
+            self.pool_of(tenant, &pool.template).is_some_and(|first| std::ptr::eq(first, *pool))
+        };
+        let view = |pool: &Pool| {
+            let mut shares = lock(&pool.shares).clone();
+            shares.retain(|share| share.tenant == tenant);
+            json!({
+                "template": pool.template,
+                "server": null,
+                "size": shares.iter().map(|share| share.size()).sum::<usize>(),
+                "waiting": shares.iter().map(|share| share.count()).sum::<usize>(),
+                "problem": shares.iter().find_map(|share| share.problem()),
+                "starts": lock(&pool.history).of(tenant),
+            })
+        };
+        self.pools.iter().filter(serves).map(view).collect()
+    }
+
+    /// A new sandbox has started, which took this long.
+    pub fn note_start(&self, record: &ServerRecord, from_pool: bool, duration: Duration) {
+        if let Some(pool) = self.pool_of(&record.tenant, &record.template) {
+            lock(&pool.history).add(&record.tenant, from_pool, duration);
+        }
     }
 
     /// The templates of which a guest is waiting.
@@ -242,6 +285,7 @@ mod tests {
             size: 1,
             shares: Mutex::default(),
             used: Notify::new(),
+            history: Mutex::default(),
         };
         let share = |tenant: &str| Share::new("base", tenant, SandboxRequest::default(), Vec::new());
         let mut shares = Vec::from(["red", "red", "red", "idle", "a", "b", "c", "d"].map(share));

@@ -67,6 +67,18 @@ impl Share {
         lock(&self.state).guests.len()
     }
 
+    /// How many guests it should have.
+    pub fn size(&self) -> usize {
+        lock(&self.state).size
+    }
+
+    /// Why it does not fill, for its tenant.
+    pub fn problem(&self) -> Option<String> {
+        let state = lock(&self.state);
+        let failure = state.retry.map(|_| "its guests do not start: the server's log has the cause".into());
+        state.target.clone().and_then(Result::err).or(failure)
+    }
+
     pub fn is_of(&self, kind: &VmKind) -> bool {
         lock(&self.state).is_of(kind)
     }

@@ -133,6 +133,9 @@ impl Tracker {
     ) -> Arc<RunningSandbox> {
         let running = Arc::new(RunningSandbox::new(client.clone(), sandbox.dir.rollback()));
         self.set_state(sandbox, &mut lock(&sandbox.permits), SandboxState::Running(running.clone()));
+        let metrics = self.metrics.clone();
+        let counted = client.clone();
+        tokio::spawn(async move { metrics.guests.follow(&counted).await });
         let tracker = self.clone();
         let sandbox = sandbox.clone();
         let watched = running.clone();

@@ -1,26 +1,34 @@
-//! The server's figures, for Prometheus. None names a tenant, since any of them may read these.
+//! The server's figures, for Prometheus.
+
+mod guests;
+mod readings;
 
 use std::time::Duration;
 
-use prometheus_client::encoding::text::encode;
+use guests::GuestMetrics;
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+pub use readings::{PoolReading, Readings};
 
 use crate::log;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+const PREFIX: &str = "thawbox";
+
 type Label = [(&'static str, &'static str); 1];
 
 pub struct Metrics {
+    pub guests: GuestMetrics,
     registry: Registry,
     requests: Family<[(&'static str, String); 2], Counter>,
     starts: Family<Label, Histogram, fn() -> Histogram>,
     stops: Family<Label, Counter>,
-    sandboxes: Family<Label, Gauge>,
+    builds: Family<Label, Histogram, fn() -> Histogram>,
     connections: Family<Label, Gauge>,
     request_memory: Family<Label, Gauge>,
     refusals: Family<Label, Counter>,
@@ -29,23 +37,26 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(capacity: usize) -> Self {
+        let mut registry = Registry::with_prefix(PREFIX);
         let mut metrics = Self {
-            registry: Registry::with_prefix("thawbox"),
+            guests: GuestMetrics::new(&mut registry),
+            registry,
             requests: Family::default(),
             starts: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.5, 12))),
             stops: Family::default(),
-            sandboxes: Family::default(),
+            builds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(5.0, 2.0, 10))),
             connections: Family::default(),
             request_memory: Family::default(),
             refusals: Family::default(),
             cluster_events: Family::default(),
         };
         let Self {
+            guests: _,
             registry,
             requests,
             starts,
             stops,
-            sandboxes,
+            builds,
             connections,
             request_memory,
             refusals,
@@ -56,7 +67,14 @@ impl Metrics {
         registry.register("requests", "Requests that were answered", requests.clone());
         registry.register("start_seconds", "How long sandboxes took to start", starts.clone());
         registry.register("stops", "Sandboxes that stopped running", stops.clone());
-        registry.register("sandboxes", "Sandboxes that exist", sandboxes.clone());
+        registry.register("build_seconds", "How long builds of templates took", builds.clone());
+        // A series that begins with its first event would not show that one as an increase.
+        for outcome in ["removed", "paused", "crashed"] {
+            drop(stops.get_or_create(&[("outcome", outcome)]));
+        }
+        for outcome in ["ready", "error"] {
+            drop(builds.get_or_create(&[("outcome", outcome)]));
+        }
         registry.register("capacity", "The most sandboxes that may run", limit);
         registry.register("connections", "Connections that are open", connections.clone());
         registry.register("request_memory_bytes", "Memory that requests hold", request_memory.clone());
@@ -94,17 +112,20 @@ impl Metrics {
         self.stops.get_or_create(&[("outcome", outcome)]).inc();
     }
 
+    pub fn note_build(&self, outcome: &'static str, time: Duration) {
+        self.builds.get_or_create(&[("outcome", outcome)]).observe(time.as_secs_f64());
+    }
+
     pub fn cluster_events(&self, event: &'static str) -> Counter {
         self.cluster_events.get_or_create(&[("event", event)]).clone()
     }
 
-    /// `census` is how many sandboxes are in each state.
-    pub fn render(&self, census: [(&'static str, usize); 3]) -> String {
-        for (state, count) in census {
-            self.sandboxes.get_or_create(&[("state", state)]).set(count as i64);
-        }
+    pub fn render(&self, readings: &Readings) -> String {
         let mut text = String::new();
-        encode(&mut text, &self.registry).expect("a string takes any text");
+        encode_registry(&mut text, &self.registry)
+            .and_then(|()| encode_registry(&mut text, &readings.to_registry()))
+            .and_then(|()| encode_eof(&mut text))
+            .expect("a string takes any text");
         text
     }
 }
