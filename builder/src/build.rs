@@ -10,7 +10,7 @@ use thawbox_client::snapshots::{Contents, HeldSnapshot};
 use thawbox_protocol::lock;
 use thawbox_rootfs::{ImageConfig, StartCommand};
 use thawbox_snapshot::VmSize;
-use thawbox_state::{BuildCache, PinnedRecord, SnapshotRecord};
+use thawbox_state::{BuildCache, CacheLock, PinnedRecord, SnapshotRecord};
 use thawbox_store::Digest;
 use thawbox_supervisor::Node;
 use thawbox_vmm_client::Snapshot;
@@ -79,7 +79,9 @@ impl Build {
 
     /// Runs it, and returns the template, which has no name yet. It can be cancelled.
     pub async fn run(&self, node: &Node, log: Log<'_>) -> Result<HeldSnapshot, Failure> {
-        let shared = self.prepare(node, log).map_err(|cause| Failure::new(Place::Base, cause))?;
+        let failure = |cause| Failure::new(Place::Base, cause);
+        let _caches = CacheLock::shared(&node.cache).await.map_err(failure)?;
+        let shared = self.prepare(node, log).map_err(failure)?;
         let built = Box::pin(self.run_stages(&shared)).await;
         lock(&shared.pinned).clear();
         if let Err(error) = shared.cache.prune(self.cache_bytes) {

@@ -5,41 +5,78 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::bail;
-use thawbox_sandbox::{Error, Host};
+use thawbox_api::Cause;
+use thawbox_sandbox::{Copied, Error, Host, Sandbox};
+use thawbox_supervisor::Node;
 
+use crate::signals::Signals;
 use crate::stdio::say;
 
+/// Returns the exit status.
 pub async fn copy(
     host: &Host,
     source: &OsStr,
     destination: &OsStr,
     user: Option<&str>,
-) -> anyhow::Result<()> {
-    let copied = match (place(source), place(destination)) {
-        ((None, source), (Some(id), destination)) => match host.open(id).await {
-            Err(Error::Paused(id)) => {
-                say(&format!("sandbox {id} is resumed for the copy, and then paused again"));
-                let sandbox = host.resume(&id).await?;
-                let copied = sandbox.upload(source, destination, user).await;
-                sandbox.pause().await.and(copied)?
+) -> anyhow::Result<u8> {
+    let mut signals = Signals::catch()?;
+    let outcome = match (place(source), place(destination)) {
+        ((None, source), (Some(id), destination)) => {
+            let upload = async |sandbox: &Sandbox| sandbox.upload(source, destination, user).await;
+            match signals.interrupt(async { upload(&host.open(id).await?).await }).await {
+                Ok(Err(Error::Paused(id))) => {
+                    while_resumed(host, &id, async |sandbox| signals.interrupt(upload(sandbox)).await).await?
+                }
+                outcome => outcome,
             }
-            sandbox => sandbox?.upload(source, destination, user).await?,
-        },
+        }
         ((Some(id), source), (None, destination)) => {
-            host.open_for_reading(id).await?.download(source, destination, user).await?
+            let download =
+                async { host.open_for_reading(id).await?.download(source, destination, user).await };
+            signals.interrupt(download).await
         }
         ((None, _), (None, _)) => bail!("one of the two paths must be in a sandbox: write it as ID:PATH"),
         _ => bail!(
             "only one of the two paths can be in a sandbox; put ./ before a local path that has a colon"
         ),
     };
+    outcome.map_or_else(Ok, |copied| {
+        report_skipped(&copied?);
+        Ok(0)
+    })
+}
+
+/// Resumes a paused sandbox for `work`, and then pauses it as it was paused before.
+async fn while_resumed<T>(host: &Host, id: &str, work: impl AsyncFnOnce(&Sandbox) -> T) -> anyhow::Result<T> {
+    let node: &Node = host.as_ref();
+    let Some(record) = node.sandboxes().dir(id).paused_record()? else {
+        bail!("sandbox {id} has just been resumed or removed: try again");
+    };
+    // After any other pause something is still to happen, such as a removal, which a new pause would forget.
+    let is_plain = record.meta.pause.is_none_or(|pause| {
+        matches!(pause.cause, Cause::Requested | Cause::Expired) && !pause.replaces_removal
+    });
+    if !is_plain || record.meta.remove_after.is_some() {
+        bail!("sandbox {id} cannot be paused again as it is paused now, so run `thawbox resume {id}` first");
+    }
+    say(&format!("sandbox {id} is resumed for the copy, and then paused again"));
+    let sandbox = host.resume(id).await?;
+    let outcome = work(&sandbox).await;
+    if record.manifest.is_disk_only() {
+        sandbox.pause_disk().await?
+    } else {
+        sandbox.pause().await?
+    }
+    Ok(outcome)
+}
+
+fn report_skipped(copied: &Copied) {
     if copied.skipped_count > 0 {
         let more = if copied.skipped_count > copied.skipped.len() as u64 { ", ..." } else { "" };
         let count = copied.skipped_count;
         let names = copied.skipped.join(", ");
         say(&format!("left out {count} sockets, devices or FIFOs: {names}{more}"));
     }
-    Ok(())
 }
 
 /// The sandbox that an argument names, if any, and its path. A colon after a slash is part of a local path.

@@ -159,8 +159,7 @@ async fn dispatch(action: Action) -> anyhow::Result<u8> {
             return Ok(each(&names, async |name| host.remove_image(name).await).await);
         }
         Action::Cp { user, source, destination } => {
-            let copy = copy::copy(&host, &source, &destination, user.as_deref());
-            return Signals::catch()?.interrupt(copy).await.map_or_else(Ok, |copied| copied.map(|()| 0));
+            return copy::copy(&host, &source, &destination, user.as_deref()).await;
         }
         Action::Setup { kernel_config, kernel_source, default_kernel, templates, sandbox } => {
             let recipe = Recipe { source: kernel_source, fragment: kernel_config };

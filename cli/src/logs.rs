@@ -72,7 +72,12 @@ async fn show(
 ) -> Result<(), Error> {
     announce(command.pid.into(), &command.argv.join(" "));
     if command.exit.is_none() && followers.is_none() {
-        return sandbox.as_ref().replay(command.pid, print).await;
+        if !sandbox.as_ref().replay(command.pid, print).await? {
+            say(
+                "this guest is from an earlier release, and shows a running command's output only to `logs --follow`",
+            );
+        }
+        return Ok(());
     }
     let mut process = match sandbox.attach(command.pid).await {
         // Later commands have taken its place.

@@ -36,9 +36,9 @@ pub async fn list(host: &Host, ListOptions { quiet, filter, format }: ListOption
 pub async fn inspect(host: &Host, id: &str) -> anyhow::Result<()> {
     let (info, mut config) = host.inspect(id).await?;
     if let Some(config) = &mut config {
-        // Either can hold a password.
+        // Any of these can hold a password.
         let proxy = config.network.proxy.as_mut().filter(|url| url.contains('@'));
-        for secret in proxy.into_iter().chain(&mut config.alerts.webhook) {
+        for secret in proxy.into_iter().chain(&mut config.alerts.webhook).chain(config.env.values_mut()) {
             *secret = "[redacted]".into();
         }
     }

@@ -1,5 +1,6 @@
 """The commands with which an operator finds out what is going on."""
 
+import fcntl
 import json
 import os
 import pty
@@ -121,6 +122,14 @@ def test_logs_diff_and_cp_work_on_a_paused_sandbox_and_leave_it_as_it_was(thawbo
     assert thawbox("logs", sandbox).startswith("first\n")
 
 
+def test_cp_does_not_resume_a_sandbox_that_would_then_remove_itself(thawbox):
+    thawbox.write("note", "text")
+    thawbox("run", "-d", "--name", "job", *SMALL_FLAGS, "--", "sleep", "inf")
+    thawbox("pause", "job")
+    assert "thawbox resume" in thawbox.attempt("cp", "note", "job:").stderr
+    assert json.loads(thawbox("inspect", "job"))["state"] == "paused"
+
+
 def test_a_terminal_gets_a_shell_live_statistics_and_a_bar(thawbox):
     sandbox = thawbox("create", *SMALL_FLAGS)
     with on_terminal(thawbox, "exec", "-it", sandbox) as (shell, terminal, wait_for):
@@ -172,7 +181,14 @@ def test_df_says_what_each_removal_frees_and_prune_takes_nothing_that_is_needed(
     (thawbox.folder / "cache/thawbox/kernel" / digest).symlink_to(kernel)
     before = stored()
     assert json.loads(thawbox("prune", "--dry-run", "--json"))["freed"] == 2 * MIB and stored() == before
-    thawbox("prune")
+    # A start or a build holds this lock.
+    in_use = os.open(thawbox.folder / "cache/thawbox", os.O_RDONLY)
+    fcntl.flock(in_use, fcntl.LOCK_SH)
+    with on_terminal(thawbox, "prune") as (prune, _, wait_for):
+        wait_for("waiting for the starts and builds")
+        assert all(path.exists() for path in waste)
+        os.close(in_use)
+        assert prune.wait(TIMEOUT) == 0
     assert not any(path.exists() for path in waste) and kernel.exists() and stored() == before - MIB
     thawbox("prune", "--all")
     assert not kernel.exists()

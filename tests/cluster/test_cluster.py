@@ -86,6 +86,15 @@ def test_a_sandbox_that_is_made_through_one_pod_is_used_through_the_other(releas
 
 
 @pytest.mark.core
+def test_any_pod_serves_the_console_and_lists_the_pools_of_all(release):
+    first, second = release.spread()
+    assert "default-src 'none'" in first.request("GET", "/ui/").headers["Content-Security-Policy"]
+    pools = second.request("GET", "/v1/pools").json()["pools"]
+    assert [pool["server"] for pool in pools] == sorted([first.name, second.name])
+    assert second.request("GET", "/v1/pools", RED).json() == {"pools": []}
+
+
+@pytest.mark.core
 def test_racing_creates_give_one_session_and_never_pass_a_ceiling(release):
     pods = release.spread() * 3
     sessions = at_once(lambda pod: pod.request("PUT", "/v1/sessions/chat", json={"wait": True}), pods)

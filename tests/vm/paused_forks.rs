@@ -79,6 +79,7 @@ fn a_pause_with_unsent_writes_is_not_forked_and_one_without_is() {
     original.exec("").sh("echo new >/private/report; true").exits(0);
     original.call("pause ID").exits(0);
     original.call("fork ID").fails("files did not reach S3");
+    original.call("cp ID:/private/report report").fails("until `thawbox resume");
     assert_eq!(host.sandboxes().len(), 1);
 
     minio.proxy.heal();

@@ -11,7 +11,7 @@ use measure::{Inventory, Room};
 use serde::Serialize;
 use serde_json::json;
 use thawbox_sandbox::Host;
-use thawbox_state::{BuildCache, Holding, HoldingKind, holdings};
+use thawbox_state::{BuildCache, CacheLock, Holding, HoldingKind, holdings};
 use thawbox_store::{Digest, IoContext};
 use thawbox_supervisor::Node;
 use thawbox_vmm_client::{spawn_blocking, tenant_images_folder};
@@ -82,6 +82,10 @@ pub async fn df(host: &Host, format: Format) -> anyhow::Result<()> {
 
 pub async fn prune(host: &Host, PruneOptions { dry_run, all, format }: PruneOptions) -> anyhow::Result<()> {
     let node: &Node = host.as_ref();
+    let cache = node.cache.clone();
+    let lock =
+        move || CacheLock::exclusive(&cache, || say("waiting for the starts and builds that are under way"));
+    let _caches = if dry_run { None } else { Some(spawn_blocking(lock).await?) };
     let (items, inventory) = take_inventory(items(node)?).await;
     let is_pruned = |item: &Item| item.removal == Removal::Prune || all && item.removal == Removal::PruneAll;
     let freed = inventory.room_of(|index| is_pruned(&items[index])).frees;

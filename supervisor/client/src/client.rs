@@ -129,19 +129,22 @@ impl Client {
     }
 
     /// Shows `take` the output that is kept of a running command, up to now.
+    /// Returns false if the guest's agent is too old to do that.
     pub async fn replay(
         &self,
         pid: u32,
         mut take: impl FnMut(Event) -> std::io::Result<()>,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let agent = self.agent();
         let mut stream = agent.request(Op::Replay(pid)).await?;
         loop {
-            let event = match agent.reply(&mut stream).await? {
+            let event = match agent.explain(receive(&mut stream).await).await? {
                 Reply::Started { .. } => continue,
                 Reply::Output(stream, bytes) => Event::Output(stream, bytes.into_vec()),
                 Reply::Dropped(stream, count) => Event::Dropped(stream, count),
-                Reply::Done => return Ok(()),
+                Reply::Done => return Ok(true),
+                Reply::Failed(Failure { kind: FailureKind::Unsupported, .. }) => return Ok(false),
+                Reply::Failed(failure) => return Err(failure.into()),
                 _ => return Err(protocol_error("guest")),
             };
             take(event).map_err(system_error("write the command's output"))?;

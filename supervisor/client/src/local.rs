@@ -51,6 +51,12 @@ impl LocalSandbox {
     pub async fn copy_of_pause(node: &Node, id: &str) -> Result<Option<(Client, Self)>, Error> {
         let _guard = node.gc().guard().await?;
         let Some(mut record) = node.sandboxes().dir(id).paused_record()? else { return Ok(None) };
+        // A copy would see the files as S3 has them.
+        if record.meta.may_have_unsent() {
+            return Err(Error::NotFlushed(format!(
+                "sandbox {id} was paused before they could be uploaded, so it cannot be read until `thawbox resume {id}`"
+            )));
+        }
         record.meta = SnapshotMeta { remove_after: None, has_unsent: None, pause: None, ..record.meta };
         let config = &mut record.meta.config;
         forbid_writes(config);

@@ -8,7 +8,7 @@ use thawbox_api::config::{DEFAULT_IMAGE, s3};
 use thawbox_api::{Error, MachineSpec, SandboxSpec};
 use thawbox_protocol::monitor::jail::{Account, Isolation};
 use thawbox_rootfs::ImageConfig;
-use thawbox_state::SnapshotMeta;
+use thawbox_state::{CacheLock, SnapshotMeta};
 use thawbox_vmm_client::{
     BaseSnapshot, Console, FirstCommand, InstanceConfig, MonitorLauncher, Preload, Snapshot, Vm,
 };
@@ -53,6 +53,7 @@ impl<'a> VmBuilder<'a> {
     /// Starts from an image: by restoring its base snapshot, which is built if need be, or by a cold boot.
     pub async fn start_image(&self, console: &Console) -> Result<StartedVm, Error> {
         let machine = &self.spec.machine;
+        let _caches = CacheLock::shared(&self.node.cache).await?;
         // An imported image must not be collected before the monitor has opened it.
         let _guard = if machine.image == DEFAULT_IMAGE { None } else { Some(self.node.gc().guard().await?) };
         let (boot, settings) = resolve_boot_inputs(self.node, machine).await?;
@@ -85,6 +86,7 @@ impl<'a> VmBuilder<'a> {
         SnapshotMeta { settings, origin, pause, .. }: &SnapshotMeta,
         console: &Console,
     ) -> Result<StartedVm, Error> {
+        let _caches = CacheLock::shared(&self.node.cache).await?;
         let asked = Instant::now();
         let snapshot = match origin {
             Some(origin) => snapshot.grown_from(*origin, pause.is_some()),

@@ -13,6 +13,7 @@
 
 mod build_cache;
 mod bundle;
+mod cache_lock;
 #[cfg(test)]
 mod fixtures;
 mod gc;
@@ -30,6 +31,7 @@ mod snapshots;
 
 pub use build_cache::{BuildCache, CachedFile, PinnedRecord};
 pub use bundle::SandboxBundle;
+pub use cache_lock::CacheLock;
 pub use gc::{GarbageCollector, GcGuard};
 pub use holdings::{Holding, HoldingKind, holdings};
 pub use home::{Home, now};

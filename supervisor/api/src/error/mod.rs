@@ -107,8 +107,9 @@ pub enum Error {
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[error(
     "sandbox {sandbox} is not removed, because files did not reach S3: {files}. {}`thawbox rm {sandbox}` tries \
-     again, `thawbox cp {sandbox}:FILE .` copies one out, and `thawbox rm --discard {sandbox}` gives them up",
+     again, `thawbox cp {sandbox}:FILE .` copies one out{}, and `thawbox rm --discard {sandbox}` gives them up",
     .pause_error.as_ref().map_or("It is paused: ".into(), |cause| format!("It still runs, since a pause failed ({cause}): ")),
+    if .pause_error.is_none() { " after `thawbox resume`" } else { "" }
 )]
 #[non_exhaustive]
 pub struct Unsent {
