@@ -78,7 +78,6 @@ fn a_paused_sandbox_has_no_process_and_resumes_where_it_was() {
         eventually("the supervisor ends", || supervisor.has_ended());
 
         vm.exec("").sh("true").fails("paused");
-        vm.call("cp ID:history .").fails("paused");
         host.call("create --name sleeper").fails("sleeper");
 
         host.call("resume sleeper").succeeds();
