@@ -76,7 +76,7 @@ def test_listings_say_whose_a_sandbox_is_and_how_it_ended(tmp_path):
             assert ids("ls", "-f", condition) == [own]
         assert "use one of id, name" in server.cli("ls", "-f", "colour=red", check=False).stderr
         details = json.loads(server.cli("inspect", own[:4]).stdout)
-        assert (details["id"], details["settings"]["env"]) == (own, {"MODE": "test"})
+        assert (details["id"], details["settings"]["env"]) == (own, {"MODE": "[redacted]"})
         assert details["settings"]["network"]["proxy"] == "[redacted]"
 
         server.cli("exec", served, "sh", "-c", "curl -s blocked.test; true")

@@ -114,7 +114,7 @@ def test_only_the_probes_and_the_description_need_no_key(server):
         ({"metadata": dict.fromkeys(map(str, range(2049)), "")}, 400, "metadata"),
         ({"volumeMounts": [{"name": "/etc", "path": "/host"}]}, 404, 'volume "/etc" was not found'),
         ({"volumes": [{"source": "/etc", "target": "/host"}]}, 400, "`volumes`"),
-        ({"network": {"rules": {"a.test": [{}]}}}, 400, "`network.rules`"),
+        ({"network": {"rules": {"a.test": [{"transfrom": {}}]}}}, 400, "transfrom"),
         ({"network": {"denyOut": ["not a rule"]}}, 400, "not a rule"),
         ({"network": {"allowOut": ["a.test"]}}, 403, "a.test"),
         ({"metadata": {"thawbox.mounts": "/etc"}}, 403, "/etc"),

@@ -129,7 +129,8 @@ fn a_save_leaves_out_what_has_not_changed_and_reads_no_protected_page() {
 
 /// A shared layer with a page in each of two blocks and two in a third, under a layer that patches the third.
 fn snapshot() -> (TempDir, Arc<BlockSource>) {
-    let folder = tempfile::tempdir().unwrap();
+    // Where shared copies really are. None is made on a nearly full disk.
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let layer = |pages: &[(u64, u8)]| {
         let blobs = Blobs::new(folder.path().join("blobs"));
         let mut writer = LayerWriter::new(&blobs, BYTES, Durability::Unsynced).unwrap();
