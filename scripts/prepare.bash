@@ -134,8 +134,8 @@ enter_workspace() {
     select_rust </dev/null
 }
 
-# Builds with the given arguments for cargo, in silence if there is nothing to do.
+# Builds with the given arguments for cargo, in silence if there is nothing to do. `profile` names cargo's profile.
 build() {
-    cargo build --release --locked "$@" </dev/null 2>&1 |
+    cargo build --profile "${profile:-release}" --locked "$@" </dev/null 2>&1 |
         sed --unbuffered '/^ *Finished /d; /^ *Blocking .* package cache$/d' >&2 || die "the build failed"
 }
