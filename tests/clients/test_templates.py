@@ -1,15 +1,19 @@
 """E2B's `Template` class, unmodified, and what a tenant's builds cannot do."""
 
 import io
+import json
+import os
+import subprocess
 import tarfile
+import time
 
 import e2b
 import httpx
 import pytest
 from e2b import Template, wait_for_port
 
-from harness import Server, eventually, new_key
-from served import await_pooled, create, figure, options, refusal, run
+from harness import PROGRAM, TIMEOUT, Server, eventually, new_key
+from served import SMALL, await_pooled, create, figure, options, refusal, run
 
 RED, BLUE = new_key(), new_key()
 
@@ -120,6 +124,22 @@ def test_uploads_are_signed_limited_and_each_tenants_own(server):
     assert offer(RED)["present"] and not offer(BLUE)["present"]
     assert refusal(httpx.put(offer(BLUE)["url"], content=bytes(2 << 20)))[0] == 413
     assert url.rpartition("/")[2] not in server.log_text
+
+
+def test_prune_leaves_the_uploads_of_a_build_that_has_not_begun(tmp_path):
+    def offer(name):
+        return server.request("GET", f"/templates/any/files/{name}").json()
+
+    with Server(SMALL) as server:
+        assert httpx.put(offer("old")["url"], content=bytes(1 << 20)).is_success
+        [old] = server.home.glob("build-cache/*/uploads/*")
+        os.utime(old, (time.time() - 7200,) * 2)
+        assert httpx.put(offer("new")["url"], content=bytes(4 << 20)).is_success
+        # The server's cache folder is shared with other tests.
+        variables = {**os.environ, "THAWBOX_HOME": str(server.home), "XDG_CACHE_HOME": str(tmp_path)}
+        report = subprocess.check_output([PROGRAM, "prune", "--json"], env=variables, timeout=TIMEOUT)
+        assert [offer(name)["present"] for name in ["old", "new"]] == [False, True]
+        assert 1 << 20 <= json.loads(report)["freed"] < 2 << 20
 
 
 def test_builds_have_ceilings_on_size_number_and_time(server):

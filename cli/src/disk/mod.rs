@@ -1,6 +1,7 @@
 //! `df` and `prune`.
 
 mod measure;
+mod uploads;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -103,9 +104,11 @@ pub async fn prune(host: &Host, PruneOptions { dry_run, all, format }: PruneOpti
 }
 
 fn remove_rebuildable(node: &Node, all: bool) -> anyhow::Result<()> {
+    let pinned = uploads::pin_recent(&node.home)?;
     for cache in BuildCache::all(&node.home)? {
         cache.prune(0)?;
     }
+    drop(pinned);
     if node.home.path().exists() {
         node.gc().collect(|| {})?;
     }
@@ -144,6 +147,7 @@ fn items(node: &Node) -> anyhow::Result<Vec<Item>> {
         };
         items.push(item(kind, name, paths, removal));
     }
+    items.push(item("recent uploads for builds", None, uploads::recent(&node.home), Removal::ByHand));
     for (name, folder) in thawbox_server::stored_volumes(&node.home)? {
         items.push(item("volume", Some(name), vec![folder], Removal::ByHand));
     }
