@@ -12,8 +12,7 @@
 //! | `tenants` | who has a key, and what they may ask for |
 //! | `secrets`, `volumes`, `records` | what tenants keep apart from any sandbox |
 //! | `http`, `limits` | what all requests have in common, and what they may take of the server |
-//!
-//! Each module uses only those below it.
+//! | `console`, `metrics`, `log` | the console's files; figures for Prometheus; the server's own log |
 
 mod api;
 mod builds;
@@ -27,6 +26,7 @@ mod limits;
 mod listener;
 pub mod log;
 mod metrics;
+mod optional_file;
 mod records;
 mod router;
 mod sandboxes;

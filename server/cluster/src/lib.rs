@@ -68,6 +68,6 @@ impl From<thawbox_store::Error> for Error {
 }
 
 /// Milliseconds since the Unix epoch.
-pub fn now() -> u64 {
+fn now() -> u64 {
     std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -93,7 +93,7 @@ pub async fn connect(
     Ok((status, Json(views::access(&sandbox, &origin))).into_response())
 }
 
-/// What older clients call, before they had [`connect`].
+/// The route that older SDKs call in the place of [`connect`].
 pub async fn resume(
     server: Shared,
     own: OwnedSandbox,

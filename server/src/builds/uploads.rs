@@ -1,8 +1,6 @@
 //! The archives that clients upload for a build's `COPY` steps, to addresses that carry their own authority.
 
-use std::collections::BTreeMap;
 use std::io::Write;
-use std::sync::Mutex;
 
 use axum::body::Body;
 use axum::http::StatusCode;
@@ -10,12 +8,11 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use futures_util::TryStreamExt;
 use thawbox_api::config::Size;
 use thawbox_api::error::system_error;
-use thawbox_protocol::lock;
 use thawbox_state::{BuildCache, CachedFile};
 use tokio::task::block_in_place;
 
 use crate::error::ApiError;
-use crate::http::upload::{broken, paced};
+use crate::http::upload::{PendingUploads, broken, paced};
 use crate::time::{self, UnixMillis};
 
 /// How the path of an upload begins.
@@ -25,20 +22,12 @@ const VALID_MILLIS: u64 = 3_600_000;
 pub struct Uploads {
     /// It signs the addresses.
     key: [u8; 32],
-    /// By tenant, the bytes of the uploads that are under way.
-    pending: Mutex<BTreeMap<String, u64>>,
-}
-
-/// Counts the bytes of one upload until it is dropped.
-struct Pending<'a> {
-    uploads: &'a Uploads,
-    tenant: &'a str,
-    bytes: u64,
+    pending: PendingUploads,
 }
 
 impl Uploads {
     pub fn new(signing_key: &[u8; 32]) -> Self {
-        Self { key: blake3::keyed_hash(signing_key, b"uploads").into(), pending: Mutex::default() }
+        Self { key: blake3::keyed_hash(signing_key, b"uploads").into(), pending: PendingUploads::default() }
     }
 
     /// The path to which anybody can upload the tenant's archive `name` for the next hour.
@@ -71,32 +60,15 @@ impl Uploads {
         limit: u64,
     ) -> Result<(), ApiError> {
         let mut file = cache.new_file(CachedFile::Upload)?;
-        let mut pending = Pending { uploads: self, tenant, bytes: 0 };
+        let mut pending = self.pending.begin(tenant);
         let mut chunks = paced(body);
         while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
-            if pending.add(chunk.len() as u64) > limit {
+            if pending.grow(chunk.len() as u64) > limit {
                 let message = format!("your uploads are larger than your build cache of {}", Size(limit));
                 return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
             block_in_place(|| file.write_all(&chunk)).map_err(system_error("store an upload"))?;
         }
         Ok(block_in_place(|| cache.store(CachedFile::Upload, name, file).and_then(|()| cache.prune(limit)))?)
-    }
-}
-
-impl Pending<'_> {
-    /// Returns the tenant's total.
-    fn add(&mut self, bytes: u64) -> u64 {
-        self.bytes += bytes;
-        let mut all = lock(&self.uploads.pending);
-        let total = all.entry(self.tenant.into()).or_default();
-        *total += bytes;
-        *total
-    }
-}
-
-impl Drop for Pending<'_> {
-    fn drop(&mut self) {
-        lock(&self.uploads.pending).entry(self.tenant.into()).and_modify(|total| *total -= self.bytes);
     }
 }

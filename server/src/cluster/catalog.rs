@@ -5,8 +5,6 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::fs;
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,13 +18,14 @@ use thawbox_cluster::objects::{FORMAT, TemplateKind, TemplateSpec};
 use thawbox_cluster::{Error, Stored, Uploaded};
 use thawbox_snapshot::{Manifest, VmSize};
 use thawbox_state::{ImageRecord, SnapshotRecord};
-use thawbox_store::{AtomicFile, Digest, IoContext};
+use thawbox_store::{AtomicFile, Digest};
 use thawbox_supervisor::{Node, images};
 use thawbox_vmm_client::spawn_blocking;
 use tokio::task::block_in_place;
 
 use super::context::Context;
 use super::peers::Call;
+use crate::optional_file;
 
 const KINDS: [TemplateKind; 2] = [TemplateKind::Snapshot, TemplateKind::Image];
 /// How often the home folder is searched for what the command line has changed.
@@ -158,7 +157,7 @@ impl Catalog {
         let version = path.metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
         let Some(synced) = synced else { return Ok(version.is_some()) };
         if version.is_none() || synced.version != version {
-            if self.read(*kind, name)?.is_none_or(|bytes| Digest::of(&bytes) != synced.digest) {
+            if optional_file::read(&path)?.is_none_or(|bytes| Digest::of(&bytes) != synced.digest) {
                 return Ok(true);
             }
             synced.version = version;
@@ -166,23 +165,16 @@ impl Catalog {
         Ok(false)
     }
 
-    fn read(&self, kind: TemplateKind, name: &str) -> Result<Option<Vec<u8>>, Error> {
-        let path = path_of(&self.context.node, kind, name)?;
-        match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => Ok(Some(bytes.io_context("read", &path)?)),
-        }
-    }
-
     /// Returns once the cluster has the template as it has been here at some time since the call.
     async fn push(&self, key @ (kind, name): &Name) -> Result<(), Error> {
         let Context { node, templates: objects, .. } = &*self.context;
+        let path = path_of(node, *kind, name)?;
         loop {
             let guard = node.gc().guard().await?;
             if !self.has_changed_here(key, self.synced.lock().await.get_mut(key))? {
                 return Ok(());
             }
-            let bytes = self.read(*kind, name)?;
+            let bytes = optional_file::read(&path)?;
             let digest = bytes.as_deref().map(Digest::of);
             // It can take long, and must not hold up the other templates.
             let uploaded = match bytes {
@@ -194,7 +186,7 @@ impl Catalog {
                 None => None,
             };
             let mut synced = self.synced.lock().await;
-            if self.read(*kind, name)?.as_deref().map(Digest::of) != digest {
+            if optional_file::read(&path)?.as_deref().map(Digest::of) != digest {
                 continue;
             }
             let object_name = object_name(&self.context, *kind, name);

@@ -32,8 +32,6 @@ mod store_socket;
 mod summary;
 mod transfers;
 
-use std::fs;
-use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,6 +55,7 @@ use transfers::Transfers;
 
 use crate::error::Error;
 use crate::metrics::Metrics;
+use crate::optional_file;
 use crate::records::RecordStore;
 use crate::sandboxes::coordinator::Coordinator;
 use crate::settings::Settings;
@@ -158,17 +157,10 @@ fn forget_earlier_run(context: &Context) -> Result<(), thawbox_api::Error> {
     // They would count as new, and bring back what has been removed since.
     for kind in [TemplateKind::Snapshot, TemplateKind::Image] {
         for name in catalog::local_names(node, kind)? {
-            remove_file(&catalog::path_of(node, kind, &name)?)?;
+            optional_file::remove(&catalog::path_of(node, kind, &name)?)?;
         }
     }
     Ok(())
-}
-
-fn remove_file(path: &std::path::Path) -> Result<(), thawbox_store::Error> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => thawbox_store::IoContext::io_context(removed, "remove", path),
-    }
 }
 
 impl Joined {

@@ -24,6 +24,7 @@ use super::claims;
 use super::context::Context;
 use super::gate::Gate;
 use super::summary::Summary;
+use crate::optional_file;
 use crate::sandboxes::{ManagedSandbox, SandboxState};
 use crate::settings::OnNodeLoss;
 
@@ -224,8 +225,8 @@ impl Owned {
             never = self.take_checkpoints() => match never {},
         }
         self.gate.close();
-        self.sandbox
-            .log_failure(super::remove_file(&self.context.node.home.audit_logs().path(&self.sandbox.id)));
+        let log = self.context.node.home.audit_logs().path(&self.sandbox.id);
+        self.sandbox.log_failure(optional_file::remove(&log).map(drop));
     }
 
     async fn follow_changes(&self) {

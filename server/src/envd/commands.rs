@@ -95,8 +95,8 @@ impl Guest {
 }
 
 pub(super) async fn start(guest: Guest, Call(wanted, mut responder): Call<Start>) -> Response {
-    // The guest enforces the limit, also after the client has left.
     let Start { process: config, pty, tag, stdin } = wanted;
+    // The guest enforces the limit, also after the client has left.
     let limit = responder.limit.take();
     responder.answer(guest, keepalive(), async move |guest, sink| {
         if tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG) {

@@ -106,7 +106,7 @@ mod tests {
     fn read_and_write_again(fixture: &str) -> ServerRecord {
         let record: ServerRecord = serde_json::from_str(fixture).unwrap();
         let mut stored: Value = fixture.parse().unwrap();
-        // The supervisor alone knows it now.
+        // Only the first release stored this key.
         stored.as_object_mut().unwrap().remove("deadline");
         assert_eq!(json!(record), stored);
         record

@@ -3,7 +3,7 @@
 //! The sandbox's folder goes with the sandbox, so this is a file of its own. The cause comes from the audit log.
 
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use thawbox_store::{AtomicFile, IoContext, create_private};
 
 use super::record::LostSandbox;
 use crate::error::CRASH_REASON;
+use crate::optional_file;
 use crate::time::{self, UnixMillis};
 
 /// For how long a loss is remembered.
@@ -67,7 +68,7 @@ impl SessionStore {
 
     /// Says whether the session was known.
     pub fn forget(&self, tenant: &str, key: &str) -> Result<bool, Error> {
-        remove(&self.path(tenant, key))
+        Ok(optional_file::remove(&self.path(tenant, key))?)
     }
 
     /// The files of all sessions.
@@ -90,7 +91,7 @@ impl SessionStore {
                 self.write(path, &SessionFile { lost: Some(self.explain(sandbox_id.clone())), sandbox_id })
             }
             Some(lost) if time::parse(&lost.time).is_some_and(|time| now < time + MEMORY_MILLIS) => Ok(()),
-            Some(_) => remove(path).map(drop),
+            Some(_) => Ok(optional_file::remove(path).map(drop)?),
         }
     }
 
@@ -129,17 +130,8 @@ impl SessionStore {
 }
 
 fn read(path: &Path) -> Result<Option<SessionFile>, Error> {
-    match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        json => Ok(json.and_then(|json| Ok(serde_json::from_slice(&json)?)).io_context("read", path)?),
-    }
-}
-
-fn remove(path: &Path) -> Result<bool, Error> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-        removed => Ok(removed.map(|()| true).io_context("remove", path)?),
-    }
+    let Some(json) = optional_file::read(path)? else { return Ok(None) };
+    Ok(serde_json::from_slice(&json).io_context("read", path)?)
 }
 
 #[cfg(test)]

@@ -125,7 +125,7 @@ impl Tenants {
     /// If the new keys are not valid, the old ones stay.
     pub fn reload_keys(&self) -> Result<(), Error> {
         let keys = Keys::load(self.keys_file.as_deref())?;
-        let writable = self.shared.volumes.iter().find(|volume| !volume.read_only && !volume.cow);
+        let writable = self.shared.volumes.iter().find(|volume| volume.is_writable());
         if let Some(volume) = writable.filter(|_| keys.tenants().len() > 1) {
             return Err(Error::Invalid(format!(
                 "all tenants would write to {:?}: make it read-only or cow, or move it to a tenant's section",

@@ -69,7 +69,7 @@ impl Gateway {
         };
         let (head, own) = own.into_parts();
         let mut answers = Vec::from_iter(join_all(others.iter().map(ask)).await.into_iter().flatten());
-        answers.extend(parse(own).await.map(|answer| (self.context.describe().pod, answer)));
+        answers.extend(parse(own).await.map(|answer| (self.context.own.pod.clone(), answer)));
         (head.extensions, Json(merge(answers))).into_response()
     }
 }

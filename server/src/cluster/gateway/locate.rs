@@ -3,7 +3,7 @@
 use thawbox_cluster::placement::Needs;
 
 use super::subject::Subject;
-use crate::cluster::claims::{self};
+use crate::cluster::claims;
 use crate::cluster::context::{Peer, needs_of};
 use crate::error::ApiError;
 

@@ -29,7 +29,7 @@ use self::subject::{Subject, needs_of_new};
 use crate::cluster::catalog::Catalog;
 use crate::cluster::claims::ClaimKey;
 use crate::cluster::context::{Context, Peer};
-use crate::cluster::peers::{self};
+use crate::cluster::peers;
 use crate::cluster::transfers::Transfers;
 use crate::envd::{ACCESS_TOKEN, has_token, signer};
 use crate::error::{ApiError, Reroute};
