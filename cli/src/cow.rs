@@ -103,7 +103,8 @@ fn print_stat(patched: &Patched) -> io::Result<()> {
             _ => 'M',
         };
         let (added, removed) = lines.unwrap_or_default();
-        (all_added, all_removed) = (all_added + added, all_removed + removed);
+        all_added += added;
+        all_removed += removed;
         let size = if lines.is_some() { format!("+{added} -{removed}") } else { "binary".into() };
         print_line(&format!("{letter} {size:<13} {}", printable(&path.to_string_lossy())))?;
     }

@@ -50,7 +50,8 @@ impl Report {
         };
         if let Some((file, path)) = &self.file {
             let mut report = self.timings();
-            (report["exit_code"], report["reason"]) = (json!(code), json!(reason));
+            report["exit_code"] = json!(code);
+            report["reason"] = json!(reason);
             if let Err(error) = &outcome {
                 report["error"] = json!(format!("{error:#}"));
             }
@@ -70,7 +71,8 @@ impl Report {
         if let Some((id, start)) = &self.start {
             report["sandbox"] = json!(id);
             report["start"] = json!(if start.cold { "cold" } else { "warm" });
-            (report["memory_backend"], report["accel"]) = (json!(start.memory_backend), json!(start.accel));
+            report["memory_backend"] = json!(start.memory_backend);
+            report["accel"] = json!(start.accel);
             report["phases_ms"]["prepare"] = milliseconds(start.prepare);
             report["phases_ms"]["machine"] = milliseconds(start.machine);
             before_launch = start.prepare + start.machine;

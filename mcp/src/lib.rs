@@ -31,8 +31,8 @@ pub async fn serve(host: Host, mut config: Config, stop: impl Future, report: fn
     let early = Arc::clone(&workspace);
     tokio::spawn(async move {
         // The first call tries again, and tells the client.
-        match early.start().await {
-            Ok(()) | Err(Error::Closing) => {}
+        match early.sandbox().await {
+            Ok(_) | Err(Error::Closing) => {}
             Err(error) => report(&error.to_string()),
         }
     });

@@ -38,11 +38,6 @@ impl Workspace {
         }
     }
 
-    /// Starts the sandbox ahead of its first use.
-    pub async fn start(&self) -> Result<(), Error> {
-        self.provide(&mut *self.state.lock().await).await.map(drop)
-    }
-
     /// The sandbox, which is started if there is none.
     pub async fn sandbox(&self) -> Result<Arc<Sandbox>, Error> {
         self.provide(&mut *self.state.lock().await).await
@@ -161,9 +156,12 @@ async fn end_of(sandbox: &Sandbox) -> Option<String> {
 
 /// `config` for a sandbox that can run beside the present one, and whose processes change nothing outside it.
 fn harmless(mut config: Config) -> Config {
-    (config.name, config.console, config.alerts) = (None, None, Alerts::default());
-    (config.network.egress, config.network.ports, config.secrets) =
-        (Egress::default(), Vec::new(), Vec::new());
+    config.name = None;
+    config.console = None;
+    config.alerts = Alerts::default();
+    config.network.egress = Egress::default();
+    config.network.ports.clear();
+    config.secrets.clear();
     forbid_writes(&mut config);
     config
 }

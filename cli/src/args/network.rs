@@ -83,7 +83,8 @@ impl NetworkOptions {
             add_host: _,
             secret: _,
         } = self;
-        (network.egress, network.hosts) = (self.rules.into_egress(), self.add_host.into_iter().collect());
+        network.egress = self.rules.into_egress();
+        network.hosts = self.add_host.into_iter().collect();
         // clap would quote a malformed one, which may be the secret itself.
         config.secrets = self.secret.iter().map(|text| text.parse::<Secret>()).collect::<Result<_, _>>()?;
         Ok(())

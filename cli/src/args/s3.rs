@@ -73,9 +73,13 @@ impl MountOptions {
     pub fn into_settings(self) -> S3 {
         let Self { store, s3_bucket, s3_role, s3_no_sts, s3_user, s3_org, s3_quota, s3_mount } = self;
         let mut settings = store.into_settings();
-        (settings.bucket, settings.role_arn, settings.sts) = (s3_bucket, s3_role, s3_no_sts.then_some(false));
-        (settings.user, settings.org, settings.quota, settings.mounts) =
-            (s3_user, s3_org, s3_quota, s3_mount);
+        settings.bucket = s3_bucket;
+        settings.role_arn = s3_role;
+        settings.sts = s3_no_sts.then_some(false);
+        settings.user = s3_user;
+        settings.org = s3_org;
+        settings.quota = s3_quota;
+        settings.mounts = s3_mount;
         settings
     }
 }

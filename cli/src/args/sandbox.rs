@@ -136,7 +136,8 @@ impl SandboxOptions {
             no_sudo: _,
             cold: _,
         } = self;
-        (flags.sudo, flags.cold) = (self.no_sudo.then_some(false), self.cold.then_some(true));
+        flags.sudo = self.no_sudo.then_some(false);
+        flags.cold = self.cold.then_some(true);
         flags.metadata = self.metadata.into_iter().collect();
         flags.allow_sensitive = self.allow_sensitive.then_some(true);
         flags.share_pages = self.no_shared_pages.then_some(false);
