@@ -73,7 +73,9 @@ impl Base {
             }
             Self::Registry(reference, login) => {
                 let key = Digest::of_parts(&[b"pull", reference.as_bytes()]);
-                if let Some(record) = build.cached(&key).filter(|_| build.uses_cache) {
+                if build.uses_cache
+                    && let Some(record) = build.cached(&key).await
+                {
                     return Ok(record);
                 }
                 (build.log)(place, Line::Note(&format!("pulling {reference}")));
@@ -118,7 +120,7 @@ async fn from_template(build: &Shared<'_>, name: &str, place: Place) -> Result<S
         return Err(Error::OtherUser(name.into()));
     }
     let key = Digest::of_parts(&[b"template", &manifest.encode()]);
-    let mut record = match build.cached(&key) {
+    let mut record = match build.cached(&key).await {
         Some(record) => record,
         None => {
             (build.log)(place, Line::Note("taking the template's disk"));

@@ -13,7 +13,6 @@ use thawbox_snapshot::VmSize;
 use thawbox_state::{BuildCache, CacheLock, PinnedRecord, SnapshotRecord};
 use thawbox_store::Digest;
 use thawbox_supervisor::Node;
-use thawbox_vmm_client::Snapshot;
 
 use crate::machine::Machine;
 use crate::recipe::Origin;
@@ -162,15 +161,10 @@ impl Build {
 
 impl Shared<'_> {
     /// The step with this key, if it is in the cache with all its files.
-    pub fn cached(&self, key: &Digest) -> Option<SnapshotRecord> {
+    pub async fn cached(&self, key: &Digest) -> Option<SnapshotRecord> {
         let record = self.cache.step(key)?;
         self.pin(&record).ok()?;
-        let manifest = record.manifest.clone();
-        let is_whole = match self.node.cluster_store() {
-            Some(store) => store.open(manifest).is_ok(),
-            None => Snapshot::open(manifest, &self.node.home.blobs()).is_ok(),
-        };
-        is_whole.then_some(record)
+        self.node.open_snapshot(record.manifest.clone()).await.is_ok().then_some(record)
     }
 
     /// Puts a step in the cache, and keeps its files until the build ends.
@@ -197,7 +191,7 @@ impl Shared<'_> {
         self.cache.pin(record).map(|pinned| lock(&self.pinned).push(pinned))
     }
 
-    /// Gives a base the build's size. A template keeps its own as far as the build has not been given one.
+    /// Gives a base the build's size. A template keeps each of its own sizes that the build does not set.
     fn fit(&self, mut base: SnapshotRecord) -> Result<SnapshotRecord, Error> {
         let own = if base.manifest.disk.is_empty() { self.size } else { base.manifest.size };
         if self.config.disk.is_some() && own.disk != self.size.disk {

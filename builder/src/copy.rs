@@ -93,9 +93,8 @@ pub async fn copy(
     let path = if is_folder && !path.is_empty() { path + "/" } else { path };
 
     let contents = Vec::from_iter(parcels.iter().map(Parcel::identity));
-    let Some(key) = stage.unless_cached(json!(["copy", contents, path, stage.user(), owner, mode])) else {
-        return Ok(());
-    };
+    let description = json!(["copy", contents, path, stage.user(), owner, mode]);
+    let Some(key) = stage.unless_cached(description).await else { return Ok(()) };
     stage.machine().await?;
     for parcel in &parcels {
         parcel.deliver(stage, Target { path: &path, owner: &owner, mode: &mode }).await?;
@@ -161,7 +160,7 @@ fn decompress(file: File) -> io::Result<Box<dyn Read>> {
     thawbox_rootfs::decompress(file).map_err(io::Error::other)
 }
 
-/// Its content decides, and not its name. It fails for a compression that cannot be undone here.
+/// Judges by the file's content, and not by its name. Fails for a compression that is not supported.
 fn is_archive(path: &Path) -> io::Result<bool> {
     let mut header = [0; TAR_BLOCK];
     if !path.is_file() || decompress(File::open(path)?)?.read_exact(&mut header).is_err() {
@@ -190,7 +189,7 @@ impl Parcel {
         Ok(Self::Files(context, matches.into(), hasher.finalize()))
     }
 
-    /// What tells its content from any other.
+    /// Identifies its content in a cache key.
     pub fn identity(&self) -> Value {
         match self {
             Self::Files(_, _, hash) => json!(["files", hash.to_string()]),

@@ -10,8 +10,9 @@ use crate::word::Word;
 pub struct Recipe {
     /// Each needs only those before it.
     pub(crate) stages: Vec<Stage>,
-    /// The values of `ARG`s that a stage declares without one, and of those that the user has given.
+    /// The `ARG`s before the first `FROM`, and the built-in ones. A stage gets one by declaring it with no value.
     pub(crate) global_arguments: BTreeMap<String, String>,
+    /// The values that the user has given, which win over any default.
     pub(crate) given_arguments: BTreeMap<String, String>,
     /// Whether steps run in their user's home until a `WORKDIR`, and not in `/`.
     pub(crate) starts_at_home: bool,
@@ -165,7 +166,8 @@ impl Recipe {
 }
 
 impl Stage {
-    fn inputs(&self) -> Vec<usize> {
+    /// The stages that it builds on, copies from or mounts.
+    pub fn inputs(&self) -> Vec<usize> {
         let mut inputs = Vec::new();
         if let Origin::Stage(index) = self.from {
             inputs.push(index);

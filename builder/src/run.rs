@@ -66,7 +66,7 @@ async fn run_unless_cached(
     let shared = [&stage.state.disk.meta.config.env, &stage.build.config.env];
     let mounted = Vec::from_iter(mounts.iter().map(|mount| mount.identity(stage)));
     let description = json!(["run", argv, script, user, folder, env, shared, mounted, run.has_network]);
-    let Some(key) = stage.unless_cached(description) else { return Ok(()) };
+    let Some(key) = stage.unless_cached(description).await else { return Ok(()) };
 
     let mut command = Command::new(argv).user(user);
     // As in Docker, a proxy needs no ARG, and is no part of the key.
@@ -202,7 +202,7 @@ impl Mounted {
         ["uid", "gid"].map(|name| self.options.get(name).map_or("0", String::as_str)).join(":")
     }
 
-    /// Of a secret, only whether it is given counts.
+    /// Identifies it in a cache key. That says whether a secret is given, but does not depend on the secret's value.
     fn identity(&self, stage: &StageBuilder) -> Value {
         let is_given = self.kind == MountKind::Secret && stage.build.secrets.contains_key(self.id());
         json!([

@@ -54,7 +54,7 @@ impl Built {
         Self { disk, settings, shell: owned(&["/bin/sh", "-c"]), arguments: BTreeMap::new() }
     }
 
-    /// What tells its files from any others.
+    /// Identifies its files in a cache key.
     pub fn identity(&self) -> Value {
         let manifest = &self.disk.manifest;
         json!([manifest.size.disk, Vec::from_iter(manifest.files().map(Digest::to_string))])
@@ -149,7 +149,7 @@ impl<'a> StageBuilder<'a> {
     }
 
     async fn tool_step(&mut self, arguments: &[&str]) -> Result<(), Error> {
-        let Some(key) = self.unless_cached(json!(arguments)) else { return Ok(()) };
+        let Some(key) = self.unless_cached(json!(arguments)).await else { return Ok(()) };
         self.machine().await?.tool(arguments).await?;
         self.save(&key).await
     }
@@ -212,11 +212,10 @@ impl<'a> StageBuilder<'a> {
     }
 
     /// Takes the result of the step with this `description` from the cache, or else returns its key for [`Self::save`].
-    pub fn unless_cached(&mut self, description: Value) -> Option<Digest> {
+    pub async fn unless_cached(&mut self, description: Value) -> Option<Digest> {
         let key = Digest::of(json!([self.state.identity(), description]).to_string().as_bytes());
-        let Some(record) = self.uses_cache.then(|| self.build.cached(&key)).flatten() else {
-            return Some(key);
-        };
+        let cached = if self.uses_cache { self.build.cached(&key).await } else { None };
+        let Some(record) = cached else { return Some(key) };
         self.state.disk.manifest.disk = record.manifest.disk;
         self.machine = None;
         self.note("cached");
