@@ -3,7 +3,6 @@
 The template is a memory snapshot of this process and its Python kernel, so neither has a timer while idle.
 """
 
-import argparse
 import asyncio
 import gc
 import signal
@@ -14,15 +13,18 @@ from guest_agent import GuestAgent
 from routes import make_server
 from warm_up import warm_up
 
+PORT = 49999
+AGENT_PORT = 49983
 
-async def serve(port: int, agent_port: int) -> None:
+
+async def serve() -> None:
     task = asyncio.current_task()
     assert task
     # Handling SIGINT also keeps the kernels from inheriting it as ignored, as it is in a background job.
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
-    agent = GuestAgent(agent_port)
+    agent = GuestAgent(AGENT_PORT)
     contexts = Contexts(agent)
     try:
         await warm_up(contexts, agent)
@@ -30,20 +32,12 @@ async def serve(port: int, agent_port: int) -> None:
         gc.collect()
         # A collection writes to every object that it visits, and each clone would have to copy those pages.
         gc.freeze()
-        server.listen(port, "127.0.0.1")
+        server.listen(PORT, "127.0.0.1")
         await asyncio.Event().wait()
     finally:
         await asyncio.gather(*(context.delete() for context in contexts.all()))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--port", type=int, default=49999, help="the port to listen on, on 127.0.0.1")
-    parser.add_argument("--agent-port", type=int, default=49983, help="the guest agent's port on 127.0.0.1")
-    arguments = parser.parse_args()
-    with suppress(asyncio.CancelledError):
-        asyncio.run(serve(arguments.port, arguments.agent_port))
-
-
 if __name__ == "__main__":
-    main()
+    with suppress(asyncio.CancelledError):
+        asyncio.run(serve())
