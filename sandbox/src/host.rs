@@ -61,12 +61,12 @@ impl Host {
         self.0.home.path()
     }
 
-    /// Has `report` called with a line for a person about each slow or surprising step.
+    /// Calls `report` with a one-line message about each slow or unexpected step.
     pub fn with_progress(self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self(self.0.with_progress(report))
     }
 
-    /// It first builds a built-in template that is asked for and missing.
+    /// If `config` names a built-in template that is missing, builds that first.
     async fn resolve(&self, config: &Config) -> Result<SandboxSpec, Error> {
         if let Some(template) = config.from.as_deref().and_then(BuiltIn::named) {
             template.provide(&self.0, config).await?;

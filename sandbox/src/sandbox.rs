@@ -15,10 +15,10 @@ use crate::{
 
 /// A running sandbox. If this process started it with [`Host::start`](crate::Host::start) or
 /// [`Host::run`](crate::Host::run), dropping this removes it at once, and the audit log can lack the last things
-/// that its guest did on a volume. With a writable S3 mount, the drop blocks while it does as [`Self::remove`].
+/// that its guest did on a volume. With a writable S3 mount, the drop acts as [`Self::remove`], and blocks until that ends.
 pub struct Sandbox {
     client: Client,
-    /// The id of the paused sandbox that it stands for.
+    /// For a read-only copy of a paused sandbox, that sandbox's id.
     original: Option<String>,
     _owner: Option<LocalSandbox>,
 }
@@ -43,7 +43,7 @@ impl Sandbox {
         self.client.id()
     }
 
-    /// Waits until it has been removed or paused, or has crashed, and says which for a person.
+    /// Waits until it has been removed or paused, or has crashed. Returns a message that says which.
     pub async fn ended(&self) -> String {
         self.client.ended().await.to_string()
     }
@@ -68,22 +68,22 @@ impl Sandbox {
         Ok(self.client.agent().exec(command, AttachMode::Detached).await?.pid())
     }
 
-    /// Attaches to a command that is running or has lately ended, from the oldest output that is kept.
+    /// Attaches to a command that is running or has recently ended, from the oldest output that is kept.
     pub async fn attach(&self, pid: u32) -> Result<Process, Error> {
         self.client.attach(pid, [0; 2]).await
     }
 
-    /// The way to signal a command without attaching to it.
+    /// Returns a handle that signals a command without attaching to it.
     pub fn controls(&self, pid: u32) -> Controls {
         self.client.controls(pid)
     }
 
-    /// The commands that are running or have lately ended, oldest first.
+    /// The commands that are running or have recently ended, oldest first.
     pub async fn processes(&self) -> Result<Vec<ProcessInfo>, Error> {
         self.client.processes().await
     }
 
-    /// The way to single files and folders in the guest. Whole trees are copied by [`Self::upload`].
+    /// Returns a handle that works on single files and folders in the guest. Whole trees are copied by [`Self::upload`].
     pub fn files(&self) -> Files {
         self.client.files()
     }

@@ -37,9 +37,8 @@ fn write_lines(bytes: &[u8], output: &mut impl Write) -> io::Result<()> {
             let mut padded = [0; 4];
             padded[..group.len()].copy_from_slice(group);
             let value = u32::from_be_bytes(padded);
-            output.write_all(
-                &[4, 3, 2, 1, 0].map(|found_at| DIGITS[(value / 85_u32.pow(found_at) % 85) as usize]),
-            )?;
+            output
+                .write_all(&[4, 3, 2, 1, 0].map(|power| DIGITS[(value / 85_u32.pow(power) % 85) as usize]))?;
         }
         output.write_all(b"\n")?;
     }
