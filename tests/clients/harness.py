@@ -17,7 +17,7 @@ import httpx
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = os.path.abspath(os.environ.get("THAWBOX_PROGRAM") or ROOT / "target/release/thawbox")
 
-# Seconds. Enough to wait for another test's template on a busy emulated host.
+# Seconds. Enough to wait for another test's base snapshot on a busy emulated host.
 TIMEOUT = 240
 
 FOREIGN_VARIABLE = re.compile(r"(AWS|E2B|ANTHROPIC|LANGCHAIN|LANGSMITH)_.*|.*_PROXY|THAWBOX_API_KEY.*", re.I)

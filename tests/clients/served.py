@@ -11,7 +11,7 @@ from e2b import Sandbox
 
 from harness import ACCEL, TIMEOUT, PROGRAM, Server, eventually
 
-# The same shape as in the tests of the command line, so that it needs no template of its own.
+# The same shape as in the tests of the command line, so that it needs no base snapshot of its own.
 SMALL = {"memory": "64m", "disk": "128m"}
 
 

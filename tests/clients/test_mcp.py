@@ -8,15 +8,13 @@ import json
 import os
 import signal
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
-SMALL = ["--memory", "64m", "--disk", "128m"]
-# Enough to wait for another test's template on a busy emulated host.
-TIMEOUT = 240
+from command_line import SMALL_FLAGS
+from harness import PROGRAM, TIMEOUT, scratch_folder
 
 
 class Machine:
@@ -24,11 +22,10 @@ class Machine:
 
     def __init__(self, folder):
         self.folder = folder
-        self.program = os.environ["THAWBOX_PROGRAM"]
         self.env = {**os.environ, "THAWBOX_HOME": str(folder / "home"), "TOKEN": "the real value"}
 
     def thawbox(self, *words):
-        return subprocess.check_output([self.program, *words], env=self.env, timeout=TIMEOUT)
+        return subprocess.check_output([PROGRAM, *words], env=self.env, timeout=TIMEOUT)
 
     def json(self, *words):
         return json.loads(self.thawbox(*words))
@@ -47,7 +44,7 @@ class Machine:
 
     @contextlib.asynccontextmanager
     async def connect(self, *options, mode="auto"):
-        server = StdioServerParameters(command=self.program, args=["mcp", *SMALL, *options], env=self.env)
+        server = StdioServerParameters(command=PROGRAM, args=["mcp", *SMALL_FLAGS, *options], env=self.env)
         async with Client(server, mode=mode, read_timeout_seconds=TIMEOUT) as client:
             yield Tools(client)
 
@@ -55,7 +52,7 @@ class Machine:
     def by_hand(self, *options, stderr=None):
         """A server whose process the test owns, since the client gives its own only seconds to exit."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr, "text": True}
-        with subprocess.Popen([self.program, "mcp", *SMALL, *options], env=self.env, **pipes) as server:
+        with subprocess.Popen([PROGRAM, "mcp", *SMALL_FLAGS, *options], env=self.env, **pipes) as server:
             try:
                 me = {"name": "test", "version": "1"}
                 ask(server, "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=me)
@@ -95,9 +92,7 @@ def on_a_loop(test):
 
 @pytest.fixture
 def machine():
-    # On the cache's file system, so that images are linked instead of copied.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    with tempfile.TemporaryDirectory(prefix="thawbox-test-", dir=cache) as folder:
+    with scratch_folder() as folder:
         yield Machine(Path(folder))
 
 

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixDatagram;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Fault, Host, Minio, Monitor, Running, SMALL, Sandbox, eventually};
+use crate::harness::{Host, Minio, Monitor, Running, SMALL, Sandbox, eventually};
 
 /// Returns once the sandbox is ready, with the line that says so.
 fn start<'a>(host: &'a Host, options: &str) -> (Running, Sandbox<'a>, Value) {
@@ -78,9 +78,7 @@ fn unsent_writes_outlast_signals_and_a_failed_pause_and_a_pause_for_them_is_no_s
     let host = Host::new();
     let minio = Minio::start(&host);
     let start_with_unsent = |name: &str| {
-        minio.proxy.inject(|line| {
-            if line.starts_with("PUT") { Fault::Refuse(403, "AccessDenied") } else { Fault::None }
-        });
+        minio.proxy.refuse_uploads();
         let (running, vm, _) = start(&host, &minio.user("u"));
         vm.exec("").sh(&format!("printf kept >/private/{name}; true")).exits(0).says("have not reached S3");
         (running, vm)

@@ -83,15 +83,6 @@ fn the_user_has_sudo_unless_it_is_withheld() {
 }
 
 #[test]
-fn the_kernel_has_user_namespaces_cgroups_and_the_file_systems_for_sharing() {
-    let script = "set -e
-        unshare --user --map-root-user --pid --fork --mount-proc id -u
-        for name in memory pids; do grep -qw $name /sys/fs/cgroup/cgroup.controllers; done
-        for name in fuse virtiofs; do grep -qw $name /proc/filesystems; done";
-    assert_eq!(Host::new().call("run").sh(script).succeeds(), "0\n");
-}
-
-#[test]
 fn the_kernel_has_what_containers_and_other_sandboxes_use() {
     let host = Host::new();
     assert_eq!(host.call("run -u root").python(include_str!("image/kernel.py")).succeeds(), "all there\n");

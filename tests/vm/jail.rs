@@ -51,9 +51,10 @@ fn every_thread_of_a_monitor_is_confined_and_it_holds_only_what_it_needs() {
 }
 
 #[test]
-fn the_doctor_names_each_layer() {
+fn after_setup_the_doctor_is_content_and_names_each_layer() {
     let host = Host::new();
-    host.call("setup").succeeds();
+    assert_eq!(host.call("setup").succeeds(), "");
+    host.call("doctor").succeeds();
     let checks = host.call("doctor --json").rows();
     let detail =
         |name: &str| checks.iter().find(|check| check["name"] == name).expect(name)["detail"].to_string();

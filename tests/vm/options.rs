@@ -1,13 +1,6 @@
-//! Flags, configuration files, `setup` and `doctor`.
+//! Flags and configuration files.
 
 use crate::harness::{Host, MIB};
-
-#[test]
-fn after_setup_the_doctor_is_content() {
-    let host = Host::new();
-    assert_eq!(host.call("setup").succeeds(), "");
-    host.call("doctor").succeeds();
-}
 
 #[test]
 fn a_configuration_is_yaml_or_json_and_flags_override_it() {

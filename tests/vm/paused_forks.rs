@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Fault, Host, Minio, SMALL, eventually, store};
+use crate::harness::{Host, Minio, SMALL, eventually, store};
 
 #[test]
 fn a_paused_sandbox_is_forked_as_a_running_one_is_and_stays_as_it_was() {
@@ -73,9 +73,7 @@ fn a_pause_with_unsent_writes_is_not_forked_and_one_without_is() {
     let host = Host::new();
     let minio = Minio::start(&host);
     let original = host.create(&format!("{SMALL} {}", minio.user("u")));
-    minio.proxy.inject(|line| {
-        if line.starts_with("PUT") { Fault::Refuse(403, "AccessDenied") } else { Fault::None }
-    });
+    minio.proxy.refuse_uploads();
     original.exec("").sh("echo new >/private/report; true").exits(0);
     original.call("pause ID").exits(0);
     original.call("fork ID").fails("files did not reach S3");

@@ -4,9 +4,10 @@ use std::fs;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
-use thawbox_snapshot::{Envelope, Manifest};
+use thawbox_snapshot::Manifest;
 
 use crate::harness::s3::BUCKET;
+use crate::harness::store::RECORD;
 use crate::harness::{Fault, Host, MIB, Minio, SMALL, Sandbox, eventually};
 
 const RECORDS: &str = "saved/.thawbox-snapshots/records";
@@ -30,17 +31,6 @@ fn fill(vm: &Sandbox) -> String {
     vm.sh(&format!("head -c {BULK} /dev/urandom >/dev/shm/bulk; {READ_BULK}"))
 }
 
-/// The lines of the requests with this method that have come since the last look.
-fn requests(minio: &Minio, method: &str) -> Vec<String> {
-    minio
-        .proxy
-        .take()
-        .into_iter()
-        .map(|exchange| exchange.line)
-        .filter(|line| line.starts_with(method))
-        .collect()
-}
-
 /// How many bytes of a blob have been downloaded since the last look.
 fn downloaded(minio: &Minio, digest: &str) -> u64 {
     let exchanges = minio.proxy.take().into_iter().filter(|exchange| exchange.line.ends_with(digest));
@@ -51,11 +41,9 @@ fn downloaded(minio: &Minio, digest: &str) -> u64 {
 struct Record(Manifest, Value);
 
 impl Record {
-    const RECORD: Envelope = Envelope { name: "record", magic: *b"THAWSAVE", version: 1 };
-
     fn get(minio: &Minio, name: &str) -> Self {
         let bytes = minio.get(&format!("{RECORDS}/{name}")).unwrap();
-        let (manifest, notes): (Vec<u8>, String) = Self::RECORD.unwrap(&bytes, &name).unwrap();
+        let (manifest, notes): (Vec<u8>, String) = RECORD.unwrap(&bytes, &name).unwrap();
         Self(Manifest::decode(&manifest, &name).unwrap(), notes.parse().unwrap())
     }
 
@@ -63,7 +51,7 @@ impl Record {
     fn forge(minio: &Minio, original: &str, name: &str, change: impl FnOnce(&mut Manifest, &mut Value)) {
         let Self(mut manifest, mut notes) = Self::get(minio, original);
         change(&mut manifest, &mut notes);
-        minio.put(&format!("{RECORDS}/{name}"), Self::RECORD.wrap(&(manifest.encode(), notes.to_string())));
+        minio.put(&format!("{RECORDS}/{name}"), RECORD.wrap(&(manifest.encode(), notes.to_string())));
     }
 }
 
@@ -80,16 +68,14 @@ fn push_and_pull_move_only_what_is_missing_and_trust_nothing() {
     }
     vm.call("rm ID").succeeds();
 
-    minio.proxy.inject(|line| {
-        if line.starts_with("PUT") { Fault::Refuse(403, "AccessDenied") } else { Fault::None }
-    });
+    minio.proxy.refuse_uploads();
     here.call(&format!("snapshot push parent {} {}", url("parent"), minio.endpoint())).fails("AccessDenied");
-    assert!(requests(&minio, "PUT").iter().all(|line| !line.contains(RECORDS)));
+    assert!(minio.proxy.take_lines("PUT").iter().all(|line| !line.contains(RECORDS)));
     minio.proxy.heal();
     push(&here, &minio, "parent");
     minio.proxy.take();
     push(&here, &minio, "child");
-    let (Record(child, _), puts) = (Record::get(&minio, "child"), requests(&minio, "PUT"));
+    let (Record(child, _), puts) = (Record::get(&minio, "child"), minio.proxy.take_lines("PUT"));
     let added = [child.memory.last(), child.disk.last()].map(|digest| digest.unwrap().to_string());
     let is_added =
         |line: &String| added.iter().any(|digest| line.contains(digest)) || line.ends_with("/child");
@@ -110,7 +96,7 @@ fn push_and_pull_move_only_what_is_missing_and_trust_nothing() {
     pull("child", "copy").fails("already a snapshot");
     minio.proxy.take();
     pull("child", "copy --force").exits(0).says("downloaded 2 of");
-    let gets = requests(&minio, "GET");
+    let gets = minio.proxy.take_lines("GET");
     assert!(gets.iter().all(is_added), "{gets:?}");
     assert_eq!(there.call("run --from copy -- cat note").succeeds(), "parent\nchild\n");
 
@@ -141,7 +127,7 @@ fn push_and_pull_move_only_what_is_missing_and_trust_nothing() {
     ] {
         stranger.call(&format!("run {} -- true", from(&minio, name))).fails(cause);
     }
-    assert!(requests(&minio, "").iter().all(|line| line.contains(RECORDS)));
+    assert!(minio.proxy.take_lines("").iter().all(|line| line.contains(RECORDS)));
     stranger.assert_no_sandboxes();
 }
 
@@ -175,7 +161,7 @@ fn a_push_to_where_sandboxes_mount_is_refused_before_any_request() {
     }
     push(format!("s3://{BUCKET}")).fails("not a snapshot's URL");
     push(url("work")).fails("there is no snapshot");
-    assert_eq!(requests(&minio, ""), [] as [String; 0]);
+    assert_eq!(minio.proxy.take_lines(""), [] as [String; 0]);
 }
 
 #[test]

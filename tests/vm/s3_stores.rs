@@ -5,16 +5,16 @@ use std::fs;
 use std::sync::mpsc;
 
 use serde_json::json;
-use thawbox_snapshot::{Envelope, Manifest, VmSize};
+use thawbox_snapshot::{Manifest, VmSize};
 
 use crate::harness::s3::BUCKET;
+use crate::harness::store::RECORD;
 use crate::harness::{Call, Fault, Host, MIB, Minio, SMALL, assert_same, noise};
 
 const BLOBS: &str = "saved/.thawbox-snapshots/blobs";
 
 /// Saves a snapshot that is only an image, which is all that a push needs. Returns the image's key.
 fn save_image(host: &Host, name: &str, image: &[u8]) -> String {
-    const RECORD: Envelope = Envelope { name: "record", magic: *b"THAWSAVE", version: 1 };
     let digest = blake3::hash(image);
     let manifest = Manifest {
         size: VmSize { cpus: 1, memory: 64 * MIB, disk: 128 * MIB },
@@ -35,12 +35,6 @@ fn save_image(host: &Host, name: &str, image: &[u8]) -> String {
 fn push(host: &Host, minio: &Minio, name: &str, machine: &str) -> Call {
     host.call(&format!("snapshot push {name} s3://{BUCKET}/saved/{name} {}", minio.endpoint()))
         .env("XDG_CACHE_HOME", host.path(machine))
-}
-
-/// The lines of the requests that have come since the last look and begin with `start`.
-fn requests(minio: &Minio, start: &str) -> Vec<String> {
-    let lines = minio.proxy.take().into_iter().map(|exchange| exchange.line);
-    lines.filter(|line| line.starts_with(start)).collect()
 }
 
 fn replace_answer(answer: &mut Vec<u8>, body: &str) {
@@ -65,7 +59,7 @@ fn a_push_replaces_a_damaged_object_and_reads_a_sound_one_back_only_once() {
     for (machine, reads) in [("here", 0), ("there", 2), ("there", 0)] {
         minio.proxy.take();
         push(&host, &minio, "large", machine).exits(0).says("uploaded 0 of");
-        assert_eq!(requests(&minio, &format!("GET /{BUCKET}/{BLOBS}")).len(), reads, "{machine}");
+        assert_eq!(minio.proxy.take_lines(&format!("GET /{BUCKET}/{BLOBS}")).len(), reads, "{machine}");
     }
 }
 
@@ -133,7 +127,7 @@ fn a_push_aborts_another_hosts_upload_only_if_that_has_long_been_idle() {
         _ => Fault::None,
     });
     push(&host, &minio, "small", "here").succeeds();
-    assert_eq!(requests(&minio, "DELETE"), [format!("DELETE /{BUCKET}/{BLOBS}/a?uploadId=idle")]);
+    assert_eq!(minio.proxy.take_lines("DELETE"), [format!("DELETE /{BUCKET}/{BLOBS}/a?uploadId=idle")]);
 }
 
 #[test]
@@ -143,7 +137,7 @@ fn a_store_is_probed_once_and_one_that_ignores_conditions_is_only_read() {
     minio.put("users/u/old", "old\n");
     let run = |script| host.call(&format!("run {SMALL} {}", minio.user("u"))).sh(script).exits(0);
     assert_eq!(run("cd /private; echo new | tee one two; ls -A; rm one two").text(), "new\nold\none\ntwo\n");
-    let probes = requests(&minio, &format!("PUT /{BUCKET}/users/u/.thawbox-probe-"));
+    let probes = minio.proxy.take_lines(&format!("PUT /{BUCKET}/users/u/.thawbox-probe-"));
     assert_eq!(BTreeSet::from_iter(probes).len(), 1);
 
     minio.proxy.inject(|_| {

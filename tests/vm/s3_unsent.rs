@@ -9,13 +9,6 @@ use thawbox_sandbox::{Config, Size};
 
 use crate::harness::{Fault, Host, Minio, SMALL, eventually};
 
-/// Has the store refuse every upload at once, with no retries of the request.
-fn refuse_uploads(minio: &Minio) {
-    minio.proxy.inject(|line| {
-        if line.starts_with("PUT") { Fault::Refuse(403, "AccessDenied") } else { Fault::None }
-    });
-}
-
 #[test]
 fn a_redirection_keeps_the_old_object_until_the_new_is_stored_and_no_end_drops_that() {
     let host = Host::new();
@@ -35,7 +28,7 @@ fn a_redirection_keeps_the_old_object_until_the_new_is_stored_and_no_end_drops_t
     vm.sh("cat ready");
     vm.fork("--share-writes").sh("kill $(pidof sleep); while pidof sleep; do :; done");
 
-    refuse_uploads(&minio);
+    minio.proxy.refuse_uploads();
     let named = r#""/private/deep/report" (Permission denied)"#;
     vm.exec("").sh("echo new >/private/deep/report").exits(0).says("have not reached S3").says(named);
     vm.exec("-u root").sh("echo 2 >/proc/sys/vm/drop_caches").succeeds();
@@ -62,7 +55,7 @@ fn a_redirection_keeps_the_old_object_until_the_new_is_stored_and_no_end_drops_t
     vm.sh("sync /private/tool");
     assert_eq!(minio.keys("users/u/tool"), ["users/u/tool"]);
 
-    refuse_uploads(&minio);
+    minio.proxy.refuse_uploads();
     vm.sh("echo newer >>/private/deep/report; echo mine >/private/colon");
     minio.put("users/u/colon", "theirs\n");
     vm.supervisor().signal(Signal::TERM);
@@ -106,7 +99,7 @@ fn dropping_a_sandbox_of_the_library_uploads_its_open_files() {
     let mut program = Command::new(env::current_exe().unwrap());
     program.args(["--exact", "s3_unsent::dropping_a_sandbox_of_the_library_uploads_its_open_files"]);
     program.env(FOLDER, host.path("")).env("THAWBOX_HOME", host.state(""));
-    program.env("XDG_CACHE_HOME", host.path("").parent().unwrap());
+    program.env("XDG_CACHE_HOME", host.cache_home()).env("AWS_EC2_METADATA_DISABLED", "true");
     let output =
         program.env("AWS_ACCESS_KEY_ID", keys.id).env("AWS_SECRET_ACCESS_KEY", keys.secret).output().unwrap();
     assert!(output.status.success(), "{output:?}");

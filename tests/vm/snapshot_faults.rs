@@ -4,9 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use rustix::process::Signal;
-use thawbox_snapshot::{Envelope, Manifest};
+use thawbox_snapshot::Manifest;
 
-use crate::harness::store::{self, Damage};
+use crate::harness::store::{self, Damage, RECORD};
 use crate::harness::{Host, MIB, Running, Sandbox, eventually};
 
 /// Fills a file in the guest, so that its pages can be found in a layer.
@@ -171,7 +171,6 @@ fn a_layer_that_is_cut_short_or_missing_is_refused() {
 
 /// The files of a snapshot's newest layers of memory and of disk.
 fn newest_layers(host: &Host, name: &str) -> [PathBuf; 2] {
-    const RECORD: Envelope = Envelope { name: "record", magic: *b"THAWSAVE", version: 1 };
     let record = fs::read(host.state(&format!("snapshots/{name}"))).unwrap();
     let (manifest, _notes): (Vec<u8>, String) = RECORD.unwrap(&record, &name).unwrap();
     let Manifest { memory, disk, .. } = Manifest::decode(&manifest, &name).unwrap();

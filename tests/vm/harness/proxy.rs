@@ -61,6 +61,13 @@ impl Proxy {
         *self.plan.lock().unwrap() = Box::new(plan);
     }
 
+    /// Refuses every upload, with an error that is not retried.
+    pub fn refuse_uploads(&self) {
+        self.inject(
+            |line| if line.starts_with("PUT") { Fault::Refuse(403, "AccessDenied") } else { Fault::None },
+        );
+    }
+
     pub fn heal(&self) {
         self.inject(|_| Fault::None);
     }
@@ -68,6 +75,11 @@ impl Proxy {
     /// The requests that have come since the last call.
     pub fn take(&self) -> Vec<Exchange> {
         std::mem::take(&mut self.log.lock().unwrap())
+    }
+
+    /// As [`Self::take`], but returns only the lines that begin with `start`.
+    pub fn take_lines(&self, start: &str) -> Vec<String> {
+        self.take().into_iter().map(|exchange| exchange.line).filter(|line| line.starts_with(start)).collect()
     }
 
     /// Each connection carries one request.

@@ -7,6 +7,11 @@ use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use thawbox_snapshot::Envelope;
+
+/// The format of a saved snapshot's record, which holds its manifest and its notes.
+pub const RECORD: Envelope = Envelope { name: "record", magic: *b"THAWSAVE", version: 1 };
+
 /// Whether a damaged file betrays itself by its modification time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Damage {

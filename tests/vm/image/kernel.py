@@ -44,5 +44,7 @@ for store in ["docker", "containers/storage"]:
     sh(f"cd /var/lib/{store}; mkdir l u w m; {mount}; : >m/a")
 # What a container engine creates at the top of the hierarchy is under the commands' limit.
 assert Path("/sys/fs/cgroup/memory.max").read_text().strip().isdigit()
-assert {"cpu", "cpuset", "io"} < set(Path("/sys/fs/cgroup/cgroup.controllers").read_text().split())
+controllers = Path("/sys/fs/cgroup/cgroup.controllers").read_text().split()
+assert {"cpu", "cpuset", "io", "memory", "pids"} <= set(controllers)
+assert {"fuse", "virtiofs"} <= set(Path("/proc/filesystems").read_text().split())
 print("all there")
