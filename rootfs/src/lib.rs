@@ -23,7 +23,7 @@ pub use debian::{
 pub use disk::{DISK_BYTES, format_disk};
 pub use import::{ImageConfig, ImportError, Imported, StartCommand, decompress, import, pull};
 pub use oci::{is_reference, registry_of};
-pub use programs::{missing_for_disk, missing_for_image};
+pub use programs::missing_for_image;
 pub use registry::{Login, MIRRORS_VARIABLE, RegistryError};
 use thawbox_protocol::text::printable;
 

@@ -18,7 +18,7 @@ pub fn missing_for_image() -> Vec<&'static str> {
 }
 
 /// The Debian packages that [`crate::format_disk`] needs and this host lacks.
-pub fn missing_for_disk() -> Vec<&'static str> {
+pub(crate) fn missing_for_disk() -> Vec<&'static str> {
     missing(&[("mke2fs", "e2fsprogs")])
 }
 
