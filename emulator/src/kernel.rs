@@ -3,7 +3,7 @@
 //! Everything is decompressed here, once, because doing so under emulation would add seconds to each boot.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use lzma_rust2::XzReader;
@@ -47,7 +47,9 @@ pub(crate) struct KernelBundle {
 impl KernelBundle {
     pub(crate) fn read(blob: &Blob) -> Result<Self, Error> {
         let mut bytes = Vec::new();
-        (&blob.file).read_to_end(&mut bytes).io_context("read", &blob.path)?;
+        let mut file = &blob.file;
+        // The cache may have just read it through.
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).io_context("read", &blob.path)?;
         postcard::from_bytes(&bytes).map_err(|_| thawbox_store::Error::Damaged(blob.path.clone()).into())
     }
 }
@@ -173,4 +175,21 @@ impl Modules {
 
 fn module_name(path: &str) -> String {
     path.rsplit('/').next().unwrap_or(path).trim_end_matches(".ko").replace('-', "_")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bundle_is_read_after_the_cache_has_checked_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let blobs = Cache::new(folder.path().into()).blobs();
+        let bundle = KernelBundle { kernel: Bytes::from("kernel"), modules: Vec::new() };
+        let mut draft = blobs.new_file().unwrap();
+        draft.write_all(&postcard::to_stdvec(&bundle).unwrap()).unwrap();
+        let stored = blobs.add(draft).unwrap();
+        stored.break_seal();
+        assert_eq!(KernelBundle::read(&blobs.open(&stored.digest).unwrap()).unwrap().kernel, bundle.kernel);
+    }
 }
