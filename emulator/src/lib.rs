@@ -33,7 +33,6 @@ use broker_dir::BrokerDir;
 pub use error::Error;
 pub use grant::Grant;
 pub use kernel::KIND as KERNEL_CACHE_KIND;
-pub use process::detach;
 pub use profile::PROFILE_VARIABLE;
 use profile::Profile;
 pub use programs::missing_packages;

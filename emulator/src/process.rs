@@ -10,7 +10,7 @@ use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, 
 
 /// Makes the command an orphan in a session of its own, with no descriptors but its standard three.
 /// The child that `spawn` returns exits at once.
-pub fn detach(command: &mut Command) {
+pub(crate) fn detach(command: &mut Command) {
     let steps = || {
         setsid()?;
         // SAFETY: this takes no pointers, and closes nothing before exec.

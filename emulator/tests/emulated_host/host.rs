@@ -10,14 +10,13 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tempfile::TempDir;
-use thawbox_emulator::{Emulator, Error};
+use thawbox_emulator::{Emulator, Error, KERNEL_CACHE_KIND};
 use thawbox_guest_protocol::agent::{AttachMode, Bytes, Exec, Op, Reply, Request, Status, Stream, VERSION};
 use thawbox_protocol::message::{receive, send};
 use thawbox_store::{Cache, Digest, Progress, cache_folder, shared_memory_folder};
 
 pub const BROKER_FLAG: &str = "--broker";
 const TIMEOUT: Duration = Duration::from_secs(120);
-const KERNEL_KIND: &str = "emulator-kernel";
 
 pub struct Host {
     pub emulator: Emulator,
@@ -49,11 +48,12 @@ impl Host {
         Emulator::new(shared.clone(), Vec::new()).prepare(&|line| eprintln!("{line}")).unwrap();
         let folder = TempDir::with_prefix_in("a cache,with=odd text", env!("CARGO_TARGET_TMPDIR")).unwrap();
         let cache = Cache::new(folder.path().to_owned());
-        for entry in fs::read_dir(shared.folder().join(KERNEL_KIND)).unwrap() {
+        for entry in fs::read_dir(shared.folder().join(KERNEL_CACHE_KIND)).unwrap() {
             if let Some(key) = Digest::parse(entry.unwrap().file_name().to_str().unwrap())
-                && let Some(kernel) = shared.get(KERNEL_KIND, &key)
+                && let Some(kernel) = shared.get(KERNEL_CACHE_KIND, &key)
             {
-                cache.set(KERNEL_KIND, &key, &cache.blobs().add_copy(&kernel.path).unwrap().digest).unwrap();
+                let copy = cache.blobs().add_copy(&kernel.path).unwrap();
+                cache.set(KERNEL_CACHE_KIND, &key, &copy.digest).unwrap();
             }
         }
         let mut broker: Vec<OsString> = wrapper.iter().map(Into::into).collect();
