@@ -66,7 +66,6 @@ impl Agent {
                 self.volumes.send_changes(&volume, connection, |connection| connection.send(&Reply::Done))?;
                 return Ok(Outcome::Answered);
             }
-            Op::Connect(_) => return Err(unsupported("this agent carries connections only in frames")),
             Op::ConnectFramed(port) => {
                 network::connect_inbound(connection, port)?;
                 return Ok(Outcome::Answered);

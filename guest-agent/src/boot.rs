@@ -54,7 +54,7 @@ pub fn run() -> io::Result<()> {
     }
     warn(network::info_server::start());
     Listener::start(agent)?;
-    // A host that does not wait for this refuses it.
+    // The attempt alone tells the host that the agent listens.
     let _ = sys::vsock::connect_to_host(READY_PORT);
     loop {
         thread::park();

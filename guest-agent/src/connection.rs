@@ -58,7 +58,7 @@ impl Connection {
         if self.streamed > WINDOW && self.wide.is_none() {
             self.wide = WidePermit::acquire();
             if self.wide.is_some() {
-                // Other kinds of socket refuse, and work as before.
+                // Any socket but a vsock refuses, and keeps its buffer.
                 let _ = vsock::set_buffer_size(self.socket.as_fd(), WIDE_WINDOW as u64);
             }
         }

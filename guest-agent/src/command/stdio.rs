@@ -49,7 +49,7 @@ impl Pipe {
     }
 }
 
-/// Stdin is a third pipe if it is `has_input`, and otherwise `null`.
+/// Stdin is a third pipe if the command `has_input`, and otherwise `null`.
 pub fn piped(
     [stdout, stderr]: [Pipe; 2],
     has_input: bool,

@@ -120,7 +120,7 @@ impl Server {
             _ if bytes.is_empty() => {}
             Some(file) => file.read_exact_at(&mut bytes, offset).map_err(errno)?,
             None => {
-                // Reads ahead overlap.
+                // Unlocked, so that the kernel's read-ahead requests run in parallel.
                 drop(staging);
                 self.client.read(&path?, version.ok_or(Errno::STALE)?, offset, &mut bytes)?;
             }
