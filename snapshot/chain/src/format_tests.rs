@@ -150,6 +150,15 @@ fn the_fixtures_of_a_manifest_and_its_layers_are_read_and_written_again() {
 }
 
 #[test]
+fn the_fixture_of_a_disk_alone_opens_and_is_written_the_same() {
+    let stored = include_bytes!("../../fixtures/manifest-1-disk-only");
+    let manifest = Manifest::decode(stored, &"the fixture").unwrap();
+    assert!(manifest.is_disk_only() && manifest.memory.is_empty());
+    assert_eq!((manifest.disk.len(), manifest.size.disk), (3, 128 << 20));
+    assert_eq!(manifest.encode(), stored);
+}
+
+#[test]
 fn a_bad_manifest_is_refused_with_the_cause() {
     let cause = |bytes: &[u8]| Manifest::decode(bytes, &"it").unwrap_err().to_string();
     let mut bytes = manifest().encode();

@@ -1,7 +1,7 @@
 //! Chains of layers, as a supervisor uses them.
 //!
 //! A [`LayerWriter`] stores a save. A [`Chain`] compares the generations of a memory or a disk, block by block.
-//! On that rest the [`BlockSource`] from which a guest's memory is restored, and the merging of layers.
+//! It merges layers, and a [`BlockSource`] reads through it to restore a guest's memory.
 
 mod bitmap;
 mod chain;

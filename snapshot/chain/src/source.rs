@@ -22,7 +22,8 @@ const DENSE: u64 = BLOCK_PAGES / 2;
 pub struct Sharing<'a> {
     /// How many of the oldest layers are shared whole. The changes of the others are patches.
     pub layers: usize,
-    /// Whether those others still share the blocks that they have mostly rewritten. Forks do, since they come in numbers.
+    /// Whether those others still share the blocks that they have mostly rewritten. Forks do, since many start
+    /// from one layer.
     pub dense_blocks: bool,
     /// Only this tenant's guests get the same copies.
     pub tenant: Option<&'a str>,
@@ -91,7 +92,7 @@ impl BlockSource {
 
     /// Downloads what these parts need and has not arrived, which is faster than reading each in turn.
     pub fn prefetch(&self, parts: &[(u64, BlockPart)]) -> Result<(), Error> {
-        if self.layers.iter().all(|layer| matches!(layer, StoredLayer::Whole(_))) {
+        if !self.layers.iter().any(StoredLayer::is_partial) {
             return Ok(());
         }
         let chain = self.chain()?;

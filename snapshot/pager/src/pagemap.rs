@@ -43,7 +43,7 @@ impl Mapping {
     }
 
     /// Uses `PAGEMAP_SCAN`, which takes no time over holes and little over huge pages. It needs Linux 6.7.
-    pub(crate) fn scan(&self, pagemap: &File) -> io::Result<Touched> {
+    fn scan(&self, pagemap: &File) -> io::Result<Touched> {
         /// `struct pm_scan_arg`.
         #[repr(C)]
         #[derive(Default)]

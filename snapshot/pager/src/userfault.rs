@@ -46,9 +46,10 @@ impl Pager {
     }
 
     /// Hides `pages` from [`Mapping::touched`] until they are written, whether by a vCPU or by a device.
-    pub(crate) fn protect(&self, mapping: &Mapping, pages: Range<u64>) -> bool {
+    /// Pages for which it fails stay visible.
+    pub(crate) fn protect(&self, mapping: &Mapping, pages: Range<u64>) {
         let (address, bytes) = mapping.span(pages);
-        self.can_protect && self.uffd.write_protect(address, bytes).is_ok()
+        let _ = self.uffd.write_protect(address, bytes);
     }
 
     /// Starts a thread that calls `on_start`, and then `serve` with each page of `mapping` that a thread waits for.
