@@ -19,7 +19,6 @@ pub use error::Error;
 use source::Source;
 pub use tools::missing_packages;
 
-/// The cache's folder for kernels.
 /// The kind of a kernel's entry in the cache.
 pub const CACHE_KIND: &str = "kernel";
 /// The Debian package that holds the default source.

@@ -73,7 +73,7 @@ pub fn restore(job: Restore, supervisor: &SupervisorLink) -> Result<(Vm, Answer)
     }
     let mut loader =
         Loader::new(ram.clone(), &plan.blocks, copies, PageChannel::new(&supervisor.mux), tracing)?;
-    // What the last turn has written, the next is likely to touch.
+    // The patched pages are the guest's latest writes, so it is likely to touch them again.
     let touched = touched.union(&loader.load(touched.blocks().runs().flatten())?);
     let seccomp = SeccompGuard::new(Role::Pager);
     loader.finish(|| seccomp.apply(), fail)?;

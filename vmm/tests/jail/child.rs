@@ -17,7 +17,7 @@ use thawbox_vmm::jail::JailBuilder;
 /// Root also runs the tests as this user.
 const ORDINARY: u32 = 54321;
 
-/// Whoever starts a monitor, with a scratch folder that holds `snapshot`, `volume/file` and `volume/other`.
+/// Whoever starts a monitor, with a scratch folder that holds `snapshot`, `share/file` and `share/other`.
 pub struct User {
     pub id: u32,
     folder: TempDir,
@@ -63,7 +63,7 @@ impl User {
         }
     }
 
-    /// Has `open` open something, and enters a strict jail. Returns that, and where the first share now is.
+    /// Has `open` open something, and enters a strict jail. Returns that, and where the first volume now is.
     pub fn jail<T>(&self, volumes: &[VolumeSpec], open: impl FnOnce() -> T) -> (T, PathBuf) {
         let confinement = Confinement { jail: Jail::Strict, ..Confinement::default() };
         let builder = JailBuilder::new(&confinement).with_volumes(volumes, self.folder.path()).unwrap();

@@ -142,7 +142,7 @@ impl Server {
 
 /// Takes the setuid and setgid bits from a file that the guest is about to write, whatever the file system would do.
 pub(crate) fn clear_host_set_id(ResolvedFile { file, stat, .. }: &ResolvedFile) -> Result<()> {
-    if !Stat::is_set_id(stat) {
+    if !stat.is_set_id() {
         return Ok(());
     }
     fs::chmod(host::proc_path(file.as_fd()), sanitize_mode(stat.mode, FileType::RegularFile))
