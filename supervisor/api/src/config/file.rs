@@ -102,7 +102,7 @@ pub fn resolve_path(path: &Path, file: &Path) -> PathBuf {
     let path = expand_home(path);
     let file = expand_home(file);
     // A stream has no folder of its own, and an empty path must not come to mean one.
-    let is_stream = ["/dev/stdin", "/dev/fd", "/proc/config/fd"].iter().any(|name| file.starts_with(name));
+    let is_stream = ["/dev/stdin", "/dev/fd", "/proc/self/fd"].iter().any(|name| file.starts_with(name));
     match file.parent() {
         Some(folder) if !is_stream && !path.as_os_str().is_empty() => folder.join(path),
         _ => path,
@@ -140,8 +140,12 @@ mod tests {
         let config = Config::load(&path).unwrap();
         assert_eq!(config.kernel.unwrap(), folder.path().join("build/my linux"));
         assert_eq!(config.console.unwrap(), env::home_dir().unwrap().join("console.log"));
-        for (path, file, meant) in [("a", "/dev/stdin", "a"), ("a", "/dev/fd/63", "a"), ("", "/b/c.yaml", "")]
-        {
+        for (path, file, meant) in [
+            ("a", "/dev/stdin", "a"),
+            ("a", "/dev/fd/63", "a"),
+            ("a", "/proc/self/fd/11", "a"),
+            ("", "/b/c.yaml", ""),
+        ] {
             assert_eq!(resolve_path(Path::new(path), Path::new(file)), Path::new(meant), "{file}");
         }
     }
