@@ -6,13 +6,14 @@
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, sleep_until};
 use tokio_rustls::rustls::server::Acceptor;
 
 use crate::error::Failure;
 use crate::meter::Metered;
 use crate::transport::{GuestStream, RESET_TIMEOUT};
 
-/// How long text that may become a request line is held back.
+/// How long text that may become a request line is held back, counted from its first byte.
 const REQUEST_LINE_WAIT: Duration = Duration::from_millis(250);
 /// The longest first line, or TLS ClientHello.
 pub const MAX_SNIFF_BYTES: usize = 64 << 10;
@@ -39,7 +40,7 @@ pub struct ClientHello {
 pub enum NeedMore {
     /// They may begin a ClientHello, and must be held back.
     ClientHello,
-    /// They may begin a request line, and are forwarded if no more follow soon.
+    /// They may begin a request line, and are forwarded unless that is recognised soon.
     Text,
     /// They are forwarded at once, though their first line has not ended.
     Binary,
@@ -52,8 +53,15 @@ pub async fn sniff(guest: &mut GuestStream, server: &mut Metered) -> Result<(Pro
     let mut from_server = vec![0; STEP];
     let mut pending = NeedMore::ClientHello;
     let mut server_is_open = true;
+    let mut held_since = None;
     loop {
         buffered.reserve(STEP);
+        if pending == NeedMore::Text && forwarded < buffered.len() {
+            held_since.get_or_insert_with(Instant::now);
+        } else {
+            held_since = None;
+        }
+        let deadline = held_since.unwrap_or_else(Instant::now) + REQUEST_LINE_WAIT;
         let should_forward = tokio::select! {
             // Read the guest first: if it has sent data and closed, a write to it would fail and lose that data.
             biased;
@@ -68,6 +76,7 @@ pub async fn sniff(guest: &mut GuestStream, server: &mut Metered) -> Result<(Pro
                     pending == NeedMore::Binary
                 }
             },
+            () = sleep_until(deadline), if held_since.is_some() => true,
             read = server.read(&mut from_server), if server_is_open => {
                 let length = read?;
                 server_is_open = length > 0;
@@ -78,8 +87,6 @@ pub async fn sniff(guest: &mut GuestStream, server: &mut Metered) -> Result<(Pro
                 }
                 false
             }
-            () = tokio::time::sleep(REQUEST_LINE_WAIT),
-                if pending == NeedMore::Text && forwarded < buffered.len() => true,
         };
         if should_forward {
             if let Err(error) = server.write_all(&buffered[forwarded..]).await {
@@ -156,7 +163,62 @@ fn client_hello(mut bytes: &[u8]) -> Result<Protocol, NeedMore> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use thawbox_guest_protocol::network::{Reply, Request};
+    use thawbox_protocol::message::asynchronous::{receive, send};
+    use thawbox_test_support::Wire;
+    use tokio::io::AsyncWrite;
+    use tokio::net::TcpListener;
+    use tokio::time::{sleep, timeout};
+
     use super::*;
+    use crate::transport::{Framing, Tunnel};
+    use crate::{EgressProxy, Limits, Policy, Rule, Settings};
+
+    /// Sends line breaks for ever, with gaps that are too short for the wait to run out between two.
+    async fn trickle(mut stream: impl AsyncWrite + Unpin) {
+        loop {
+            sleep(REQUEST_LINE_WAIT / 25).await;
+            stream.write_all(b"\n").await.unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn text_is_forwarded_in_time_while_the_guest_or_the_server_keeps_sending() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut policy = Policy::default();
+        policy.allow(Rule::allowing(&address.to_string()).unwrap(), false);
+        let limits = Limits { bandwidth: None, total: None, connections: 1 };
+        let sink = Arc::new(|_: &crate::Event| {});
+        let settings = Settings { policy, secrets: Vec::new(), limits, proxy: None, roots: Vec::new(), sink };
+        let proxy = EgressProxy::new(settings).unwrap();
+        let mut held_by = Vec::new();
+        for sender in ["guest", "server"] {
+            let wire = Wire::default();
+            let mut channel = wire.child.open(0).unwrap();
+            let exchange = async {
+                let request = Request::ConnectFramed(address.ip().to_string(), address.port());
+                send(&mut channel, &request).await.unwrap();
+                assert_eq!(receive::<Reply>(&mut channel).await.unwrap(), Reply::Granted);
+                let mut guest = Tunnel::new(channel, Framing::Framed);
+                let (mut from_guest, to_guest) = listener.accept().await.unwrap().0.into_split();
+                guest.write_all(b"\n").await.unwrap();
+                tokio::select! {
+                    first = from_guest.read_u8() => assert_eq!(first.unwrap(), b'\n'),
+                    () = trickle(&mut guest), if sender == "guest" => {}
+                    () = trickle(to_guest), if sender == "server" => {}
+                }
+            };
+            tokio::select! {
+                biased;
+                outcome = timeout(20 * REQUEST_LINE_WAIT, exchange) => held_by.extend(outcome.err().map(|_| sender)),
+                () = proxy.serve(wire.parent.accept().await.unwrap().1) => panic!("the connection has ended"),
+            }
+        }
+        assert!(held_by.is_empty(), "{held_by:?}");
+    }
 
     #[test]
     fn http_is_recognised_however_it_begins() {
