@@ -8,7 +8,6 @@ use std::{io, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
-use rustix::net::sockopt;
 use thawbox_http_client::NoProxy;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -26,8 +25,6 @@ use crate::{Error, Policy};
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an address has to itself before the next is tried beside it, as RFC 8305 advises.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
-/// Within the idle limit of any cloud's NAT. A guest's own keepalive ends inside the guest.
-const KEEPALIVE: Duration = Duration::from_secs(60);
 const MAX_ADDRESSES: usize = 4;
 const MAX_LOOKUPS: usize = 32;
 const MAX_PROXY_RESPONSE: usize = 8 << 10;
@@ -152,12 +149,7 @@ async fn connect_to_any(addresses: impl Iterator<Item = SocketAddr>) -> io::Resu
             () = sleep(ATTEMPT_DELAY), if addresses.peek().is_some() => continue,
         };
         match ended.ok_or(failure)?? {
-            Ok((stream, address)) => {
-                sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
-                sockopt::set_tcp_keepintvl(&stream, KEEPALIVE)?;
-                sockopt::set_socket_keepalive(&stream, true)?;
-                return Ok((stream, address));
-            }
+            Ok(connected) => return Ok(connected),
             Err(error) => failure = error,
         }
     }
@@ -188,7 +180,7 @@ mod tests {
     use crate::Rule;
 
     #[tokio::test]
-    async fn an_address_that_never_answers_is_overtaken_and_the_connection_has_keepalive() {
+    async fn an_address_that_never_answers_is_overtaken() {
         let bind = |address: &str| std::net::TcpListener::bind(address).unwrap();
         let (silent, working) = (bind("127.0.0.1:0"), bind("127.0.0.1:0"));
         let addresses = [&silent, &working].map(|listener| listener.local_addr().unwrap());
@@ -196,10 +188,8 @@ mod tests {
         rustix::net::listen(&silent, 0).unwrap();
         let _queued = TcpStream::connect(addresses[0]).await.unwrap();
         let overtaken = timeout(TIMEOUT - ATTEMPT_DELAY, connect_to_any(addresses.into_iter())).await;
-        let (stream, address) = overtaken.expect("it has waited for the first address to fail").unwrap();
+        let (_, address) = overtaken.expect("it has waited for the first address to fail").unwrap();
         assert_eq!(address, addresses[1]);
-        assert!(sockopt::socket_keepalive(&stream).unwrap());
-        assert_eq!(sockopt::tcp_keepidle(&stream).unwrap(), KEEPALIVE);
     }
 
     #[tokio::test]

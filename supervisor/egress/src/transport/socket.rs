@@ -13,7 +13,8 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
-/// The idle time after which the kernel sends keepalive probes.
+/// The silence before each keepalive probe. It is within the idle limit of any cloud's NAT, and a guest's own
+/// probes end inside the guest.
 const KEEPALIVE: Duration = Duration::from_secs(60);
 
 /// A TCP socket that remembers how its peer has ended. Clones refer to the same one, for one reader and one writer
@@ -38,7 +39,8 @@ impl Socket {
         // A connection works without these, and one that is broken shows it at the first read.
         let tuned = stream.set_nodelay(true).and_then(|()| {
             sockopt::set_socket_keepalive(&stream, true)?;
-            Ok(sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?)
+            sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
+            Ok(sockopt::set_tcp_keepintvl(&stream, KEEPALIVE)?)
         });
         if let Err(error) = tuned {
             tracing::debug!(%error, "cannot set a TCP socket's options");
@@ -159,5 +161,19 @@ impl AsyncWrite for Socket {
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
         Poll::Ready(self.send_fin())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_socket_has_keepalive() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = Socket::new(TcpStream::connect(listener.local_addr().unwrap()).await.unwrap());
+        let stream = &socket.0.stream;
+        assert!(sockopt::socket_keepalive(stream).unwrap());
+        assert_eq!([sockopt::tcp_keepidle(stream), sockopt::tcp_keepintvl(stream)], [Ok(KEEPALIVE); 2]);
     }
 }
