@@ -1,17 +1,19 @@
 //! Garbage collection: removes the blobs that no record names, and the logs that are due.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use thawbox_api::Error;
 use thawbox_api::id::is_id;
-use thawbox_store::{Digest, IoContext, create_private};
-use thawbox_vmm_client::spawn_blocking;
+use thawbox_store::{Digest, IoContext};
 
-use crate::home::{FileLock, GARBAGE, SANDBOXES, SNAPSHOTS, file_names, is_older, lock_file, unless_missing};
+use crate::home::{
+    FileLock, GARBAGE, SANDBOXES, SNAPSHOTS, file_names, is_older, lock_file, lock_shared, open_private,
+    unless_missing,
+};
 use crate::locked_dir::log_failure;
 use crate::sandbox_dir::{BASE, LAST_PAUSE, PAUSED};
 use crate::{Home, ImageStore, SandboxDirs, SnapshotRecord, SnapshotStore, build_cache};
@@ -43,12 +45,7 @@ impl GarbageCollector {
 
     /// Keeps blobs from being collected. It waits for a collection that is under way.
     pub async fn guard(&self) -> Result<GcGuard, Error> {
-        let file = self.open_lock()?;
-        if file.try_lock_shared().is_ok() {
-            return Ok(GcGuard(FileLock(file)));
-        }
-        let locked = spawn_blocking(move || file.lock_shared().map(|()| GcGuard(FileLock(file)))).await;
-        Ok(locked.io_context("lock", self.0.path())?)
+        lock_shared(self.0.path()).await.map(GcGuard)
     }
 
     /// Whether a collection may have work.
@@ -66,14 +63,14 @@ impl GarbageCollector {
         is_small(SANDBOXES) && is_small(SNAPSHOTS)
     }
 
-    /// Waits until no guard is held, and collects. It blocks. `begun` is called when it is too late for garbage to
-    /// be sure of a place in this collection.
+    /// Waits until no guard is held, and collects. It blocks. `begun` is called once the lock is taken: garbage
+    /// that arises after that may be left to the next collection.
     pub fn collect(&self, begun: impl FnOnce()) -> Result<(), Error> {
         self.clean_up()?;
         // Most records are read before the lock is taken, so that starts and saves hardly wait.
         let mut marks = Marks::new();
         self.needed(&mut marks)?;
-        let _lock = lock_file(Ok(self.open_lock()?), self.0.path())?;
+        let _lock = lock_file(Ok(open_private(self.0.path())?), self.0.path())?;
         begun();
         self.sweep(&mut marks)
     }
@@ -81,7 +78,7 @@ impl GarbageCollector {
     /// As [`Self::collect`], but if a guard is held, the blobs are left to a later call.
     pub fn collect_unless_busy(&self) -> Result<(), Error> {
         self.clean_up()?;
-        let file = self.open_lock()?;
+        let file = open_private(self.0.path())?;
         if file.try_lock().is_err() {
             return Ok(());
         }
@@ -154,11 +151,6 @@ impl GarbageCollector {
             }
         }
         Ok(Some(needed))
-    }
-
-    fn open_lock(&self) -> Result<File, Error> {
-        create_private(self.0.path())?;
-        Ok(File::open(self.0.path()).io_context("open", self.0.path())?)
     }
 }
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use thawbox_api::Error;
 use thawbox_audit::Logs;
-use thawbox_store::{Blobs, IoContext};
+use thawbox_store::{Blobs, IoContext, create_private};
+use thawbox_vmm_client::spawn_blocking;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
 pub(crate) const AUDIT: &str = "audit";
@@ -105,6 +106,22 @@ pub(crate) fn sync(path: &Path) -> Result<(), thawbox_store::Error> {
 /// Waits for the exclusive lock on a file that has just been opened. Dropping the result unlocks it.
 pub(crate) fn lock_file(file: std::io::Result<File>, path: &Path) -> Result<FileLock, thawbox_store::Error> {
     file.and_then(|file| file.lock().map(|()| FileLock(file))).io_context("lock", path)
+}
+
+/// Opens a folder in order to lock it. It is created if need be, and refused if it is another user's.
+pub(crate) fn open_private(folder: &Path) -> Result<File, Error> {
+    create_private(folder)?;
+    Ok(File::open(folder).io_context("open", folder)?)
+}
+
+/// Waits for a shared lock on `folder`. It takes a thread only if it has to wait.
+pub(crate) async fn lock_shared(folder: &Path) -> Result<FileLock, Error> {
+    let file = open_private(folder)?;
+    if file.try_lock_shared().is_ok() {
+        return Ok(FileLock(file));
+    }
+    let locked = spawn_blocking(move || file.lock_shared().map(|()| FileLock(file))).await;
+    Ok(locked.io_context("lock", folder)?)
 }
 
 /// A locked file.

@@ -1,4 +1,4 @@
-//! Finds and creates sandboxes' folders. Only [`SandboxDirs::list`] looks at more than one.
+//! Finds and creates sandboxes' folders. Only a listing, and the search for a name without a link, read more than one.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -9,7 +9,9 @@ use thawbox_api::config::check_name;
 use thawbox_api::id::{complete_id, is_id, is_id_prefix};
 use thawbox_store::{IoContext, create_private};
 
-use crate::home::{FileLock, NAMES, SANDBOXES, file_names, is_older, lock_file, unless_missing};
+use crate::home::{
+    FileLock, NAMES, SANDBOXES, file_names, is_older, lock_file, open_private, unless_missing,
+};
 use crate::locked_dir::log_failure;
 use crate::{Home, LockedSandboxDir, SandboxDir, SandboxMeta, Status};
 
@@ -33,7 +35,7 @@ impl SandboxDirs {
         let found = if is_id(id_or_name) {
             self.get(id_or_name)?
         } else if check_name("sandbox", id_or_name).is_ok() {
-            // A running program of the first release adds no link, so a name that seems free is searched for.
+            // The first release made no links, so a name that has none is searched for.
             let search = || Ok(self.list()?.into_iter().find(|(dir, _)| has_name(dir, id_or_name)));
             self.named(id_or_name)?.map_or_else(search, |found| Ok::<_, Error>(Some(found)))?
         } else {
@@ -114,8 +116,7 @@ impl SandboxDirs {
     /// Points `name` at `id`. The folder must exist before the returned lock is dropped.
     fn reserve_name(&self, name: &str, id: &str) -> Result<FileLock, Error> {
         let names = self.0.join(NAMES);
-        create_private(&names)?;
-        let lock = lock_file(File::open(&names), &names)?;
+        let lock = lock_file(Ok(open_private(&names)?), &names)?;
         let link = |name: &str, id: &str| {
             check_name("sandbox", name)?;
             let path = names.join(name);

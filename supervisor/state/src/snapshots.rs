@@ -1,13 +1,12 @@
 //! The records of saved snapshots.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use thawbox_api::Error;
 use thawbox_api::config::check_name;
-use thawbox_store::{AtomicFile, create_private};
+use thawbox_store::AtomicFile;
 
-use crate::home::{SNAPSHOTS, file_names, lock_file, sync};
+use crate::home::{SNAPSHOTS, file_names, lock_file, open_private, sync};
 use crate::{Home, SnapshotRecord};
 
 /// A snapshot is called `NAME` or `NAME:TAG`. With this tag, the two are the same.
@@ -44,8 +43,7 @@ impl SnapshotStore {
         replace: bool,
     ) -> Result<Option<SnapshotRecord>, Error> {
         let folder = self.0.join(SNAPSHOTS);
-        create_private(&folder)?;
-        let _lock = lock_file(File::open(&folder), &folder)?;
+        let _lock = lock_file(Ok(open_private(&folder)?), &folder)?;
         self.check_name_free(name, replace)?;
         let replaced = self.load(name);
         AtomicFile::write_whole(&self.path(name)?, &record.encode()?)?;
