@@ -8,7 +8,7 @@ use thawbox_audit::Source;
 use thawbox_vmm_client::Hold;
 
 use crate::agent::Agent;
-use crate::audit::AuditSink;
+use crate::audit::{ALERT, AuditSink};
 
 /// Raises an alert for each hold, but for each kind at most one in an `interval`.
 pub async fn raise_alerts(agent: &Agent, audit: &Arc<AuditSink>, interval: Duration) -> Infallible {
@@ -37,5 +37,5 @@ async fn alert_on(
 
 /// The notice for a client that connects during a hold, and so has missed the alert.
 pub fn notice(agent: &Agent) -> Option<String> {
-    agent.vm.monitor.holds.cause().map(|cause| format!("alert: {cause}"))
+    agent.vm.monitor.holds.cause().map(|cause| format!("{ALERT}{cause}"))
 }

@@ -12,7 +12,7 @@ use thawbox_protocol::monitor::Counters;
 
 use crate::config::Port;
 use crate::error::WireError;
-use crate::{Cause, ClientSecrets, Costs, EndReason, Sample, Unsent};
+use crate::{Cause, ClientSecrets, Costs, EndReason, Sample};
 
 /// The version of this protocol.
 pub const VERSION: u16 = 1;
@@ -32,7 +32,7 @@ pub enum ControlRequest {
     Save,
     /// It is answered once the sandbox is stored and its VM is gone.
     Pause,
-    /// Gets `Counters`.
+    /// Gets `Counters`. Only clients of the first release send it.
     Counters,
     /// Gets `Config`.
     Config,
@@ -140,10 +140,6 @@ pub enum ControlResponse {
     Lease(Option<Duration>),
     /// The latest measurements, oldest first.
     Samples(Vec<Sample>),
-    /// What supervisors of the first release send for [`crate::Error::Unsent`].
-    Unsent(Unsent),
-    /// What they send for [`crate::Error::Invalid`].
-    Invalid(String),
     /// The request has failed.
     Error(WireError),
     /// The last response to `Watch`.
@@ -249,13 +245,10 @@ mod tests {
         );
         pin(ControlResponse::Lease(Some(TIME)), &[10, 1, 5, 6]);
         pin(ControlResponse::Samples(vec![sample]), &[11, 1, 5, 6, 0, 0, 0, 0, 0, 0, 0, 0x40, 7, 8]);
-        let unsent = Unsent { sandbox: "s".into(), files: "f".into(), pause_error: Some("p".into()) };
-        pin(ControlResponse::Unsent(unsent), b"\x0c\x01s\x01f\x01\x01p");
-        pin(ControlResponse::Invalid("i".into()), b"\x0d\x01i");
         let error = WireError::from(&crate::Error::Invalid("i".into()));
-        pin(ControlResponse::Error(error), b"\x0e\x01i\x0f{\"Invalid\":\"i\"}");
-        pin(ControlResponse::EndedBecause(EndReason::Paused(Cause::Expired)), &[15, 1, 2]);
+        pin(ControlResponse::Error(error), b"\x0c\x01i\x0f{\"Invalid\":\"i\"}");
+        pin(ControlResponse::EndedBecause(EndReason::Paused(Cause::Expired)), &[13, 1, 2]);
         let rollback = crate::Rollback { paused_at: "p".into(), noticed_at: "t".into(), reason: "r".into() };
-        pin(ControlResponse::EndedBecause(EndReason::RolledBack(rollback)), b"\x0f\x04\x01p\x01t\x01r");
+        pin(ControlResponse::EndedBecause(EndReason::RolledBack(rollback)), b"\x0d\x04\x01p\x01t\x01r");
     }
 }

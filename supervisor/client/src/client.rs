@@ -13,7 +13,6 @@ use thawbox_audit::Head;
 use thawbox_egress::transport::{Framing, Tunnel};
 use thawbox_guest_protocol::agent::{AttachMode, Failure, FailureKind, Op, Reply};
 use thawbox_protocol::message::asynchronous::receive;
-use thawbox_protocol::monitor::Counters;
 use thawbox_state::{SnapshotRecord, Status};
 use thawbox_supervisor::{Node, Notices, Supervisor};
 use tokio::net::UnixStream;
@@ -262,12 +261,7 @@ impl Client {
         Err(protocol_error("supervisor"))
     }
 
-    /// What the guest has cost so far.
-    pub async fn counters(&self) -> Result<Counters, Error> {
-        Ok(expect!(self.call(ControlRequest::Counters), Counters))
-    }
-
-    /// As [`Self::counters`], with what its supervisor has counted.
+    /// What it has cost since its latest start or resume.
     pub async fn costs(&self) -> Result<thawbox_api::Costs, Error> {
         Ok(expect!(self.call(ControlRequest::Costs), Costs))
     }
@@ -277,14 +271,9 @@ impl Client {
         Ok(expect!(self.call(ControlRequest::AuditHead), AuditHead))
     }
 
-    /// Saves it. The files are kept until it ends or is saved again.
-    pub(crate) async fn save(&self) -> Result<SnapshotRecord, Error> {
-        SnapshotRecord::decode(&expect!(self.call(ControlRequest::Save), Saved), &"the new snapshot")
-    }
-
-    /// As [`Self::save`], without the memory.
-    pub(crate) async fn save_disk(&self) -> Result<SnapshotRecord, Error> {
-        SnapshotRecord::decode(&expect!(self.call(ControlRequest::SaveDisk), Saved), &"the new snapshot")
+    /// Makes a `request` for one kind of save. The files are kept until the sandbox ends or is saved again.
+    pub(crate) async fn save(&self, request: ControlRequest) -> Result<SnapshotRecord, Error> {
+        SnapshotRecord::decode(&expect!(self.call(request), Saved), &"the new snapshot")
     }
 
     /// As [`Self::pause`], without the memory.
@@ -300,11 +289,10 @@ impl Client {
 
     /// As [`Self::save`], but it waits for no sync.
     pub(crate) async fn save_for_fork(&self) -> Result<SnapshotRecord, Error> {
-        let saved = async { Ok(expect!(self.call(ControlRequest::SaveForFork), Saved)) };
-        match saved.await {
-            // A supervisor of an earlier release does not know the request.
-            Err(Error::Supervisor(_)) => self.save().await,
-            saved => SnapshotRecord::decode(&saved?, &"the fork's save"),
+        match self.save(ControlRequest::SaveForFork).await {
+            // A supervisor of the first release does not know the request.
+            Err(Error::Supervisor(_)) => self.save(ControlRequest::Save).await,
+            saved => saved,
         }
     }
 
@@ -315,6 +303,7 @@ impl Client {
 
     /// Stores the sandbox, and waits until its VM is gone. If that fails, it carries on.
     pub async fn pause(&self, cause: Cause) -> Result<(), Error> {
+        // A supervisor of the first release knows only `Pause`.
         self.stop(if cause == Cause::Requested {
             ControlRequest::Pause
         } else {

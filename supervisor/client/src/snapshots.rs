@@ -3,6 +3,7 @@
 use serde::Serialize;
 use thawbox_api::Error;
 use thawbox_api::config::S3;
+use thawbox_api::control::ControlRequest;
 use thawbox_s3::CredentialSource;
 use thawbox_state::{GcGuard, Moved, RemoteSnapshot, SnapshotRecord};
 use thawbox_supervisor::Node;
@@ -64,8 +65,8 @@ impl HeldSnapshot {
     pub async fn save(sandbox: &Client, contents: Contents) -> Result<Self, Error> {
         let guard = sandbox.node().gc().guard().await?;
         let mut record = match contents {
-            Contents::Whole => sandbox.save().await?,
-            Contents::Disk => sandbox.save_disk().await?,
+            Contents::Whole => sandbox.save(ControlRequest::Save).await?,
+            Contents::Disk => sandbox.save(ControlRequest::SaveDisk).await?,
         };
         record.meta = record.meta.for_snapshot();
         Ok(Self { record, _guard: guard })
@@ -136,6 +137,7 @@ async fn release(node: &Node, replaced: Option<SnapshotRecord>) {
 
 /// All saved snapshots, oldest first.
 pub async fn list(node: &Node) -> Result<Vec<SnapshotInfo>, Error> {
+    // Listing the sandboxes cleans up after dead supervisors, whose files then become garbage.
     node.sandboxes().list()?;
     node.collect_garbage_soon();
     let _guard = node.gc().guard().await?;

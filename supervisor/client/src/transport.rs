@@ -133,8 +133,6 @@ impl Transport {
         match exchanged {
             Ok((ControlResponse::Error(error), _)) => Err(error.into()),
             Ok((ControlResponse::Failed(message), _)) => Err(Error::Supervisor(message)),
-            Ok((ControlResponse::Invalid(problem), _)) => Err(Error::Invalid(problem)),
-            Ok((ControlResponse::Unsent(unsent), _)) => Err(Error::Unsent(unsent)),
             Ok(answered) => Ok(answered),
             Err(cause) if cause.kind() == io::ErrorKind::InvalidData => {
                 Err(system_error("talk to the guest")(cause))

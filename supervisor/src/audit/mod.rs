@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use commands::CommandAudit;
-pub use notices::Notices;
-use notices::{ALERT, Deduplicator, MAX_NOTICES};
+pub use notices::{ALERT, Notices};
+use notices::{Deduplicator, MAX_NOTICES};
 use serde_json::{Value, json};
 use thawbox_api::{Config, Error, SandboxSpec, Secrets, Totals};
 use thawbox_audit::{Log, Logs, Redactor, Source};

@@ -24,16 +24,13 @@ impl From<Error> for Abort {
 
 impl<G: Guest> Lifecycle<G> {
     pub(super) async fn do_save(&self, kind: SaveKind) -> Result<SnapshotRecord, Abort> {
-        self.save_running(kind, true).await
-    }
-
-    async fn save_running(&self, kind: SaveKind, uploads_writes: bool) -> Result<SnapshotRecord, Abort> {
         self.unless_preempted(self.guest.prepare_save()).await??;
         let (captured, may_thaw) = oneshot::channel();
         let saved = async {
             // No command may run in a copy before that has been given its own identity.
             self.unless_preempted(self.guest.freeze()).await??;
-            if uploads_writes {
+            // No client has asked for a checkpoint, so it must not put a half-written file in S3.
+            if kind != SaveKind::Checkpoint {
                 self.flush().await?.map_err(Error::NotFlushed)?;
             }
             let _guard = self.node.gc().guard().await?;
@@ -53,9 +50,8 @@ impl<G: Guest> Lifecycle<G> {
     }
 
     pub(super) async fn do_checkpoint(&self, left: Option<Duration>) -> Result<(), Abort> {
-        // Nobody has asked for it, so it must not put a file in S3 that is half written. Nor may the removal of a
-        // sandbox that has gone back to it, which would run the guest again to do so.
-        let mut record = self.save_running(SaveKind::Checkpoint, false).await?;
+        let mut record = self.do_save(SaveKind::Checkpoint).await?;
+        // Otherwise, removing a sandbox that has gone back to it would resume the guest, and upload half-written files.
         record.meta.has_unsent = Some(false);
         record.meta.pause = Some(PauseMeta {
             cause: Cause::Requested,

@@ -22,7 +22,7 @@ use thawbox_guest_protocol::agent::{Bytes, Location};
 pub use thawbox_guest_protocol::files::Kind;
 use thawbox_guest_protocol::files::{Action, MAX_ENTRIES, Message, Request};
 pub use thawbox_guest_protocol::files::{ChangeKind, Watch};
-use thawbox_protocol::text::printable;
+use thawbox_protocol::text::printable_path;
 pub use watcher::{Change, Watcher};
 
 use crate::Agent;
@@ -159,5 +159,5 @@ fn bytes(path: &Path) -> Bytes {
 }
 
 fn cannot(kind: ErrorKind, action: &str, path: &Path, reason: &str) -> Error {
-    Error::File(kind, format!("cannot {action} {}: {reason}", printable(&path.to_string_lossy())))
+    Error::File(kind, format!("cannot {action} {}: {reason}", printable_path(path)))
 }
