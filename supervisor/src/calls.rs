@@ -32,7 +32,7 @@ pub async fn serve(lifecycle: &Arc<Lifecycle<Instance>>, mut client: UnixStream)
     let outcome = match request {
         ControlRequest::Watch => return watch(lifecycle, client).await,
         ControlRequest::WatchTotals => return watch_totals(lifecycle, client).await,
-        // It takes more than a word to the agent, so the supervisor replies in the agent's place.
+        // A flush involves the gateway too, so the supervisor does it, and replies in the agent's place.
         ControlRequest::Agent(Op::Flush) => match instance.s3.flush().await {
             Ok(()) => {
                 return send(&mut client, &ControlResponse::Done)

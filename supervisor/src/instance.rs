@@ -25,7 +25,7 @@ use crate::network::NetworkState;
 use crate::s3::S3Mounts;
 use crate::{Node, holds};
 
-/// In the place of a command's id.
+/// An id that no command has. With it, [`Op::CheckWrites`] reports only the conflicts that nobody has been told of.
 const NO_COMMAND: u32 = 0;
 /// How long a removal waits to learn a working set.
 const LEARN_TIMEOUT: Duration = Duration::from_secs(2);

@@ -117,7 +117,7 @@ impl Supervisor {
     }
 
     /// Has a removal or a pause give up its uploads to S3, and keep them in the paused sandbox.
-    /// Says whether there can be any.
+    /// Returns whether writes may be unsent.
     pub fn interrupt_uploads(&self) -> bool {
         self.lifecycle.interrupt_uploads()
     }

@@ -79,7 +79,7 @@ pub enum Message {
     Failed(Fault),
     /// Describes a file.
     Info(Box<Info>),
-    /// This many bytes of a file follow, unframed: at most [`thawbox_protocol::message::CHUNK`].
+    /// This many bytes of a file follow, unframed: at most `thawbox_protocol::message::CHUNK`.
     Data(u32),
     /// That was all.
     End,

@@ -117,7 +117,7 @@ impl Mux {
     /// Writes the frames in the sink's buffer, and the `body` of the last.
     fn write(&self, Sink { writer, buffer }: &mut Sink, body: &[u8]) {
         let both = [IoSlice::new(buffer), IoSlice::new(body)];
-        // An error that lasts comes again below.
+        // If this write fails for good, so does `write_all` below.
         let written = if body.is_empty() { 0 } else { writer.write_vectored(&both).unwrap_or(0) };
         let rest = [&buffer[written.min(buffer.len())..], &body[written.saturating_sub(buffer.len())..]];
         if rest.iter().any(|part| writer.write_all(part).is_err()) {

@@ -88,9 +88,9 @@ pub struct Sample {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Totals {
-    /// That of the latest [`Sample`].
+    /// The latest [`Sample::memory`].
     pub memory: u64,
-    /// The same.
+    /// The latest [`Sample::disk`].
     pub disk: u64,
     /// Bytes from the network, and to it.
     pub network_bytes: [u64; 2],

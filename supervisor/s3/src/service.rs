@@ -39,7 +39,7 @@ pub struct StoreSettings {
     pub region: Option<String>,
     /// The KMS key with which new objects are to be encrypted.
     pub kms_key: Option<String>,
-    /// What the role's trust policy wants to hear.
+    /// The `sts:ExternalId` that the role's trust policy asks for.
     pub external_id: Option<String>,
     /// Whether the operator agrees to pay for the use of others' buckets.
     pub requester_pays: bool,

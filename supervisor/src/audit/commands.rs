@@ -92,7 +92,7 @@ impl CommandAudit {
         lock(&self.running).insert(pid);
     }
 
-    /// Says whether that is news.
+    /// Returns whether the command had counted as running.
     pub fn note_ended(&self, pid: u32) -> bool {
         lock(&self.running).remove(&pid)
     }
@@ -122,7 +122,7 @@ impl CommandAudit {
         let number = self.audit.record_before("command", details)?;
         let key = self.add(Some((number, Instant::now())), None);
         self.has_any_ended.send_modify(|state| *state = state.or(Some(false)));
-        // The record is only kept for later, so the command must not run.
+        // If the record has not reached the file, the command must not run.
         self.audit
             .ensure_writable()
             .inspect_err(|error| self.conclude(key, Source::Supervisor, Err(&error.to_string())))?;
@@ -277,7 +277,7 @@ impl CommandAudit {
         self.audit.record(source, "exit", details);
     }
 
-    /// It wakes nobody.
+    /// Changes an open command, without waking the watchers of `open`.
     fn with_command<T>(&self, key: u64, change: impl FnOnce(&mut OpenCommand) -> T) -> Option<T> {
         let mut result = None;
         self.open.send_if_modified(|open| {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use thawbox_protocol::lock;
 use thawbox_vmm_client::Reporter;
 
-/// How the notices begin that no guest can cause often.
+/// The prefix of alerts. A guest cannot cause those often, so they are always shown.
 pub const ALERT: &str = "alert: ";
 /// How many different things are let through in one period.
 pub const MAX_NOTICES: usize = 32;

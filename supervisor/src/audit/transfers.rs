@@ -116,7 +116,7 @@ impl Transfer {
         let privileged = matches!(op, Op::File(request) if request.privileged).then_some(true);
         let details = json!({ "direction": direction, "path": path, "user": user, "privileged": privileged });
         let number = audit.record_before("transfer", details)?;
-        // If the record is only kept for later, the transfer must not happen.
+        // If the record has not reached the file, the transfer must not happen.
         audit.ensure_writable().inspect_err(|error| {
             audit.record(
                 Source::Supervisor,
@@ -159,7 +159,7 @@ fn record_change(request: &Request, audit: &AuditSink) -> Result<(), Error> {
         "change",
         json!({ "op": op, "path": path, "to": to, "user": user, "privileged": privileged }),
     )?;
-    // If the record is only kept for later, the change must not happen.
+    // If the record has not reached the file, the change must not happen.
     audit.ensure_writable()
 }
 

@@ -149,7 +149,7 @@ impl<G: Guest> Lifecycle<G> {
         }
     }
 
-    /// Gives up the uploads that the sandbox's end waits for, which then pauses it. Says whether there can be any.
+    /// Gives up the uploads that the sandbox's end waits for, which then pauses it. Returns whether writes may be unsent.
     pub fn interrupt_uploads(&self) -> bool {
         self.are_uploads_interrupted.send_replace(true);
         self.guest.may_have_unsent()
@@ -171,7 +171,7 @@ impl<G: Guest> Lifecycle<G> {
         });
     }
 
-    /// Removes the sandbox at once, without a word to the guest.
+    /// Removes the sandbox at once, without telling the guest.
     pub fn remove_now(&self, cause: Cause) -> Result<(), Error> {
         self.end(|dir| dir.forget_pauses().map(|()| EndReason::Removed(cause)))
     }

@@ -251,7 +251,7 @@ fn record_creation(
     audit.record_before(CREATE, details).and_then(|_| audit.ensure_writable())
 }
 
-/// It also says so if limits that were asked for do not apply.
+/// Also warns the user if the cgroup limits could not be applied.
 fn record_start(
     node: &Node,
     audit: &AuditSink,

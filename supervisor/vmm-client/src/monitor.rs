@@ -149,7 +149,7 @@ impl Monitor {
         self.measure(Command::Usage).await
     }
 
-    /// Pauses the guest for good, and returns its final usage. By then, all its activity has arrived.
+    /// Pauses the guest until [`Self::resume`], and returns its usage. By then, all its activity has arrived.
     pub async fn halt(&self) -> Result<Usage, Error> {
         self.measure(Command::Halt).await
     }
@@ -166,7 +166,7 @@ impl Monitor {
         self.with_stop_reason(self.control.ask(command).await?).await
     }
 
-    /// Lets a guest that stayed paused after a save run again.
+    /// Lets a guest run again after a pause or [`Self::halt`].
     pub async fn resume(&self) -> Result<(), Error> {
         self.send(vec![Command::Resume]).await
     }

@@ -78,12 +78,12 @@ impl Snapshot {
         Ok(Self { manifest, added_bytes: 0, origin, kind: SnapshotKind::Stored, image, memory, disk })
     }
 
-    /// The same as a base snapshot: one that was saved on this host, and whose manifest has its working sets.
+    /// Marks it as a base snapshot: one that was saved on this host, and whose manifest has its working sets.
     pub fn into_base(self) -> Self {
         Self { origin: Origin::whole(&self.manifest), kind: SnapshotKind::Base, ..self }
     }
 
-    /// The same as a pause, or else as a fork, that has grown from `origin`.
+    /// Marks it as a pause, or else as a fork, that has grown from `origin`.
     pub fn grown_from(self, origin: Origin, is_pause: bool) -> Self {
         let origin =
             Origin { memory: origin.memory.min(self.memory.len()), disk: origin.disk.min(self.disk.len()) };

@@ -1,4 +1,4 @@
-//! What an operator wants to hear of.
+//! The settings of a sandbox's alerts.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! What is kept of a sandbox's doings.
+//! The settings of a sandbox's audit log.
 
 use serde::{Deserialize, Serialize};
 

@@ -91,10 +91,10 @@ pub struct Config {
     pub limits: Limits,
     /// Whether the guest shares with other guests the pages of its image and its snapshot that it only reads.
     pub share_pages: Option<bool>,
-    /// What is kept of its doings.
+    /// What its audit log keeps.
     #[serde(deserialize_with = "or_empty")]
     pub audit: Audit,
-    /// What its operator wants to hear of.
+    /// When alerts are raised, and where they are posted.
     #[serde(deserialize_with = "or_empty")]
     pub alerts: Alerts,
     /// Whether a volume may expose the system's folders, the home folder, its keys or thawbox's own files.
