@@ -57,7 +57,7 @@ impl HeaderRule {
             if CONNECTION_HEADERS.iter().chain(&FRAMING_HEADERS).any(|reserved| name == *reserved) {
                 return Err(invalid(format!("{name} says where a request goes or ends, and cannot be set")));
             }
-            let value = value.as_deref().map(HeaderValue::from_str).transpose();
+            let value = value.as_ref().map(|value| HeaderValue::from_bytes(value.as_bytes())).transpose();
             let value =
                 value.map_err(|_| invalid(format!("{name} has a line break or a control character")))?;
             Ok((name, value, expected.clone()))
@@ -158,6 +158,13 @@ mod tests {
         let check = |host, port| policy.check(&Host::parse(host).unwrap(), port);
         assert!(check("api.x.example", 443).unwrap().inspects);
         assert!(check("api.x.example", 8443).is_err() && check("other.example", 443).is_err());
+    }
+
+    #[test]
+    fn a_value_need_not_be_ascii() {
+        let mut headers = HeaderMap::new();
+        rule("a.example", "a", "café").unwrap().apply(&mut headers);
+        assert_eq!(headers["a"].as_bytes(), "café".as_bytes());
     }
 
     #[test]

@@ -28,7 +28,7 @@ impl Secret {
         let invalid = |problem| Err(Error::Secret(name.into(), problem));
         if value.is_empty() {
             invalid("its variable is not set, or is empty")
-        } else if HeaderValue::from_str(&value).is_err() {
+        } else if HeaderValue::from_bytes(value.as_bytes()).is_err() {
             invalid("its value has a line break or a control character")
         } else if destinations.is_empty() {
             invalid("it needs a destination")
@@ -57,7 +57,7 @@ pub(crate) fn substitute(secrets: &[&Secret], headers: &mut HeaderMap) -> Result
             filled = fill(secrets, &pair, &mut room)?
                 .map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair)));
         }
-        if let Some(filled) = filled.and_then(|filled| HeaderValue::try_from(filled).ok()) {
+        if let Some(filled) = filled.and_then(|filled| HeaderValue::from_bytes(filled.as_bytes()).ok()) {
             *value = filled;
         }
     }
