@@ -1,7 +1,6 @@
 //! `df` and `prune`.
 
 mod measure;
-mod uploads;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -104,11 +103,9 @@ pub async fn prune(host: &Host, PruneOptions { dry_run, all, format }: PruneOpti
 }
 
 fn remove_rebuildable(node: &Node, all: bool) -> anyhow::Result<()> {
-    let pinned = uploads::pin_recent(&node.home)?;
     for cache in BuildCache::all(&node.home)? {
-        cache.prune(0)?;
+        cache.remove_rebuildable()?;
     }
-    drop(pinned);
     if node.home.path().exists() {
         node.gc().collect(|| {})?;
     }
@@ -147,7 +144,11 @@ fn items(node: &Node) -> anyhow::Result<Vec<Item>> {
         };
         items.push(item(kind, name, paths, removal));
     }
-    items.push(item("recent uploads for builds", None, uploads::recent(&node.home), Removal::ByHand));
+    let mut uploads = Vec::new();
+    for cache in BuildCache::all(&node.home)? {
+        uploads.extend(cache.recent_uploads()?);
+    }
+    items.push(item("recent uploads for builds", None, uploads, Removal::ByHand));
     for (name, folder) in thawbox_server::stored_volumes(&node.home)? {
         items.push(item("volume", Some(name), vec![folder], Removal::ByHand));
     }

@@ -76,6 +76,11 @@ impl AtomicFile {
             Err(refusal) => Self(refusal.file).publish(path),
         }
     }
+
+    /// Gives it a name that nothing has yet, unsynced. It stays locked until the returned file is closed.
+    pub fn publish_locked(self, path: &Path) -> Result<File, Error> {
+        self.0.persist_noclobber(path).map_err(|refusal| refusal.error).io_context("create", path)
+    }
 }
 
 pub(crate) fn sync_parent(path: &Path) -> Result<(), Error> {

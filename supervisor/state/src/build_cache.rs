@@ -17,6 +17,8 @@ pub(crate) const FOLDER: &str = "build-cache";
 const STEPS: &str = "steps";
 /// What no build has used for this long is removed.
 const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// A client uploads a build's files before it starts the build. This is as long as the URL of an upload is valid.
+const RECENT_UPLOAD: Duration = Duration::from_secs(3600);
 /// Of each tenant, however small they are.
 const MAX_ENTRIES: usize = 10_000;
 
@@ -89,8 +91,7 @@ impl BuildCache {
         let path = folder.join(random_hex(32)?);
         let mut file = AtomicFile::new(&folder)?;
         file.write_all(&record.encode()?).io_context("write", &path)?;
-        let file = file.publish_unsynced(&path)?;
-        file.lock().io_context("lock", &path)?;
+        let file = file.publish_locked(&path)?;
         Ok(PinnedRecord { home: self.home.clone(), path, _lock: file })
     }
 
@@ -112,16 +113,36 @@ impl BuildCache {
     /// Removes what was used longest ago, until the rest takes no more than `max_bytes`. It leaves the blobs to
     /// the garbage collector.
     pub fn prune(&self, max_bytes: u64) -> Result<(), Error> {
+        self.prune_except(max_bytes, |_| false)
+    }
+
+    /// Removes all but [the recent uploads](Self::recent_uploads).
+    pub fn remove_rebuildable(&self) -> Result<(), Error> {
+        self.prune_except(0, |path| self.is_recent_upload(path))
+    }
+
+    /// The uploads that were stored or used lately, and whose build may not have begun.
+    pub fn recent_uploads(&self) -> Result<Vec<PathBuf>, Error> {
+        let mut uploads = entries_in(&self.folder_of(CachedFile::Upload))?;
+        uploads.retain(|path| self.is_recent_upload(path));
+        Ok(uploads)
+    }
+
+    fn is_recent_upload(&self, path: &Path) -> bool {
+        path.starts_with(self.folder_of(CachedFile::Upload))
+            && path.metadata().is_ok_and(|file| idle_time(&file) < RECENT_UPLOAD)
+    }
+
+    fn prune_except(&self, max_bytes: u64, is_kept: impl Fn(&Path) -> bool) -> Result<(), Error> {
         let mut entries = Vec::new();
         for folder in
             [self.folder.join(STEPS), self.folder_of(CachedFile::Upload), self.folder_of(CachedFile::Mount)]
         {
             AtomicFile::sweep(&folder);
-            for path in entries_in(&folder)? {
+            for path in entries_in(&folder)?.into_iter().filter(|path| !is_kept(path)) {
                 let unpinned = File::open(&path).ok().filter(|file| file.try_lock_shared().is_ok());
                 let Some(file) = unpinned.and_then(|file| file.metadata().ok()) else { continue };
-                let idle = file.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default();
-                entries.push((idle, file.len(), path));
+                entries.push((idle_time(&file), file.len(), path));
             }
         }
         entries.sort();
@@ -169,6 +190,10 @@ pub(crate) fn all_steps(home: &Home) -> Result<Vec<PathBuf>, Error> {
 fn entries_in(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let names = file_names(folder)?.into_iter().filter(|name| Digest::parse(name).is_some());
     Ok(names.map(|name| folder.join(name)).collect())
+}
+
+fn idle_time(file: &fs::Metadata) -> Duration {
+    file.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
 }
 
 fn open_and_touch(path: &Path) -> Option<File> {
