@@ -11,6 +11,7 @@ use thawbox_state::{SnapshotMeta, SnapshotRecord};
 use thawbox_store::{Blob, Digest};
 use thawbox_supervisor::{Node, images};
 use thawbox_vmm_client::spawn_blocking;
+use tokio::sync::oneshot;
 
 use crate::build::Shared;
 use crate::{Line, Place, invalid};
@@ -105,8 +106,11 @@ fn record_of(build: &Shared, name: &str, image: &Blob, settings: ImageConfig) ->
 
 async fn pull(node: &Node, reference: String, login: Login, max_bytes: u64) -> Result<Imported, Error> {
     let blobs = node.home.blobs();
-    let pulled =
-        spawn_blocking(move || thawbox_rootfs::pull(&reference, &login, max_bytes, &blobs, &|_| {})).await;
+    // A build that is stopped drops this future, and the thread must not go on downloading.
+    let (wanted, _receiver) = oneshot::channel::<()>();
+    let pull =
+        move || thawbox_rootfs::pull(&reference, &login, max_bytes, &|| wanted.is_closed(), &blobs, &|_| {});
+    let pulled = spawn_blocking(pull).await;
     pulled.map_err(|error| match error {
         thawbox_rootfs::Error::Store(error) => error.into(),
         error => invalid(error),

@@ -4,11 +4,11 @@ use std::fs::{self, Metadata};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use glob::Pattern;
 use thawbox_api::Error;
-use thawbox_copy::{Choice, Match, PackOptions, wildcard};
+use thawbox_copy::{Choice, Match, PackOptions};
 use thawbox_store::IoContext;
 
+use crate::ignore::IgnoreRules;
 use crate::{invalid, text_of};
 
 const IGNORE_FILE: &str = ".dockerignore";
@@ -17,14 +17,7 @@ const IGNORE_FILE: &str = ".dockerignore";
 #[derive(Clone)]
 pub struct Context {
     root: PathBuf,
-    rules: Vec<Rule>,
-}
-
-#[derive(Clone)]
-struct Rule {
-    /// `None` is `**`.
-    segments: Vec<Option<Pattern>>,
-    is_exception: bool,
+    rules: IgnoreRules,
 }
 
 impl Context {
@@ -41,10 +34,10 @@ impl Context {
         let Some(path) =
             [own.into(), root.join(IGNORE_FILE)].into_iter().find(|path: &PathBuf| path.exists())
         else {
-            return Ok(Self { root, rules: Vec::new() });
+            return Ok(Self { root, rules: IgnoreRules::default() });
         };
         let bytes = fs::read(&path).io_context("read", &path)?;
-        let rules = parse_rules(&text_of(&bytes));
+        let rules = IgnoreRules::parse(&text_of(&bytes));
         Ok(Self { root, rules: rules.map_err(|problem| invalid(format!("{path:?}, {problem}")))? })
     }
 
@@ -67,92 +60,6 @@ impl Context {
     }
 
     fn choose(&self, path: &Path, file: &Metadata) -> Choice {
-        choose(&self.rules, path, file.is_dir())
-    }
-}
-
-fn parse_rules(text: &str) -> Result<Vec<Rule>, String> {
-    let mut rules = Vec::new();
-    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-        let at = |problem: &dyn std::fmt::Display| format!("line {number}: {problem}");
-        if line.starts_with('#') {
-            continue;
-        }
-        // A rule that silently matched nothing would let the files that it is meant to keep out be copied.
-        if line.contains([char::REPLACEMENT_CHARACTER, '\0']) {
-            return Err(at(&"it is not text in UTF-8; save the file in that encoding"));
-        }
-        let mut segments = Vec::new();
-        for segment in line.strip_prefix('!').unwrap_or(line).trim_start().split('/') {
-            match segment {
-                "" | "." => {}
-                ".." => drop(segments.pop()),
-                "**" => segments.push(None),
-                _ => {
-                    segments.extend(segment.starts_with("**").then_some(None));
-                    segments.push(Some(wildcard(segment).map_err(|error| at(&error))?));
-                }
-            }
-        }
-        if matches!(segments.last(), Some(None)) {
-            // `a/**` is what is in `a`, and not the folder itself.
-            segments.push(Some(wildcard("*").map_err(|error| at(&error))?));
-        }
-        rules.extend((!segments.is_empty()).then(|| Rule { segments, is_exception: line.starts_with('!') }));
-    }
-    Ok(rules)
-}
-
-/// The last rule that matches the path, or a folder above it, decides.
-fn choose(rules: &[Rule], path: &Path, is_folder: bool) -> Choice {
-    let names = Vec::from_iter(path.iter().map(|name| name.to_string_lossy()));
-    let names = Vec::from_iter(names.iter().map(|name| &**name));
-    match rules.iter().rposition(|rule| matches(&rule.segments, &names, false)) {
-        Some(index) if !rules[index].is_exception => {
-            let may_keep = |rule: &Rule| rule.is_exception && matches(&rule.segments, &names, true);
-            if is_folder && rules[index..].iter().any(may_keep) { Choice::LookInside } else { Choice::Skip }
-        }
-        _ => Choice::Take,
-    }
-}
-
-/// Whether `segments` match the beginning of `names`. With `or_below`, matching something in it is enough.
-fn matches(segments: &[Option<Pattern>], names: &[&str], or_below: bool) -> bool {
-    match (segments, names) {
-        ([], _) => true,
-        (_, []) => or_below,
-        ([None, rest @ ..], [_, later @ ..]) => {
-            matches(rest, names, or_below) || matches(segments, later, or_below)
-        }
-        ([Some(pattern), rest @ ..], [name, later @ ..]) => {
-            pattern.matches(name) && matches(rest, later, or_below)
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rules_mean_what_they_mean_to_docker() {
-        let text = "# all\r\n/.env \r\n**/*.pyc\r\n./docs/\r\n! docs/keep.md\r\n*.md\r\nlogs/**\r\n";
-        let rules = parse_rules(text).unwrap();
-        for (path, expected) in [
-            (".env", Choice::Skip),
-            ("app/.env", Choice::Take),
-            ("a.pyc", Choice::Skip),
-            ("a/b/c.pyc", Choice::Skip),
-            ("docs/", Choice::LookInside),
-            ("docs/other/", Choice::Skip),
-            ("docs/keep.md", Choice::Take),
-            ("README.md", Choice::Skip),
-            ("logs/", Choice::Take),
-            ("logs/a/b", Choice::Skip),
-            ("", Choice::Take),
-        ] {
-            assert_eq!(choose(&rules, path.as_ref(), path.ends_with('/')), expected, "{path}");
-        }
-        assert!(parse_rules("a\n[b").is_err_and(|problem| problem.starts_with("line 2")));
+        self.rules.choose(path, file.is_dir())
     }
 }

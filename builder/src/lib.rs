@@ -12,6 +12,9 @@ mod context;
 mod copy;
 mod dockerfile;
 pub mod e2b;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod ignore;
 mod log;
 mod machine;
 mod recipe;

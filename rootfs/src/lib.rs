@@ -5,6 +5,8 @@ mod budget;
 mod debian;
 mod disk;
 mod erofs;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod import;
 mod oci;
 mod pax;
@@ -24,7 +26,7 @@ pub use disk::{DISK_BYTES, format_disk};
 pub use import::{ImageConfig, ImportError, Imported, StartCommand, decompress, import, pull};
 pub use oci::{is_reference, registry_of};
 pub use programs::missing_for_image;
-pub use registry::{Login, MIRRORS_VARIABLE, RegistryError};
+pub use registry::{IsCancelled, Login, MIRRORS_VARIABLE, RegistryError};
 use thawbox_protocol::text::printable;
 
 /// Why an image or a disk could not be made.

@@ -139,7 +139,7 @@ async fn pull(node: &Node, name: &str) -> Result<ImageRecord, Error> {
     (node.progress)(&format!("there is no image {name:?} here, so it is pulled from its registry"));
     let reference = name.to_owned();
     store(node, name, name, move |blobs, progress| {
-        thawbox_rootfs::pull(&reference, &Login::Stored, u64::MAX, blobs, progress)
+        thawbox_rootfs::pull(&reference, &Login::Stored, u64::MAX, &|| false, blobs, progress)
     })
     .await
 }

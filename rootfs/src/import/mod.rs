@@ -23,7 +23,7 @@ use crate::Error;
 use crate::archive::TarKind;
 use crate::budget::Budget;
 use crate::oci::{Reference, is_reference};
-use crate::registry::{Login, Repository, mirrors_of};
+use crate::registry::{IsCancelled, Login, Repository, mirrors_of};
 use builder::ImageBuilder;
 use bundle::Bundle;
 pub use compression::decode as decompress;
@@ -85,7 +85,7 @@ pub fn import(source: &OsStr, blobs: &Blobs, progress: Progress) -> Result<Impor
     let names_archive =
         |text: &str| text.split(':').any(|part| ARCHIVE_ENDINGS.iter().any(|end| part.ends_with(end)));
     match source.to_str().filter(|text| is_reference(text) && !names_archive(text)) {
-        Some(reference) => pull(reference, &Login::Stored, u64::MAX, blobs, progress),
+        Some(reference) => pull(reference, &Login::Stored, u64::MAX, &|| false, blobs, progress),
         None => Err(ImportError::NoSource(source.into()).into()),
     }
 }
@@ -96,13 +96,14 @@ pub fn pull(
     reference: &str,
     login: &Login,
     max_bytes: u64,
+    is_cancelled: IsCancelled,
     blobs: &Blobs,
     progress: Progress,
 ) -> Result<Imported, Error> {
     let reference = Reference::parse(reference).ok_or_else(|| ImportError::BadReference(reference.into()))?;
     let pull_from = |reference: &Reference, login: &Login| {
         progress(&format!("pulling {reference}"));
-        let repository = Repository::new(reference, login, progress);
+        let repository = Repository::new(reference, login, is_cancelled, progress);
         let top = documents::read("the manifest", repository.manifest(&reference.version())?)?;
         if let Some(digest) = &reference.digest {
             verify(digest, "the manifest", &top)?;

@@ -61,6 +61,7 @@ impl<'a> BlobReader<'a> {
 impl Read for BlobReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
+            self.repository.ensure_wanted().map_err(io::Error::other)?;
             match self.body.read(buffer) {
                 Ok(count) => {
                     self.offset += count as u64;

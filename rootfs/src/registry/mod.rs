@@ -23,7 +23,7 @@ use ureq::http::StatusCode;
 
 use crate::oci::{OciDigest, Reference};
 use blob::BlobReader;
-use challenge::Challenge;
+pub use challenge::Challenge;
 use http::{Client, HttpResponse, origin_of};
 pub use mirrors::{MIRRORS_VARIABLE, mirrors_of};
 pub use prefetch::prefetch;
@@ -52,6 +52,8 @@ pub enum RegistryError {
     TooManyRedirects(usize),
     #[error("the registry's token service did not answer with a usable token")]
     NoToken,
+    #[error("the pull was cancelled")]
+    Cancelled,
     #[error("{MIRRORS_VARIABLE} has {0:?}, which is not [REGISTRY=]HOST[:PORT][/PATH]")]
     BadMirror(String),
     #[error("cannot read the credentials in {}: {cause}", path.display())]
@@ -97,6 +99,9 @@ pub enum Login {
     Password(String, String),
 }
 
+/// Says whether a pull's result is no longer wanted.
+pub type IsCancelled<'a> = &'a (dyn Fn() -> bool + Sync);
+
 /// One repository of a registry.
 pub struct Repository<'a> {
     reference: &'a Reference,
@@ -104,16 +109,23 @@ pub struct Repository<'a> {
     client: Client,
     /// For each origin, the `Authorization` header that its latest challenge has led to.
     authorizations: Mutex<BTreeMap<String, String>>,
+    is_cancelled: IsCancelled<'a>,
     progress: Progress<'a>,
 }
 
 impl<'a> Repository<'a> {
-    pub fn new(reference: &'a Reference, login: &'a Login, progress: Progress<'a>) -> Self {
+    pub fn new(
+        reference: &'a Reference,
+        login: &'a Login,
+        is_cancelled: IsCancelled<'a>,
+        progress: Progress<'a>,
+    ) -> Self {
         Self {
             reference,
             login,
             client: Client::new(reference.authority()),
             authorizations: Mutex::default(),
+            is_cancelled,
             progress,
         }
     }
@@ -127,6 +139,10 @@ impl<'a> Repository<'a> {
         BlobReader::open(self, format!("blobs/{digest}"), "*/*")
     }
 
+    fn ensure_wanted(&self) -> Result<(), RegistryError> {
+        if (self.is_cancelled)() { Err(RegistryError::Cancelled) } else { Ok(()) }
+    }
+
     /// Retries what may pass, as far as `backoff` allows.
     fn fetch(
         &self,
@@ -136,6 +152,7 @@ impl<'a> Repository<'a> {
     ) -> Result<HttpResponse, RegistryError> {
         let url = format!("{}/v2/{}/{path}", self.client.origin(), self.reference.repository);
         loop {
+            self.ensure_wanted()?;
             match self.attempt(&url, headers) {
                 Err(error) if error.wait_to_retry(backoff) => {
                     tracing::debug!(%error, "retrying a request to a registry")

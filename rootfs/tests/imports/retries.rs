@@ -5,6 +5,9 @@ use std::fs;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
+use thawbox_rootfs::Login;
+use thawbox_store::Blobs;
+
 use crate::fixtures::Workshop;
 use crate::servers::{Mock, Registry, assert_says, is_puller, pull_with, redirect, reply};
 
@@ -47,6 +50,22 @@ fn every_request_is_tried_again_and_no_sooner_than_the_registry_asks() {
     let exhausted = Mock::start(|_| reply("429 Slow\nRetry-After: 21600", ""));
     shop.refuses(format!("{}/team/app", exhausted.address), "its limit on pulls is reached");
     assert_eq!(exhausted.requests().iter().filter(|request| request.target.contains("manifests")).count(), 1);
+}
+
+#[test]
+fn a_cancelled_pull_stops_in_its_layers_and_leaves_nothing() {
+    let shop = Workshop::with_sample();
+    let registry = Registry::start(&shop);
+    let behind = registry.address.clone();
+    let front = Mock::start(move |request| redirect(&behind, request));
+    let (digest, _) = layers(&shop).remove(0);
+    let is_cancelled = || front.requests().iter().any(|request| request.target.ends_with(&digest));
+    let blobs = Blobs::new(shop.path("cancelled"));
+    let reference = format!("{}/team/app", front.address);
+    let pulled =
+        thawbox_rootfs::pull(&reference, &Login::Anonymous, u64::MAX, &is_cancelled, &blobs, &|_| {});
+    assert_says(&pulled.unwrap_err().to_string(), "the pull was cancelled");
+    assert_eq!(fs::read_dir(blobs.folder()).unwrap().count(), 0);
 }
 
 #[test]

@@ -150,6 +150,7 @@ pub fn is_puller() -> bool {
         &reference,
         &thawbox_rootfs::Login::Stored,
         u64::MAX,
+        &|| false,
         &Blobs::new("blobs".into()),
         &|line| eprintln!("{line}"),
     ) {

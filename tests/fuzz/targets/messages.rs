@@ -11,5 +11,7 @@ thawbox_fuzz::target!(
     thawbox_s3::fuzz::objects,
     thawbox_egress::fuzz::network,
     thawbox_egress::fuzz::http2_requests,
-    thawbox_egress::fuzz::first_bytes
+    thawbox_egress::fuzz::first_bytes,
+    thawbox_egress::fuzz::secret_headers,
+    thawbox_fuzz::messages::stream_frames
 );

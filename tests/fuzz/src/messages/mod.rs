@@ -3,6 +3,7 @@
 mod agent;
 mod changes;
 mod files;
+mod frames;
 mod monitor;
 mod mux;
 mod transfer;
@@ -10,6 +11,7 @@ mod transfer;
 pub use agent::agent;
 pub use changes::changes;
 pub use files::files;
+pub use frames::stream_frames;
 pub use monitor::monitor;
 pub use mux::mux;
 pub use transfer::transfer;
