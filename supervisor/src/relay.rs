@@ -102,8 +102,12 @@ pub async fn open(lifecycle: &Lifecycle<Instance>, mut op: Op) -> Result<Relay, 
         login_shell::keep_path(exec);
     }
     let guest = agent.unless_silent(max_silence, agent.vm.request(op)).await.and_then(|sent| Ok(sent?));
-    if let (RelayKind::NewCommand(key), Err(error)) = (&kind, &guest) {
-        commands.conclude(*key, Source::Supervisor, Err(&error.to_string()));
+    match (&kind, &guest) {
+        (RelayKind::NewCommand(key), Err(error)) => {
+            commands.conclude(*key, Source::Supervisor, Err(&error.to_string()));
+        }
+        (RelayKind::Transfer(transfer), Err(error)) => transfer.fail(error, audit),
+        _ => {}
     }
     Ok(Relay { guest: guest?, kind, max_silence })
 }

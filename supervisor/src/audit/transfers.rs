@@ -116,16 +116,17 @@ impl Transfer {
         let privileged = matches!(op, Op::File(request) if request.privileged).then_some(true);
         let details = json!({ "direction": direction, "path": path, "user": user, "privileged": privileged });
         let number = audit.record_before("transfer", details)?;
-        // If the record has not reached the file, the transfer must not happen.
-        audit.ensure_writable().inspect_err(|error| {
-            audit.record(
-                Source::Supervisor,
-                "transferred",
-                json!({ "transfer": number, "error": error.to_string() }),
-            );
-        })?;
         let is_single = matches!(op, Op::File(_));
-        Ok(Some(Self { number, is_inward: direction == "in", is_single, began: Instant::now() }))
+        let transfer = Self { number, is_inward: direction == "in", is_single, began: Instant::now() };
+        // If the record has not reached the file, the transfer must not happen.
+        audit.ensure_writable().inspect_err(|error| transfer.fail(error, audit))?;
+        Ok(Some(transfer))
+    }
+
+    /// Records that its request has not reached the agent.
+    pub fn fail(&self, error: &Error, audit: &AuditSink) {
+        let details = json!({ "transfer": self.number, "error": error.to_string() });
+        audit.record(Source::Supervisor, "transferred", details);
     }
 
     /// Records how it has ended.
