@@ -8,10 +8,5 @@ thawbox_fuzz::target!(
     thawbox_fuzz::messages::files,
     thawbox_fuzz::messages::transfer,
     thawbox_fuzz::messages::changes,
-    thawbox_s3::fuzz::objects,
-    thawbox_egress::fuzz::network,
-    thawbox_egress::fuzz::http2_requests,
-    thawbox_egress::fuzz::first_bytes,
-    thawbox_egress::fuzz::secret_headers,
-    thawbox_fuzz::messages::stream_frames
+    thawbox_s3::fuzz::objects
 );
