@@ -5,6 +5,7 @@ root=$(dirname -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")")
 target=$(realpath -m -- "${CARGO_TARGET_DIR:-$root/target}")
 readonly root target
 lists_are_fresh=false
+profile=release
 
 say() { printf 'thawbox: %s\n' "$*" >&2; }
 
@@ -136,6 +137,6 @@ enter_workspace() {
 
 # Builds with the given arguments for cargo, in silence if there is nothing to do. `profile` names cargo's profile.
 build() {
-    cargo build --profile "${profile:-release}" --locked "$@" </dev/null 2>&1 |
+    cargo build --profile "$profile" --locked "$@" </dev/null 2>&1 |
         sed --unbuffered '/^ *Finished /d; /^ *Blocking .* package cache$/d' >&2 || die "the build failed"
 }
