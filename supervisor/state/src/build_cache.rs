@@ -157,7 +157,8 @@ impl BuildCache {
                 .filter(|blob| counted.insert(**blob));
             let files = blobs.filter_map(|blob| self.home.blobs().path(blob).metadata().ok());
             total += bytes + files.map(|file| file.len()).sum::<u64>();
-            if total > max_bytes || idle > MAX_IDLE || index >= MAX_ENTRIES {
+            // It may have been used since the scan.
+            if (total > max_bytes || idle > MAX_IDLE || index >= MAX_ENTRIES) && !is_kept(&path) {
                 unless_missing(fs::remove_file(&path).io_context("remove", &path))?;
                 self.home.mark_garbage();
             }
